@@ -1,0 +1,104 @@
+"""The kinds of value that both schemas use, each checked so that it stays text wherever it lands."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Spelled:
+    """A YAML number or boolean that remembers how it was typed: 3.10 as text is not "3.1"."""
+
+    spelling: str
+
+
+class SpelledInt(int, Spelled):
+    pass
+
+
+class SpelledFloat(float, Spelled):
+    pass
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Spelled):
+        return value.spelling
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _as_list(value: object) -> object:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | int) else value
+
+
+def matching(pattern: str, description: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value!r} is not {description}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _absolute(value: str) -> str:
+    if not value.startswith("/"):
+        raise ValueError(f"{value!r} is not an absolute path on the node")
+    return "/" + posixpath.normpath(value).lstrip("/")
+
+
+def _with_units(units: dict[str, int], example: str) -> Callable[[object], object]:
+    def parse(value: object) -> object:
+        if not isinstance(value, str):
+            return _not_boolean(value)
+        found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", value.strip().lower())
+        if not found or found[2] not in units:
+            raise ValueError(f"cannot read {value!r}; write it like {example}")
+        return round(float(found[1]) * units[found[2]])
+
+    return parse
+
+
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+_SECONDS = {
+    name: seconds
+    for seconds, names in (
+        (1, ("", "s", "sec", "second", "seconds")),
+        (60, ("m", "min", "minute", "minutes")),
+        (3600, ("h", "hr", "hour", "hours")),
+        (86400, ("d", "day", "days")),
+    )
+    for name in names
+}
+
+OneOrMany = BeforeValidator(_as_list)
+NoneAsEmpty = BeforeValidator(lambda value: {} if value is None else value)
+
+Text = Annotated[str, BeforeValidator(_as_text), matching(r"[^\x00]*", "text without NUL characters")]
+Line = Annotated[Text, matching(r"[^\x00-\x08\x0a-\x1f\x7f]*", "a single line of text")]
+Word = Annotated[Line, matching(r"\S(.*\S)?", "text without space at its ends")]
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Size = Annotated[int, BeforeValidator(_with_units(_BYTES, "512KiB, 100MB or 2GiB")), Field(gt=0)]
+Seconds = Annotated[int, BeforeValidator(_with_units(_SECONDS, "90s, 10m or 2h")), Field(gt=0)]
+Port = Annotated[Count, Field(ge=1, le=65535)]
+NodePath = Annotated[Word, AfterValidator(_absolute)]
+UserName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}", "a user name")]
+VariableName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]

@@ -1,0 +1,14 @@
+"""The errors that reach a user as a message instead of a traceback."""
+
+
+class HostprepError(Exception):
+    """Something failed; the message says what, and the remedy what to do about it."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.remedy = remedy
+
+
+class InputError(HostprepError):
+    """A file, flag or inventory is wrong. Raised before anything is changed."""

@@ -1,0 +1,1 @@
+"""Reaching hosts through Ansible: probe, plan, apply, verify."""

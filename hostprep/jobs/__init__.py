@@ -1,0 +1,1 @@
+"""From a job file to what runs: its folder, environment and launch command."""
