@@ -10,8 +10,10 @@ from .processes import run
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 BUILD_TIMEOUT = 1800
+# A build that outlived a killed test run would write into the next run's attempt.
+MORTAL = ["setpriv", "--pdeathsig=KILL"]
 # Mounts and processes end with these namespaces, however the build ends.
-ISOLATED = ["unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
+ISOLATED = [*MORTAL, "unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
 
 
 def overlay_command(layers, upper, work, root):

@@ -51,8 +51,9 @@ mkdir -p /var/log/journal {REPOSITORY}
 rm -f /etc/apt/sources.list.d/* /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf /var/lib/dbus/machine-id
 touch /etc/resolv.conf
 echo 'deb [trusted=yes] file:{REPOSITORY} ./' > /etc/apt/sources.list
-# The lab sets up the network itself, and nodes have no LVM volumes to scrub.
-systemctl mask networking.service e2scrub_reap.service
+# The lab sets up the network itself, nodes have no LVM volumes to scrub, and nvme-cli's unit would
+# fail for want of a kernel module.
+systemctl mask networking.service e2scrub_reap.service nvmf-autoconnect.service
 """
 
 INDEX_SCRIPT = """

@@ -13,7 +13,10 @@ class CommandFailed(subprocess.CalledProcessError):
 
     def __str__(self):
         output = (self.stdout[-3000:] + self.stderr[-3000:]).rstrip()
-        return f"{shlex.join(self.cmd)} exited with {self.returncode}:\n{output}"
+        command = shlex.join(self.cmd)
+        if len(command) > 400:
+            command = f"{command[:40]} ... {command[-300:]}"
+        return f"{command} exited with {self.returncode}:\n{output}"
 
 
 def start(argv, **options):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import images
 from .cache import cached
-from .chroot import BUILD_TIMEOUT, run_in
+from .chroot import BUILD_TIMEOUT, MORTAL, run_in
 from .processes import CommandFailed, run
 
 CONSTRAINTS = Path(__file__).resolve().parents[1] / "constraints.txt"
@@ -74,4 +74,5 @@ def _target_options(image):
 
 
 def _pip(*arguments):
-    run([sys.executable, "-m", "pip", *arguments, f"--constraint={CONSTRAINTS}"], timeout=BUILD_TIMEOUT)
+    pip = [*MORTAL, sys.executable, "-m", "pip"]
+    run([*pip, *arguments, f"--constraint={CONSTRAINTS}"], timeout=BUILD_TIMEOUT)

@@ -15,7 +15,8 @@ INSTALLABLE_PACKAGES = "chrony"
 
 # Every module and every process that a boot does without saves time under emulation.
 BEFORE_KERNEL = """
-mkdir -p /etc/initramfs-tools/conf.d
+mkdir -p /etc/initramfs-tools/conf.d /usr/share/initramfs-tools/modules.d
+printf 'virtio_pci\\nvirtio_blk\\next4\\n' > /usr/share/initramfs-tools/modules.d/lab
 printf 'MODULES=list\\nCOMPRESS=zstd\\nCOMPRESSLEVEL=1\\nRESUME=none\\n' > /etc/initramfs-tools/conf.d/lab
 """
 AFTER_KERNEL = f"""
@@ -46,12 +47,6 @@ END
 systemctl enable lab-booted.service
 ln -s /lib/systemd/system/systemd-networkd.service /etc/systemd/system/multi-user.target.wants/
 systemctl mask getty-static.service getty@tty1.service serial-getty@ttyS0.service
-printf 'virtio_pci\\nvirtio_blk\\next4\\n' >> /etc/initramfs-tools/modules
-update-initramfs -u
-# Do now what the first boot of every VM would do.
-ldconfig
-journalctl --update-catalog
-/lib/systemd/systemd-update-done
 """
 COPY_REPOSITORY = f"""
 apt-get update
@@ -70,9 +65,19 @@ rm -rf /tmp/repository /var/lib/apt/lists/* /var/cache/apt/*.bin
 def image(release):
     """A folder that holds `kernel`, `initrd` and `disk`."""
     layers = images.layers(release, preinstalled=True)
-    packages = f"{images.RELEASES[release].kernel} initramfs-tools mdadm"
-    repository = images.repository(release, f"{packages} {INSTALLABLE_PACKAGES}", "vm-repository")
-    script = BEFORE_KERNEL + images.install_script(packages) + COPY_REPOSITORY + "cd /" + AFTER_KERNEL
+    kernel = f"{images.RELEASES[release].kernel} initramfs-tools"
+    repository = images.repository(release, f"{kernel} mdadm {INSTALLABLE_PACKAGES}", "vm-repository")
+    script = "\n".join(
+        [
+            BEFORE_KERNEL,
+            images.install_script(kernel),
+            # Set aside before mdadm makes the initramfs load every RAID level, which is slow.
+            "cp /boot/initrd.img-* /boot/lab-initrd",
+            images.install_script("mdadm"),
+            AFTER_KERNEL,
+            COPY_REPOSITORY,
+        ]
+    )
 
     def build(folder):
         with scratch_beside(folder) as scratch:
@@ -81,7 +86,7 @@ def image(release):
             steps = [
                 overlay_command([*layers, top], scratch / "upper", scratch / "work", root),
                 ["cp", str(next(top.glob("boot/vmlinuz-*"))), f"{folder}/kernel"],
-                ["cp", str(next(top.glob("boot/initrd.img-*"))), f"{folder}/initrd"],
+                ["cp", f"{top}/boot/lab-initrd", f"{folder}/initrd"],
                 ["mke2fs", "-q", "-t", "ext4", "-d", str(root), f"{folder}/disk", DISK_SIZE],
             ]
             run([*ISOLATED, "sh", "-ec", "\n".join(map(shlex.join, steps))], timeout=BUILD_TIMEOUT)
