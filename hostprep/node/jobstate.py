@@ -27,6 +27,8 @@ class JobState:
     loss: float | None = None
     checkpoint: str | None = None  # the newest sealed one
     last_output: list[str] = field(default_factory=list)  # of a failed attempt
+    output_dir: str = ""  # the job's setting when `checkpoint` was written
+    furthest: dict[str, int] = field(default_factory=dict)  # folder -> highest step sealed since the start
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -1,0 +1,81 @@
+"""Finding and ending a job's processes. Workers have sessions of their own, so no group holds them all."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+import psutil
+
+from hostprep.errors import HostprepError
+from hostprep.training.channel import STATE_DIR_VARIABLE
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_WAIT_SECONDS = 20
+
+
+class Descendants:
+    """The processes that this one starts from now on, including those whose parent has died."""
+
+    def __init__(self) -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        self._earlier = set(psutil.Process().children(recursive=True))
+
+    def alive(self) -> list[psutil.Process]:
+        return _running(set(psutil.Process().children(recursive=True)) - self._earlier)
+
+    def reap(self, except_pid: int) -> None:
+        """Collect the adopted processes that have exited."""
+        for child in psutil.Process().children():
+            if child.pid != except_pid and child not in self._earlier:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, os.WNOHANG)
+
+
+def orphans(state_dir: str) -> list[psutil.Process]:
+    """What a killed supervisor of this job left running, known by a variable that it set."""
+    me = psutil.Process()
+    spared = {me, *me.parents()}
+    found: set[psutil.Process] = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if process.uids().real != os.getuid() or process in spared:
+                continue
+            if process.environ().get(STATE_DIR_VARIABLE) == state_dir:
+                found.update([process, *process.children(recursive=True)])
+    return _running(found)
+
+
+def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
+    deadline = time.monotonic() + _KILL_WAIT_SECONDS
+    dying: list[psutil.Process] = []
+    while dying := _running({*dying, *find()}):
+        if time.monotonic() > deadline:
+            raise HostprepError(
+                f"process {', '.join(str(process.pid) for process in dying)} of the job cannot be killed",
+                "It is probably stuck in a driver or on a mount: see dmesg, or reboot.",
+            )
+        # Parents first, or a shell could run its next command on seeing a child die.
+        send(sorted(dying, key=lambda process: (process.create_time(), process.pid)), signal.SIGKILL)
+        time.sleep(0.05)
+
+
+def _running(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    running = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            # A process shows as a zombie while its other threads still hold files and memory.
+            if process.is_running() and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            ):
+                running.append(process)
+    return running

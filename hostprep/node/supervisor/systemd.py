@@ -1,0 +1,63 @@
+"""What the supervisor tells and asks systemd. All of it is harmless without one."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+# A large checkpoint can stall an fsync for minutes, so only a far longer silence counts as a hang.
+_HUNG_AFTER_SECONDS = 1800
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def notify(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+            connection.settimeout(5)
+            connection.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
+
+
+def is_shutting_down() -> bool:
+    try:
+        answer = subprocess.run(
+            ["systemctl", "is-system-running"], capture_output=True, text=True, timeout=5, check=False
+        ).stdout.strip()
+    except OSError:
+        return False
+    except subprocess.TimeoutExpired:
+        answer = ""
+    # A user's systemctl asks through D-Bus, which a shutdown may have stopped already.
+    return answer == "stopping" or (answer in ("", "unknown") and "NOTIFY_SOCKET" in os.environ)
+
+
+class Watchdog:
+    """Feeds systemd's watchdog for as long as the main loop keeps calling alive()."""
+
+    def __init__(self) -> None:
+        self._last_alive = time.monotonic()
+
+    def alive(self) -> None:
+        self._last_alive = time.monotonic()
+
+    @contextlib.contextmanager
+    def feeding(self) -> Iterator[None]:
+        interval = int(os.environ.get("WATCHDOG_USEC", "120000000")) / 1e6 / 4
+        done = threading.Event()
+
+        def feed() -> None:
+            while not done.wait(interval):
+                if time.monotonic() - self._last_alive < _HUNG_AFTER_SECONDS:
+                    notify("WATCHDOG=1")
+
+        threading.Thread(target=feed, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

@@ -1,0 +1,69 @@
+"""Copied onto the job's PYTHONPATH as sitecustomize.py, to hook libraries as they are imported.
+
+Every Python process of the job runs this, so it loads nothing more until one of those imports happens.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+PACKAGE = "_hostprep_runtime"
+
+_HOOKS = {
+    "transformers.trainer": ("trainer", "hook_trainer"),
+    "transformers.training_args": ("cpu", "hook_training_arguments"),
+    "deepspeed.comm.torch": ("cpu", "hook_deepspeed_backend"),
+}
+
+
+class _ImportWatcher:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in _HOOKS:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later)  # type: ignore[arg-type]
+        spec = next(filter(None, specs), None)
+        if spec is None or spec.loader is None:
+            return spec
+        load = spec.loader.exec_module
+
+        def load_and_hook(module: ModuleType) -> None:
+            load(module)
+            if module.__name__ == name:
+                _hook(module)
+
+        spec.loader.exec_module = load_and_hook  # type: ignore[method-assign]
+        return spec
+
+
+def _hook(module: ModuleType) -> None:
+    source, function = _HOOKS[module.__name__]
+    try:
+        getattr(import_module(f"{PACKAGE}.{source}"), function)(module)
+    except Exception as error:
+        print(
+            f"hostprep: WARNING: cannot hook {module.__name__} ({error!r}). "
+            "Do not count on sealed checkpoints, resume or a save on stop.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Python imports only the first sitecustomize on its path; the user or the distribution may have one."""
+    others = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry, PACKAGE))]
+    spec = PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        module = sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _ImportWatcher())
+    _run_hidden_sitecustomize()

@@ -1,0 +1,111 @@
+"""The hook around transformers.Trainer.train(): checks the launch and decides where to resume."""
+
+import functools
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from .callback import HostprepCallback
+from .channel import DEVICE_VARIABLE
+from .checkpoints import Checkpoints
+from .manifest import RefusalError
+from .ranks import TorchRanks
+from .reporter import Reporter
+from .resume import choose_step
+
+_train_calls: Counter[Path] = Counter()
+
+
+def hook_trainer(module: Any) -> None:
+    for needed in ("train", "_save_checkpoint", "get_batch_samples"):
+        if not hasattr(module.Trainer, needed):
+            raise AttributeError(f"this version of Trainer has no {needed}()")
+    original = module.Trainer.train
+
+    @functools.wraps(original)
+    def train(
+        self: Any, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        reporter = Reporter()
+        if trial is not None:
+            reporter.say(
+                "WARNING: the trials of a hyperparameter search are not sealed, resumed or saved on stop"
+            )
+            return original(self, resume_from_checkpoint, trial, *more, **named)
+        try:
+            callback, start = _prepare(self, resume_from_checkpoint, reporter)
+        except RefusalError as refusal:
+            reporter.report.refusal = str(refusal)
+            reporter.end("refused")
+        callback.attach()
+        try:
+            return original(self, start, trial, *more, **named)
+        finally:
+            callback.detach()
+            reporter.report.stage = "trained"
+            reporter.send()
+
+    module.Trainer.train = train
+
+
+def _prepare(trainer: Any, asked: Any, reporter: Reporter) -> tuple[HostprepCallback, Any]:
+    """The callback for this call, and what to pass as resume_from_checkpoint."""
+    _check_launch(trainer, reporter)
+    folder = Path(trainer.args.output_dir).resolve()
+    checkpoints = Checkpoints(folder, TorchRanks(trainer.args.device))
+    if len(checkpoints.sharers) < checkpoints.ranks.size:
+        _save_on_each_node(trainer, checkpoints, reporter)
+    _train_calls[folder] += 1
+    step, start = None, asked
+    if _train_calls[folder] > 1:
+        reporter.say(
+            f"WARNING: train() runs again in {folder}, and cannot be resumed without a folder of its own"
+        )
+    elif (step := choose_step(checkpoints, reporter.say)) is not None:
+        start = str(checkpoints.path(step))
+        reporter.say(f"resuming from {start}")
+    elif asked and asked is not True and Path(asked).resolve().parent != folder:
+        reporter.say(f"starting from {asked}, as the script asks")
+    else:
+        start = None
+        reporter.say(f"starting from step 0; checkpoints go to {folder}")
+    return HostprepCallback(trainer, checkpoints, reporter, _train_calls[folder], step), start
+
+
+def _check_launch(trainer: Any, reporter: Reporter) -> None:
+    args = trainer.args
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if args.world_size != launched:
+        raise RefusalError(
+            f"{launched} processes were launched, but Trainer counts {args.world_size}, so each would train "
+            "alone. Install a build of torch that can use this node's GPUs, or pass use_cpu=True."
+        )
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not trainer.is_deepspeed_enabled:
+        raise RefusalError(
+            "the job asks for DeepSpeed, but Trainer did not enable it. "
+            "Remove ACCELERATE_USE_CPU from the job's environment, or `deepspeed` from the job."
+        )
+    engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "Trainer"
+    reporter.say(f"{engine} runs {launched} rank{'s' if launched > 1 else ''} on {args.device.type}")
+    if os.environ.get(DEVICE_VARIABLE) == "gpu" and args.device.type == "cpu" and not args.use_cpu:
+        reporter.say("WARNING: this node has a GPU, but the job's torch cannot use it")
+    if args.save_strategy == "no":
+        reporter.say("WARNING: save_strategy is 'no', so a crash loses all steps since the last clean stop")
+    elif args.save_only_model:
+        reporter.say("WARNING: save_only_model is set, so a crash loses the optimizer's state")
+
+
+def _save_on_each_node(trainer: Any, checkpoints: Checkpoints, reporter: Reporter) -> None:
+    """Without a shared folder, a node can resume only from what it wrote itself."""
+    firsts = checkpoints.ranks.gather(trainer.args.local_process_index == 0)
+    if set(checkpoints.ranks.gather(sum(firsts[rank] for rank in checkpoints.sharers))) != {1}:
+        raise RefusalError(
+            f"only some of the ranks share {checkpoints.folder}. "
+            "Use a folder that all nodes share, or a local one."
+        )
+    trainer.args.save_on_each_node = True
+    if trainer.is_deepspeed_enabled:
+        config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+        config.setdefault("checkpoint", {})["use_node_local_storage"] = True
+    reporter.say(f"the nodes do not share {checkpoints.folder}, so each keeps its own part of a checkpoint")
