@@ -75,7 +75,7 @@ def _prepare(trainer: Any, asked: Any, reporter: Reporter) -> tuple[HostprepCall
 
 def _check_launch(trainer: Any, reporter: Reporter) -> None:
     args = trainer.args
-    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    launched = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else args.world_size
     if args.world_size != launched:
         raise RefusalError(
             f"{launched} processes were launched, but Trainer counts {args.world_size}, so each would train "

@@ -55,6 +55,9 @@ def save_model(trainer, folder, original=Trainer.save_model, **options):
 
 def init(trainer, *, args, original=Trainer.__init__, **options):
     args.save_total_limit = int(os.environ.get("KEEP", args.save_total_limit))
+    if "BY_EPOCH" in os.environ:
+        args.save_strategy = args.eval_strategy = "epoch"
+        args.max_steps, options["eval_dataset"] = 70, options["train_dataset"][:16]
     original(trainer, args=args, **options)
 
 

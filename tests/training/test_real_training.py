@@ -7,19 +7,20 @@ one run goes through several faults.
 import importlib.util
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hostprep.assets import STARTER
 from hostprep.config.job import Job, JobFile
 from hostprep.jobs.launch import Placement, job_spec
 from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec
+from hostprep.node.supervisor.workspace import free_port
 from hostprep.training.checkpoints import SET_ASIDE, steps_in
-from tests.node.supervisor.harness import Supervised, Supervisors
+from tests.node.supervisor.harness import Supervised, Supervisors, wait_for
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
 
@@ -186,10 +187,7 @@ def test_unsealed_checkpoints_are_adopted_and_damaged_ones_end_the_job(
     ("deepspeed", "shared"), [(None, True), (None, False), ("zero2", False), ("zero3", False)]
 )
 def test_a_node_waits_for_its_peer_that_stops_or_dies(tmp_path, supervisors, undisturbed, deepspeed, shared):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    common = {"processes": 1, "port": port, "output": tmp_path / "shared" if shared else None}
+    common = {"processes": 1, "port": free_port(), "output": tmp_path / "shared" if shared else None}
     first_spec = make_spec(tmp_path / "a", deepspeed, {"FAULTS": ""}, node=0, **common)
     second_spec = make_spec(tmp_path / "b", deepspeed, {"FAULTS": "hold:10 kill:11"}, node=1, **common)
 
@@ -223,6 +221,31 @@ def test_the_other_presets_train_and_resume(tmp_path_factory, tmp_path, supervis
     assert f"{ENGINES[deepspeed]}, 2 ranks" in killed.output
     assert resumed_steps(killed) == [4]
     assert weights(killed) == weights(plain)
+
+
+@pytest.mark.training
+@pytest.mark.full
+def test_a_stop_at_the_end_of_an_epoch_keeps_its_evaluation(tmp_path, supervisors):
+    plain = make_spec(tmp_path / "plain", None, {"FAULTS": "", "BY_EPOCH": "1"}, processes=1)
+    spec = make_spec(tmp_path / "stopped", None, {"FAULTS": "hold:64", "BY_EPOCH": "1"}, processes=1)
+    stopped = supervisors.start(spec).wait_for_output("holding until").stop()
+    assert stopped.output.count("'eval_loss'") == 1
+    resumed = supervisors.start(spec).wait()
+    assert resumed_steps(resumed) == [64]
+    assert weights(resumed) == weights(supervisors.start(plain).wait())
+
+
+@pytest.mark.training
+@pytest.mark.full
+def test_a_node_that_is_waiting_for_its_peer_stops_without_being_killed(tmp_path, supervisors):
+    port = free_port()
+    run = supervisors.start(make_spec(tmp_path, None, processes=1, node=0, port=port, stop_timeout=60))
+    launchers = psutil.Process(run.process.pid).children
+    wait_for(
+        lambda: any(c.laddr.port == port for launcher in launchers() for c in launcher.net_connections())
+    )
+    assert run.stop().state.phase == "stopped"
+    assert "killing" not in run.output
 
 
 def kill_and_resume_one_process(tmp_path: Path, supervisors: Supervisors, gpus: int) -> Supervised:

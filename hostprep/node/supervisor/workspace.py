@@ -60,7 +60,7 @@ def environment(spec: JobSpec, secrets: dict[str, str]) -> dict[str, str]:
     env["PYTHONUNBUFFERED"] = "1"
     env["TORCH_EXTENSIONS_DIR"] = os.path.join(spec.state_dir, _EXTENSIONS)
     if "MASTER_PORT" not in spec.env:
-        env["MASTER_PORT"] = str(_free_port())
+        env["MASTER_PORT"] = str(free_port())
     env |= spec.env | secrets
     env[STATE_DIR_VARIABLE] = spec.state_dir
     env["PATH"] = _search_path(os.path.dirname(spec.python), env.get("PATH", os.defpath))
@@ -89,7 +89,7 @@ def _search_path(*entries: str) -> str:
     return os.pathsep.join(filter(None, entries))
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
