@@ -28,6 +28,9 @@ def sweep(folder):
     cgroups.destroy(folder.name)
     for namespace in network.NAMESPACES.glob(f"{folder.name}-*"):
         network.destroy(namespace.name)
+    # A systemd-nspawn that was killed leaves these, under its machine's name.
+    for leftover in Path("/run/systemd/nspawn").glob(f"*/{folder.name.replace('_', '-')}-*"):
+        remove_folder(leftover)
     remove_folder(folder)
 
 
