@@ -1,0 +1,127 @@
+"""The jobs that are installed on this node: their status, their logs, stopping and removing them."""
+
+import os
+import shutil
+from typing import TypedDict
+
+from hostprep.errors import HostprepError
+from hostprep.node import files, jobstate, paths
+from hostprep.node.jobspec import JobSpec
+from hostprep.node.jobstate import JobState
+from hostprep.node.ledger import Ledger
+from hostprep.node.machine import Machine
+from hostprep.node.paths import JobPaths
+from hostprep.node.writer.locking import exclusively
+
+_STOP_TIMEOUT = 24 * 3600  # the unit's own TimeoutStopSec ends it long before
+
+
+class Status(TypedDict):
+    state: str  # pending (deployed, yet to start), running, stopped, finished or failed
+    start_token: str | None
+    hosts: list[str]
+    output_dir: str | None
+    reason: str
+    restarts: int
+    step: int | None
+    max_steps: int | None
+    loss: float | None
+    checkpoint: str | None
+    last_output: list[str]
+
+
+def statuses(machine: Machine) -> dict[str, Status]:
+    names = machine.names(paths.JOBS)
+    return {name: status(machine, name) for name in names if machine.exists(JobPaths(name).start_token)}
+
+
+def status(machine: Machine, name: str) -> Status:
+    job = JobPaths(name)
+    token = machine.text(job.start_token)
+    state_file = f"{job.state_dir}/{jobstate.FILE_NAME}"
+    stored = files.read(machine, state_file)
+    state = JobState.loads(stored.data, state_file) if stored else None
+    spec = _spec(machine, job)
+    phase, reason = _phase(machine, job, state if state and state.start_token == token else None)
+    return Status(
+        state=phase,
+        start_token=token,
+        hosts=spec.hosts if spec else [],
+        output_dir=spec.output_dir if spec else None,
+        reason=reason,
+        restarts=state.restarts if state else 0,
+        step=state.step if state else None,
+        max_steps=state.max_steps if state else None,
+        loss=state.loss if state else None,
+        checkpoint=state.checkpoint if state else None,
+        last_output=state.last_output if state and phase == "failed" else [],
+    )
+
+
+def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
+    """None where only the job's user may read it, or where a hand has broken it and apply is to mend it."""
+    try:
+        return JobSpec.loads(machine.text(job.spec) or "", job.spec)
+    except (PermissionError, HostprepError, TypeError):
+        return None
+
+
+def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str, str]:
+    """The supervisor's word counts for how a job ended, and systemd's for whether it runs."""
+    unit = machine.unit_properties(job.unit, "ActiveState", "Result")
+    if state and state.phase in ("finished", "failed"):
+        return state.phase, state.reason
+    if unit["ActiveState"] == "failed":
+        return "failed", f"its supervisor could not run ({unit['Result']})"
+    if unit["ActiveState"] != "inactive":
+        return "running", state.reason if state else ""
+    return ("stopped", state.reason) if state else ("pending", "")
+
+
+def stop(machine: Machine, name: str) -> None:
+    """Disabled as well, so that it stays stopped even if its supervisor never hears of the stop."""
+    unit = JobPaths(name).unit
+    if machine.exists(JobPaths(name).unit_file):
+        machine.output("systemctl", "disable", "--no-reload", "--", unit)
+    if machine.unit_properties(unit, "ActiveState")["ActiveState"] not in ("inactive", "failed"):
+        machine.output("systemctl", "stop", "--", unit, timeout=_STOP_TIMEOUT)
+
+
+def remove(machine: Machine, name: str) -> None:
+    """The working folder and the outputs stay."""
+    job = JobPaths(name)
+    stop(machine, name)
+    with exclusively(machine):
+        ledger = Ledger.load(machine)
+        for key, owned in list(ledger.owned.items()):
+            if owned["part"] == f"job.{name}" or key in (f"file:{job.spec}", f"file:{job.unit_file}"):
+                del ledger.owned[key]
+        ledger.save(machine)
+        files.remove(machine, job.unit_file)
+        machine.run("systemctl", "reset-failed", "--", job.unit)
+        shutil.rmtree(machine.path(job.folder))
+
+
+class Log(TypedDict):
+    lines: list[str]
+    cursor: str | None
+
+
+def log(machine: Machine, name: str, lines: int, cursor: str | None) -> Log:
+    since = f"--after-cursor={cursor}" if cursor else f"--lines={lines}"
+    options = ("--quiet", "--all", "--output=cat", "--show-cursor", f"--unit={JobPaths(name).unit}")
+    said = machine.output("journalctl", *options, since, timeout=120).splitlines()
+    if said and said[-1].startswith("-- cursor: "):
+        cursor = said.pop().removeprefix("-- cursor: ")
+    return Log(lines=said, cursor=cursor)
+
+
+def run_under_systemd(name: str) -> int:
+    # Imported here because only a node that runs a job has psutil.
+    from hostprep.node.supervisor import supervise
+
+    machine, job = Machine(), JobPaths(name)
+    os.umask(0o022)
+    return supervise(
+        JobSpec.loads(machine.text(job.spec) or "", job.spec), machine.text(job.start_token) or ""
+    )

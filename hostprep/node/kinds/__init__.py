@@ -1,0 +1,30 @@
+"""Every kind of thing that hostprep manages. The names are stored in journals and ledgers."""
+
+from hostprep.node.kinds import filesystem, firewall, kernel, mounts, observed, shared_files, units
+from hostprep.node.kinds.base import Kind, Writable
+
+WRITABLE: dict[str, Writable] = {
+    "file": filesystem.WholeFile(),
+    "directory": filesystem.Directory(),
+    "private_key": filesystem.PrivateKey(),
+    "block": shared_files.Block(),
+    "variable": shared_files.Variable(),
+    "sysctl": kernel.Sysctl(),
+    "sysfs": kernel.Sysfs(),
+    "fstab": mounts.FstabOptions(),
+    "mount": mounts.LiveMount(),
+    "enablement": units.Enablement(),
+    "unit": units.Running(),
+    "firewall_rule": firewall.FirewallRule(),
+    "firewall": firewall.Firewall(),
+}
+
+KINDS: dict[str, Kind] = {
+    **WRITABLE,
+    "package": observed.Package(),
+    "user": observed.User(),
+    "upload": observed.Upload(),
+    "environment": observed.Environment(),
+    "interpreter": observed.Interpreter(),
+    "secrets": observed.Secrets(),
+}

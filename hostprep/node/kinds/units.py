@@ -1,0 +1,60 @@
+"""systemd units. Starting at boot and running now are two kinds, so that each changes in one step."""
+
+import time
+
+from hostprep.errors import HostprepError
+from hostprep.node.changes import State
+from hostprep.node.kinds.base import Writable
+from hostprep.node.machine import Machine
+
+_START_TIMEOUT = 180
+_READY_TIMEOUT = 60
+
+# systemd calls these active as soon as they are forked, which is before they may give up.
+_READY_WHEN = {"fail2ban.service": ("fail2ban-client", "status", "sshd")}
+
+
+class Enablement(Writable):
+    """State: "enabled", "masked", or "disabled", which a unit that is not installed also is."""
+
+    def read(self, machine: Machine, name: str) -> State:
+        state = machine.unit_properties(name, "UnitFileState").get("UnitFileState", "")
+        if state.startswith("masked"):
+            return "masked"
+        return "enabled" if state in ("enabled", "static", "alias", "indirect", "generated") else "disabled"
+
+    def write(self, machine: Machine, name: str, state: State) -> None:
+        verb = "enable" if state == "enabled" else "disable"
+        machine.output("systemctl", verb, "--no-reload", "--", name, timeout=_START_TIMEOUT)
+
+
+class Running(Writable):
+    """State: "active" or "inactive"."""
+
+    def read(self, machine: Machine, name: str) -> State:
+        return "active" if machine.is_active(name) else "inactive"
+
+    def write(self, machine: Machine, name: str, state: State) -> None:
+        if state == "active":
+            machine.run("systemctl", "reset-failed", "--", name)
+            start(machine, name, "start")
+        else:
+            machine.output("systemctl", "stop", "--", name, timeout=_START_TIMEOUT)
+
+
+def start(machine: Machine, unit: str, verb: str) -> None:
+    started = machine.run("systemctl", verb, "--", unit, timeout=_START_TIMEOUT).returncode == 0
+    if not (started and _becomes_ready(machine, unit)):
+        log = machine.run("journalctl", "--quiet", "--output=cat", "--lines=8", f"--unit={unit}").stdout
+        raise HostprepError(
+            f"{unit} did not start:\n{log.strip()}", f"See `journalctl -u {unit}` on the host."
+        )
+
+
+def _becomes_ready(machine: Machine, unit: str) -> bool:
+    deadline = time.monotonic() + _READY_TIMEOUT
+    while unit in _READY_WHEN and machine.run(*_READY_WHEN[unit]).returncode != 0:
+        if time.monotonic() > deadline or not machine.is_active(unit):
+            return False
+        time.sleep(0.2)
+    return True

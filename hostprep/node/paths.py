@@ -1,0 +1,61 @@
+"""Where hostprep keeps its own things on a node."""
+
+from dataclasses import dataclass
+
+HOME = "/var/lib/hostprep"
+LEDGER = f"{HOME}/ledger.json"
+APPLIED = f"{HOME}/applied.json"
+JOURNAL = f"{HOME}/journal"
+LOCK = f"{HOME}/lock"
+LEASE = f"{HOME}/lease.json"
+GUARD = f"{HOME}/guard.json"
+PROGRAMS = f"{HOME}/bin"
+ENVIRONMENTS = f"{HOME}/envs"
+JOBS = f"{HOME}/jobs"
+UNITS = "/etc/systemd/system"
+PEER_KEY = "/etc/hostprep/peer_key"
+
+# Written last, so an environment whose build was cut short is built again.
+ENVIRONMENT_MARKER = ".hostprep-complete"
+
+
+def program(digest: str) -> str:
+    """Named by content, so that upgrading hostprep never replaces code that a unit is running."""
+    return f"{PROGRAMS}/hostprep-{digest[:16]}.pyz"
+
+
+@dataclass(frozen=True)
+class JobPaths:
+    name: str
+
+    @property
+    def folder(self) -> str:
+        return f"{JOBS}/{self.name}"
+
+    @property
+    def spec(self) -> str:
+        return f"{self.folder}/job.json"
+
+    @property
+    def code(self) -> str:
+        return f"{self.folder}/code.tar.gz"
+
+    @property
+    def secrets(self) -> str:
+        return f"{self.folder}/secrets.json"
+
+    @property
+    def start_token(self) -> str:
+        return f"{self.folder}/start"
+
+    @property
+    def state_dir(self) -> str:
+        return f"{self.folder}/state"
+
+    @property
+    def unit(self) -> str:
+        return f"hostprep-job@{self.name}.service"
+
+    @property
+    def unit_file(self) -> str:
+        return f"{UNITS}/{self.unit}"

@@ -1,0 +1,52 @@
+"""Takes the snapshot. One reading that fails costs that reading and nothing else."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hostprep.errors import HostprepError
+from hostprep.node.changes import key, split_key
+from hostprep.node.kinds import KINDS
+from hostprep.node.machine import Machine, UnsupportedError, describe
+from hostprep.node.probe import hardware, network, nvml, records, rivals, ssh, storage, system
+from hostprep.node.snapshot import Reading, Request, Section, Snapshot
+
+SECTIONS: list[Section[Any]] = [
+    value
+    for module in (system, hardware, nvml, storage, network, ssh, rivals, records)
+    for value in vars(module).values()
+    if isinstance(value, Section) and value.read.__module__ == module.__name__
+]
+
+
+def take_snapshot(machine: Machine, request: Request) -> Snapshot:
+    sections = {section.name: _reading(partial(section.read, machine, request)) for section in SECTIONS}
+    keys = [*request.keys, *sections["ledger"].get("value", {}).get("owned", ())]
+    for run in sections["journal"].get("value", ()):
+        keys += [key(entry["change"]["kind"], entry["change"]["name"]) for entry in run["entries"]]
+
+    states: dict[str, Reading] = {}
+    for kind, pattern in map(split_key, dict.fromkeys(keys)):
+        if kind == "directory" and "error" in sections["folders"]:
+            # Their file system hangs, and would take this process with it.
+            states[key(kind, pattern)] = sections["folders"]
+        elif kind in KINDS:
+            states |= _states(machine, kind, pattern)
+    return Snapshot(sections, states)
+
+
+def _states(machine: Machine, kind: str, pattern: str) -> dict[str, Reading]:
+    names = _reading(partial(KINDS[kind].expand, machine, pattern))
+    if "value" not in names:
+        return {key(kind, pattern): names}
+    listing = {key(kind, "*"): {"value": None}} if pattern == "*" else {}
+    return listing | {key(kind, n): _reading(partial(KINDS[kind].read, machine, n)) for n in names["value"]}
+
+
+def _reading(read: Callable[[], object]) -> Reading:
+    try:
+        return {"value": read()}
+    except UnsupportedError as error:
+        return {"unsupported": error.message}
+    except Exception as error:
+        return {"error": describe(error), "remedy": error.remedy if isinstance(error, HostprepError) else ""}

@@ -1,0 +1,93 @@
+"""Addresses and listening sockets, from the kernel itself: a bare node has neither ip nor ss."""
+
+import ipaddress
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypedDict
+
+from hostprep.node.machine import Machine
+from hostprep.node.snapshot import Request, section
+
+_RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST = 20, 22, 0x301
+_IFA_ADDRESS, _IFA_LOCAL, _SCOPE_GLOBAL = 1, 2, 0
+_HEADER, _ADDRESS, _ATTRIBUTE = struct.Struct("=IHHII"), struct.Struct("=BBBBI"), struct.Struct("=HH")
+
+
+class Address(TypedDict):
+    interface: str
+    address: str  # with its prefix length
+
+
+@section
+def addresses(machine: Machine, request: Request) -> list[Address]:
+    found = []
+    for message in _address_messages():
+        _, prefix, _, scope, index = _ADDRESS.unpack_from(message)
+        attributes = dict(_records(message[_ADDRESS.size :], _ATTRIBUTE))
+        packed = attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS)
+        if packed and scope == _SCOPE_GLOBAL:
+            address = f"{ipaddress.ip_address(packed)}/{prefix}"
+            found.append(Address(interface=socket.if_indextoname(index), address=address))
+    return found
+
+
+def _address_messages() -> Iterator[bytes]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as link:
+        link.settimeout(5)
+        length = _HEADER.size + _ADDRESS.size
+        link.send(_HEADER.pack(length, _RTM_GETADDR, _DUMP_REQUEST, 1, 0) + bytes(_ADDRESS.size))
+        while True:
+            for kind, body in _records(link.recv(1 << 16), _HEADER):
+                if kind != _RTM_NEWADDR:
+                    return
+                yield body
+
+
+def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Netlink's messages and attributes both start with a length and a type, and are padded to 4 bytes."""
+    while len(data) >= header.size:
+        length, kind = header.unpack_from(data)[:2]
+        yield kind, data[header.size : length]
+        data = data[max(header.size, (length + 3) & ~3) :]
+
+
+class Listener(TypedDict):
+    protocol: str
+    port: int
+    process: str | None
+
+
+@section
+def listeners(machine: Machine, request: Request) -> list[Listener]:
+    """The sockets that other machines can reach."""
+    sockets = {}
+    for table, waiting in (("tcp", "0A"), ("tcp6", "0A"), ("udp", "07"), ("udp6", "07")):
+        for fields in map(str.split, machine.lines(f"/proc/net/{table}")[1:]):
+            address, _, port = fields[1].partition(":")
+            if fields[3] == waiting and not _is_loopback(address):
+                sockets[f"socket:[{fields[9]}]"] = (table[:3], int(port, 16))
+    owners = _owners(machine, set(sockets))
+    unique = {where: owners.get(inode) for inode, where in sockets.items()}
+    return [Listener(protocol=at[0], port=at[1], process=name) for at, name in sorted(unique.items())]
+
+
+def _is_loopback(hexadecimal: str) -> bool:
+    words = [int(hexadecimal[at : at + 8], 16) for at in range(0, len(hexadecimal), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _owners(machine: Machine, sockets: set[str]) -> dict[str, str]:
+    owners: dict[str, str] = {}
+    for pid in sorted(filter(str.isdigit, machine.names("/proc")), key=int):
+        if len(owners) == len(sockets):
+            break
+        # Processes come and go, and only root may look into all of them.
+        with suppress(OSError):
+            for descriptor in machine.names(f"/proc/{pid}/fd"):
+                if (target := os.readlink(machine.path(f"/proc/{pid}/fd/{descriptor}"))) in sockets:
+                    owners.setdefault(target, machine.text(f"/proc/{pid}/comm") or pid)
+    return owners

@@ -1,0 +1,108 @@
+"""sshd as it really runs, and how the operator got in."""
+
+import os
+import re
+from typing import TypedDict
+
+from hostprep.node import paths
+from hostprep.node.machine import Machine, UnreadableError, UnsupportedError
+from hostprep.node.probe.network import listeners
+from hostprep.node.session import Login, ssh_login
+from hostprep.node.snapshot import Request, section
+
+_CONFIG = "/etc/ssh/sshd_config"
+_PASSWORDS_ON = re.compile(r"(password|kbdinteractive|challengeresponse)authentication[\s=]+\"?yes", re.I)
+_CAP_NET_ADMIN = 12
+
+
+@section
+def login(machine: Machine, request: Request) -> Login | None:
+    return ssh_login(machine)
+
+
+class Sshd(TypedDict):
+    ports: list[int]
+    effective: dict[str, list[str]]  # as `sshd -T` prints them
+    reads_drop_ins: bool
+    password_exceptions: list[str]  # "file:line" of each Match block that lets passwords in
+
+
+@section
+def sshd(machine: Machine, request: Request) -> Sshd:
+    if not (machine.has("sshd") and machine.exists(_CONFIG)):
+        raise UnsupportedError("sshd is not installed, and hostprep does not install it")
+    if os.geteuid() != 0:
+        raise UnreadableError("only root can read sshd's settings")
+    # -G, from OpenSSH 9.3, also works before socket activation has made /run/sshd.
+    quick = machine.run("sshd", "-G")
+    effective: dict[str, list[str]] = {}
+    for line in (quick.stdout if quick.returncode == 0 else machine.output("sshd", "-T")).splitlines():
+        name, _, value = line.partition(" ")
+        effective.setdefault(name.lower(), []).append(value)
+    return Sshd(
+        ports=sorted(_ports(machine, request, effective)),
+        effective=effective,
+        reads_drop_ins=any(
+            re.match(r"\s*include\s.*sshd_config\.d/", x, re.I) for x in machine.lines(_CONFIG)
+        ),
+        password_exceptions=_password_exceptions(machine),
+    )
+
+
+def _ports(machine: Machine, request: Request, effective: dict[str, list[str]]) -> set[int]:
+    """Those it listens on now, and those it will at its next start."""
+    ports = {int(address.rpartition(":")[2].split()[0]) for address in effective.get("listenaddress", [])}
+    if machine.has_systemd and machine.is_active("ssh.socket"):
+        listen = machine.output("systemctl", "show", "--property=Listen", "ssh.socket")
+        ports |= {int(port) for port in re.findall(r":(\d+) \(Stream\)", listen)}
+    for listener in listeners.read(machine, request):
+        if listener["process"] == "sshd" and effective.get("gatewayports") == ["no"]:
+            ports.add(listener["port"])
+    return ports
+
+
+def _password_exceptions(machine: Machine) -> list[str]:
+    found = []
+    for path in [_CONFIG, *machine.glob(f"{_CONFIG}.d/*.conf")]:
+        in_match = False
+        for number, line in enumerate(machine.path(path).read_text(errors="replace").splitlines(), start=1):
+            in_match = in_match or line.strip().lower().startswith("match ")
+            if in_match and _PASSWORDS_ON.match(line.strip()):
+                found.append(f"{path}:{number}")
+    return found
+
+
+@section
+def last_login_method(machine: Machine, request: Request) -> str | None:
+    """How the operator last came in over SSH. It matters only at the console, where no login vouches."""
+    if ssh_login(machine) or os.geteuid() != 0 or not machine.has_systemd:
+        return None
+    pattern = f"^Accepted \\S+ for {re.escape(os.environ.get('SUDO_USER', 'root'))} from "
+    search = ("--quiet", "--output=cat", "--since=-30d", "--lines=1", "--reverse", f"--grep={pattern}")
+    said = machine.run("journalctl", *search, "_UID=0", "_COMM=sshd", "_COMM=sshd-session", timeout=10).stdout
+    return said.split()[1] if said.startswith("Accepted ") else None
+
+
+class PublicKeys(TypedDict):
+    host: str | None
+    user: str | None
+
+
+@section
+def public_keys(machine: Machine, request: Request) -> PublicKeys:
+    host = machine.text("/etc/ssh/ssh_host_ed25519_key.pub")
+    user = None
+    if machine.exists(paths.PEER_KEY) and os.geteuid() == 0:
+        user = machine.output("ssh-keygen", "-y", "-P", "", "-f", str(machine.path(paths.PEER_KEY)))
+    return PublicKeys(host=_bare(host), user=_bare(user))
+
+
+def _bare(public_key: str | None) -> str | None:
+    found = re.match(r"ssh-ed25519 [A-Za-z0-9+/=]+", public_key or "")
+    return found[0] if found else None
+
+
+@section
+def may_filter_packets(machine: Machine, request: Request) -> bool:
+    found = re.search(r"^CapBnd:\s*(\w+)", machine.text("/proc/self/status") or "", re.MULTILINE)
+    return found is None or bool(int(found[1], 16) >> _CAP_NET_ADMIN & 1)

@@ -1,0 +1,118 @@
+"""Disks, mounts and free space."""
+
+import os
+import re
+from functools import partial
+from typing import TypedDict
+
+from hostprep.node import mounts as mount_table
+from hostprep.node.machine import Machine, UnreadableError, describe
+from hostprep.node.probe.deadline import within
+from hostprep.node.snapshot import Request, section
+
+DEADLINE = 5.0
+_STORAGE = re.compile(
+    r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|nfs4?|cifs|lustre|beegfs|ceph|gpfs|wekafs|virtiofs"
+)
+
+
+@section
+def mounts(machine: Machine, request: Request) -> dict[str, mount_table.Mount]:
+    return mount_table.mounts(machine)
+
+
+class Disk(TypedDict):
+    name: str
+    size: int
+    stacked: bool  # RAID or device-mapper on top of NVMe
+    unused: bool
+
+
+@section
+def nvme_disks(machine: Machine, request: Request) -> list[Disk]:
+    table = mount_table.mounts(machine).values()
+    sources = [mount["source"] for mount in table] + [
+        line.split()[0] for line in machine.lines("/proc/swaps")
+    ]
+    busy = {os.path.basename(source) for source in sources}
+    busy_numbers = {mount["device"] for mount in table}
+
+    def in_use(name: str) -> bool:
+        folder = f"/sys/class/block/{name}"
+        number = machine.text(f"{folder}/dev")
+        # Members of a ZFS pool or a btrfs volume have neither holders nor a mount of their own.
+        pooled = re.search(r"ID_FS_TYPE=(zfs_member|btrfs)", machine.text(f"/run/udev/data/b{number}") or "")
+        return name in busy or number in busy_numbers or bool(machine.names(f"{folder}/holders") or pooled)
+
+    disks = []
+    for name in machine.names("/sys/block"):
+        # nvme0c0n1 is a hidden path of a multipath disk, not a disk.
+        is_nvme = re.fullmatch(r"nvme\d+n\d+", name) is not None
+        if is_nvme or _rests_on_nvme(machine, name):
+            partitions = [entry for entry in machine.names(f"/sys/block/{name}") if entry.startswith(name)]
+            size = int(machine.text(f"/sys/block/{name}/size") or 0) * 512
+            unused = size > 0 and not any(map(in_use, [name, *partitions]))
+            disks.append(Disk(name=name, size=size, stacked=not is_nvme, unused=unused))
+    return disks
+
+
+def _rests_on_nvme(machine: Machine, name: str) -> bool:
+    below = machine.names(f"/sys/class/block/{name}/slaves")
+    return any(lower.startswith("nvme") or _rests_on_nvme(machine, lower) for lower in below)
+
+
+class Folder(TypedDict):
+    real_path: str
+    empty: bool
+
+
+@section
+def folders(machine: Machine, request: Request) -> dict[str, Folder]:
+    def look() -> dict[str, Folder]:
+        return {path: _folder(machine, path) for path in request.names("directory") if path.startswith("/")}
+
+    return within(DEADLINE, "the training folders' file system", look)
+
+
+def _folder(machine: Machine, path: str) -> Folder:
+    real = "/" + os.path.relpath(os.path.realpath(machine.path(path)), os.path.realpath(machine.root))
+    try:
+        with os.scandir(machine.path(path)) as entries:
+            empty = all(entry.name == "lost+found" for entry in entries)
+    except OSError as error:
+        empty = isinstance(error, FileNotFoundError)
+    return Folder(real_path=real, empty=empty)
+
+
+class Space(TypedDict, total=False):
+    size: int
+    free: int  # to a user other than root
+    inodes: int
+    free_inodes: int
+    error: str
+
+
+@section
+def space(machine: Machine, request: Request) -> dict[str, Space]:
+    """Of every writable file system that holds data, once each."""
+    points: dict[str, str] = {}
+    for path, mount in sorted(mount_table.mounts(machine).items()):
+        if path == "/" or (_STORAGE.fullmatch(mount["fstype"]) and "ro" not in mount["options"]):
+            points.setdefault(mount["device"], path)
+    found = {}
+    for path in points.values():
+        try:
+            found[path] = within(DEADLINE, path, partial(_space, machine, path))
+        except UnreadableError as error:
+            found[path] = Space(error=describe(error))
+    return found
+
+
+def _space(machine: Machine, path: str) -> Space:
+    usage = os.statvfs(machine.path(path))
+    return Space(
+        size=usage.f_blocks * usage.f_frsize,
+        free=usage.f_bavail * usage.f_frsize,
+        inodes=usage.f_files,
+        free_inodes=usage.f_favail,
+    )

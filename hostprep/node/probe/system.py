@@ -1,0 +1,96 @@
+"""The operating system, its accounts, packages and units."""
+
+import grp
+import os
+import pwd
+import sys
+from typing import TypedDict
+
+from hostprep.node import dpkg
+from hostprep.node.machine import Machine
+from hostprep.node.snapshot import Request, section
+
+
+class System(TypedDict):
+    distribution: str
+    release: str
+    description: str
+    architecture: str
+    hostname: str
+    machine_id: str
+    python: str
+    systemd: bool
+    container: str | None
+    reboot_required: bool
+
+
+@section
+def system(machine: Machine, request: Request) -> System:
+    assignments = machine.lines("/etc/os-release") or machine.lines("/usr/lib/os-release")
+    release = {name: value.strip("\"'") for name, _, value in (line.partition("=") for line in assignments)}
+    return System(
+        distribution=release.get("ID", ""),
+        release=release.get("VERSION_ID", ""),
+        description=release.get("PRETTY_NAME") or os.uname().sysname,
+        architecture=os.uname().machine,
+        hostname=os.uname().nodename,
+        machine_id=machine.text("/etc/machine-id") or "",
+        python=f"{sys.version_info.major}.{sys.version_info.minor}",
+        systemd=machine.has_systemd,
+        container=_container(machine),
+        reboot_required=machine.exists("/run/reboot-required"),
+    )
+
+
+def _container(machine: Machine) -> str | None:
+    if machine.exists("/.dockerenv"):
+        return "docker"
+    return "podman" if machine.exists("/run/.containerenv") else machine.text("/run/systemd/container")
+
+
+class Account(TypedDict):
+    uid: int
+    group: str
+    groups: list[str]
+
+
+@section
+def accounts(machine: Machine, request: Request) -> dict[str, Account]:
+    found = {}
+    for name in request.names("user"):
+        try:
+            user = pwd.getpwnam(name)
+        except KeyError:
+            continue
+        groups = [_group_name(gid) for gid in os.getgrouplist(name, user.pw_gid)]
+        found[name] = Account(uid=user.pw_uid, group=_group_name(user.pw_gid), groups=groups)
+    return found
+
+
+def _group_name(gid: int) -> str:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        return str(gid)
+
+
+class Apt(TypedDict):
+    lock_holder: str | None
+    interrupted: bool
+    half_installed: list[str]
+
+
+@section
+def apt(machine: Machine, request: Request) -> Apt:
+    return Apt(
+        lock_holder=dpkg.lock_holder(machine),
+        interrupted=dpkg.was_interrupted(machine),
+        half_installed=list(dpkg.database(machine).half_installed),
+    )
+
+
+@section
+def failed_units(machine: Machine, request: Request) -> list[str]:
+    machine.require_systemd()
+    listed = machine.output("systemctl", "list-units", "--failed", "--plain", "--no-legend", "--full")
+    return [line.split()[0] for line in listed.splitlines() if line.strip()]

@@ -1,0 +1,54 @@
+"""What has to be told that its files have changed. Each is safe to repeat."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hostprep.node import store
+from hostprep.node.kinds import units
+from hostprep.node.kinds.firewall import Firewall
+from hostprep.node.machine import Machine
+
+
+@dataclass(frozen=True)
+class Reload:
+    description: str
+    run: Callable[[Machine], None]
+    guarded: bool = False  # it could cut the operator off
+
+
+def _systemd(machine: Machine) -> None:
+    machine.output("systemctl", "daemon-reload", timeout=120)
+
+
+def _logind(machine: Machine) -> None:
+    # A restart would end a desktop's session; SIGHUP makes it read its configuration again.
+    if machine.is_active("systemd-logind.service"):
+        machine.output("systemctl", "kill", "--kill-who=main", "--signal=HUP", "systemd-logind.service")
+
+
+def _fail2ban(machine: Machine) -> None:
+    if machine.is_active("fail2ban.service"):
+        units.start(machine, "fail2ban.service", "restart")
+
+
+def _firewall(machine: Machine) -> None:
+    if Firewall().read(machine, "ufw") == "active":
+        Firewall().write(machine, "ufw", "active")
+
+
+def _sshd(machine: Machine) -> None:
+    # Under socket activation the folder is missing until the first login, and `sshd -t` needs it.
+    store.make_folder(machine, "/run/sshd")
+    machine.output("sshd", "-t")
+    if machine.is_active("ssh.service"):
+        machine.output("systemctl", "reload", "ssh.service", timeout=120)
+
+
+# In the order in which they run. The names are stored in ledgers and journals.
+RELOADS = {
+    "systemd": Reload("systemd reload", _systemd),
+    "logind": Reload("logind reload", _logind),
+    "fail2ban": Reload("fail2ban restart", _fail2ban),
+    "firewall": Reload("firewall reload", _firewall, guarded=True),
+    "sshd": Reload("sshd reload", _sshd, guarded=True),
+}

@@ -1,0 +1,159 @@
+"""The dead man's switch: firewall and sshd changes are taken back unless a new login confirms them.
+
+It is a unit that is enabled as well as started, since a transient timer would vanish at a reboot while a
+bad rule stayed. It needs neither the controller nor the network.
+"""
+
+import hashlib
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from hostprep.errors import HostprepError
+from hostprep.node import files, paths, store
+from hostprep.node.changes import Change, State, split_key
+from hostprep.node.journal import Entry, Journal
+from hostprep.node.kinds import WRITABLE
+from hostprep.node.machine import Machine, describe
+from hostprep.node.reloads import RELOADS
+from hostprep.node.session import Login, ssh_login
+from hostprep.node.undo import Undo, reverse
+from hostprep.node.writer.locking import exclusively, holds_lease, release_lease, uptime
+from hostprep.node.writer.order import Order
+from hostprep.node.writer.transaction import Transaction, sweep_drafts
+
+VERSION = 1
+UNIT = "hostprep-revert.service"
+_UNIT_FILE = f"{paths.UNITS}/{UNIT}"
+
+
+@dataclass
+class Guard:
+    run: str
+    boot_id: str
+    deadline: float
+    login: Login | None  # the connection that made the changes, which proves nothing about a new one
+    entries: list[Entry]
+
+    @classmethod
+    def load(cls, machine: Machine) -> "Guard | None":
+        stored = store.load(machine, paths.GUARD, VERSION)
+        return cls(**stored) if stored else None
+
+    def save(self, machine: Machine) -> None:
+        store.save(machine, paths.GUARD, VERSION, vars(self))
+
+    def is_due(self, machine: Machine) -> bool:
+        return self.boot_id != machine.boot_id or uptime() >= self.deadline
+
+
+def carry_out(machine: Machine, order: Order, changes: list[Change], log: Journal, program: bytes) -> None:
+    earlier = Guard.load(machine)
+    deadline = uptime() + order.confirm_within
+    guard = Guard(
+        order.run, machine.boot_id, deadline, ssh_login(machine), earlier.entries if earlier else []
+    )
+
+    def witness(entry: Entry) -> None:
+        guard.entries.append(entry)
+        guard.save(machine)
+
+    guard.save(machine)
+    try:
+        _arm(machine, order.revert_unit, program)
+        Transaction(machine, log, guarded=True, witness=witness).carry_out(changes)
+    except (HostprepError, OSError) as error:
+        _revert(machine, guard, log)
+        remedy = "The firewall and sshd are as they were. Correct the setting and apply again."
+        raise HostprepError(describe(error), remedy) from error
+    # However long the changes took, the controller gets the whole window.
+    guard.deadline = uptime() + order.confirm_within
+    guard.save(machine)
+
+
+def confirm(machine: Machine, order: Order) -> None:
+    guard = Guard.load(machine)
+    if guard is None or guard.run != order.run:
+        raise HostprepError(
+            "the firewall and sshd changes were not confirmed in time, and the host has taken them back",
+            "Check access.firewall and access.ssh; on a slow link, raise access.confirm_within.",
+        )
+    if guard.login is not None and guard.login == ssh_login(machine):
+        raise HostprepError(
+            "the confirmation came over the connection that made the changes, so they are taken back",
+            "It takes a new SSH login: use Ansible's ssh connection, without a wrapper that shares one.",
+        )
+    _disarm(machine)
+
+
+def give_up(machine: Machine, order: Order) -> None:
+    """The new login has failed but the old one lives, so there is no need to wait for the deadline."""
+    guard = Guard.load(machine)
+    if guard and guard.run == order.run:
+        _revert(machine, guard, None)
+
+
+def watch(machine: Machine) -> None:
+    """The unit's main loop. If the revert fails, systemd starts it again."""
+    while not settle(machine):
+        time.sleep(0.5)
+
+
+def settle(machine: Machine) -> bool:
+    """Revert if it is time to. False while a confirmation may still come."""
+    with exclusively(machine):
+        guard = Guard.load(machine)
+        if guard is None:
+            _disarm(machine)
+            return True
+        if not guard.is_due(machine):
+            return False
+        print(f"run {guard.run} was not confirmed; taking its firewall and sshd changes back", flush=True)
+        _revert(machine, guard, None)
+        if holds_lease(machine, guard.run):
+            release_lease(machine)
+        return True
+
+
+def _revert(machine: Machine, guard: Guard, log: Journal | None) -> None:
+    def present(key: str) -> State:
+        kind, name = split_key(key)
+        return WRITABLE[kind].read(machine, name)
+
+    undo = reverse(guard.entries, present, "the change was not confirmed")
+    try:
+        sweep_drafts(machine)
+        log = log or Journal(machine, guard.run, "revert", "the host itself", [])
+        Transaction(machine, log, guarded=True).carry_out(undo.changes, undo.forget)
+        log.conclude("reverted")
+    except OSError:
+        _revert_without_records(machine, undo)
+        raise
+    _disarm(machine)
+
+
+def _revert_without_records(machine: Machine, undo: Undo) -> None:
+    """On a full disk nothing can be journalled, but unloading a firewall or removing a file needs no room."""
+    for change in undo.changes:
+        with suppress(OSError, HostprepError):
+            WRITABLE[change.kind].write(machine, change.name, change.after)
+    for name in {name for change in undo.changes for name in change.reloads}:
+        with suppress(OSError, HostprepError):
+            RELOADS[name].run(machine)
+
+
+def _arm(machine: Machine, unit: str, program: bytes) -> None:
+    installed = paths.program(hashlib.sha256(program).hexdigest())
+    store.make_folder(machine, paths.PROGRAMS)
+    files.write(machine, installed, files.File(program, files.Access.ours(0o644)))
+    files.write(machine, _UNIT_FILE, files.File(unit.encode(), files.Access.ours(0o644)))
+    machine.output("systemctl", "enable", "--no-reload", UNIT)
+    machine.output("sync", "--file-system", paths.UNITS, timeout=300)
+    machine.output("systemctl", "restart", UNIT, timeout=120)
+
+
+def _disarm(machine: Machine) -> None:
+    files.remove(machine, paths.GUARD)
+    if machine.exists(_UNIT_FILE):
+        machine.output("systemctl", "disable", "--no-reload", UNIT)
+        files.remove(machine, _UNIT_FILE)

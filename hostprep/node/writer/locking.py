@@ -1,0 +1,75 @@
+"""One run at a time on a node.
+
+A flock keeps two writers apart. A run is several commands, though, with apt and pip between them, so it
+also holds a lease, which ends with the run, with the boot, or after a silence.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypedDict, cast
+
+from hostprep.errors import HostprepError
+from hostprep.node import files, paths, store
+from hostprep.node.machine import Machine
+from hostprep.node.writer.order import Order
+
+VERSION = 1
+LEASE_SECONDS = 600
+
+
+class Lease(TypedDict):
+    run: str
+    command: str
+    operator: str
+    boot_id: str
+    expires: float
+
+
+def uptime() -> float:
+    """Deadlines use this clock: installing a time daemon can make the wall clock jump."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@contextmanager
+def exclusively(machine: Machine) -> Iterator[None]:
+    store.make_folder(machine, paths.HOME)
+    descriptor = os.open(machine.path(paths.LOCK), os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def current_lease(machine: Machine) -> Lease | None:
+    lease = cast("Lease | None", store.load(machine, paths.LEASE, VERSION))
+    return lease if lease and lease["boot_id"] == machine.boot_id and lease["expires"] > uptime() else None
+
+
+def take_lease(machine: Machine, order: Order) -> None:
+    held = current_lease(machine)
+    if held and held["run"] not in (order.run, order.abandoned_run):
+        raise HostprepError(
+            f"the lock is held by {held['operator']}, for `{held['command']}` (run {held['run']})",
+            f"Wait for it to end. If it has died, the lock lapses in {held['expires'] - uptime():.0f} s.",
+        )
+    lease = Lease(
+        run=order.run,
+        command=order.command,
+        operator=order.operator,
+        boot_id=machine.boot_id,
+        expires=uptime() + LEASE_SECONDS,
+    )
+    store.save(machine, paths.LEASE, VERSION, dict(lease))
+
+
+def holds_lease(machine: Machine, run: str) -> bool:
+    lease = store.load(machine, paths.LEASE, VERSION)
+    return lease is not None and lease["run"] == run
+
+
+def release_lease(machine: Machine) -> None:
+    files.remove(machine, paths.LEASE)

@@ -1,0 +1,33 @@
+"""A host's part of a plan, as the playbook and the writer receive it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hostprep.node.changes import Change
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Order:
+    run: str
+    command: str
+    operator: str  # user@controller
+    machine_id: str  # of the host that the plan was made for
+    changes: list[Change]
+    abandoned_run: str | None = None  # its lock may be taken: the controller knows that it is dead
+    forget: list[str] = field(default_factory=list)
+    undoes: list[str] = field(default_factory=list)
+    applied: dict[str, Any] | None = None  # the configuration and peers behind the plan
+    apt_lock_timeout: int = 0  # seconds
+    confirm_within: int = 0  # seconds
+    revert_unit: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Order":
+        fields = {name: value for name, value in document.items() if name != "version"}
+        fields["changes"] = [Change(**change) for change in fields["changes"]]
+        return cls(**fields)

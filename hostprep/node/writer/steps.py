@@ -1,0 +1,89 @@
+"""The steps of a run, as the playbook calls them: begin, a stage at a time, confirm, finish."""
+
+from typing import cast
+
+from hostprep.errors import HostprepError
+from hostprep.node import applied, journal
+from hostprep.node.changes import Stage
+from hostprep.node.journal import Journal
+from hostprep.node.kinds import KINDS, WRITABLE
+from hostprep.node.machine import Machine
+from hostprep.node.writer import guard
+from hostprep.node.writer.locking import exclusively, holds_lease, release_lease, take_lease
+from hostprep.node.writer.order import Order
+from hostprep.node.writer.transaction import Transaction, check, sweep_drafts
+
+
+def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
+    with exclusively(machine):
+        if step in ("done", "failed"):
+            _finish(machine, order, step)
+        elif step == "start":
+            _start_jobs(machine, order)
+        elif step == "confirm":
+            guard.confirm(machine, order)
+        elif step == "begin":
+            _begin(machine, order)
+        else:
+            take_lease(machine, order)
+            _write(machine, order, cast(Stage, step), program)
+
+
+def _journal(machine: Machine, order: Order) -> Journal:
+    return Journal(machine, order.run, order.command, order.operator, order.undoes)
+
+
+def _begin(machine: Machine, order: Order) -> None:
+    if (machine.text("/etc/machine-id") or "") != order.machine_id:
+        raise HostprepError("this plan was made for another machine", "Make a new plan for this one.")
+    take_lease(machine, order)
+    sweep_drafts(machine)
+    try:
+        # A stale plan stops here, before anything has changed.
+        for change in order.changes:
+            if change.kind in WRITABLE:
+                check(machine, change)
+    except HostprepError:
+        release_lease(machine)
+        raise
+    log = _journal(machine, order)
+    for change in order.changes:
+        if change.kind in KINDS and change.kind not in WRITABLE:
+            log.announce(journal.entry(change, was_owned=False))
+    if order.applied is not None:
+        applied.save(machine, order.applied)
+    _write(machine, order, "early", b"")
+
+
+def _write(machine: Machine, order: Order, stage: Stage, program: bytes) -> None:
+    ours = [change for change in order.changes if change.kind in WRITABLE or change.kind == "reload"]
+    changes = [change for change in ours if change.stage == stage]
+    if stage == "guarded":
+        guard.carry_out(machine, order, changes, _journal(machine, order), program)
+    elif changes or (stage == "early" and order.forget):
+        forget = order.forget if stage == "early" else ()
+        Transaction(machine, _journal(machine, order), guarded=False).carry_out(changes, forget)
+
+
+def _start_jobs(machine: Machine, order: Order) -> None:
+    """After the wait for the other hosts, during which the lock was free."""
+    take_lease(machine, order)
+    outcome = "failed"
+    try:
+        _write(machine, order, "start", b"")
+        outcome = "done"
+    finally:
+        _finish(machine, order, outcome)
+
+
+def _finish(machine: Machine, order: Order, outcome: str) -> None:
+    if not holds_lease(machine, order.run):
+        return
+    try:
+        if outcome == "failed":
+            guard.give_up(machine, order)
+        last = journal.last_run(machine)
+        if last and last["id"] == order.run and last["outcome"] != "reverted":
+            _journal(machine, order).conclude(outcome)
+    finally:
+        release_lease(machine)
