@@ -72,7 +72,7 @@ class JobFile(Section):
     @field_validator("args", mode="before")
     @classmethod
     def _blank_is_empty(cls, value: object) -> object:
-        return [] if value is None else value
+        return [] if value is None or value == {} else value
 
     @model_validator(mode="after")
     def _consistent(self) -> "JobFile":

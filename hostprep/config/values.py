@@ -5,30 +5,37 @@ import re
 from collections.abc import Callable
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
-class Spelled:
-    """A YAML number or boolean that remembers how it was typed: 3.10 as text is not "3.1"."""
+class Switchable(Section):
+    """A section that `false` or `null` switches off as a whole."""
 
-    spelling: str
+    enabled: bool = True
+    """`false` takes back what this section did, as does `false` in place of the section."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_switch(cls, value: object) -> object:
+        return as_section(value)
 
 
-class SpelledInt(int, Spelled):
-    pass
+def as_boolean(value: object) -> bool | None:
+    spelled = str(value).lower() if isinstance(value, bool | str) else ""
+    return True if spelled in ("true", "yes", "on") else False if spelled in ("false", "no", "off") else None
 
 
-class SpelledFloat(float, Spelled):
-    pass
+def as_section(value: object) -> object:
+    switch = False if value is None else as_boolean(value)
+    return value if switch is None else {"enabled": switch}
 
 
 def _as_text(value: object) -> object:
-    if isinstance(value, Spelled):
-        return value.spelling
+    """hostprep's own files yield only text; inventory variables arrive with Ansible's types."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
@@ -41,7 +48,7 @@ def _not_boolean(value: object) -> object:
 
 
 def _as_list(value: object) -> object:
-    if value is None:
+    if value is None or value == {}:
         return []
     return [value] if isinstance(value, str | int) else value
 
@@ -90,6 +97,7 @@ _SECONDS = {
 }
 
 OneOrMany = BeforeValidator(_as_list)
+OffAsNone = BeforeValidator(lambda value: None if as_boolean(value) is False else value)
 NoneAsEmpty = BeforeValidator(lambda value: {} if value is None else value)
 
 Text = Annotated[str, BeforeValidator(_as_text), matching(r"[^\x00]*", "text without NUL characters")]

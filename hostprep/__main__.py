@@ -1,0 +1,3 @@
+from hostprep.cli.main import main
+
+main()

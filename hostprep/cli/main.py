@@ -1,0 +1,52 @@
+"""The `hostprep` command. Commands import what they need when they run, so that --help stays quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from hostprep import __version__
+from hostprep.cli import doctor, history, job, prepare, starter
+from hostprep.cli.exits import Exit
+from hostprep.cli.terminal import print_error, print_json
+from hostprep.errors import HostprepError, InputError
+
+app = typer.Typer(
+    help="Takes plain Ubuntu GPU machines to a training run that keeps going.",
+    epilog="Start with: hostprep init",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(epilog="Example: hostprep init my-cluster")(starter.init)
+app.command(epilog="Example: hostprep plan -i hosts.ini --check")(prepare.plan)
+app.command(epilog="Example: hostprep apply -i hosts.ini")(prepare.apply)
+app.command(epilog="Example: hostprep doctor -i hosts.ini")(doctor.doctor)
+app.command(epilog="Example: hostprep history -i hosts.ini")(history.history)
+app.command(epilog="Example: hostprep rollback -i hosts.ini")(history.rollback)
+app.add_typer(job.app, name="job")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hostprep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="hostprep")
+    except HostprepError as error:
+        print_error(error.message, error.remedy)
+        if "--json" in sys.argv:
+            print_json(error={"message": error.message, "remedy": error.remedy})
+        sys.exit(Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED)

@@ -1,0 +1,100 @@
+"""Reading a job file, and the files that it names."""
+
+import json
+import re
+from pathlib import Path
+
+from hostprep.config.job import DEEPSPEED_PRESETS, Job, JobFile
+from hostprep.config.textfile import did_you_mean, read_text, suggest_file
+from hostprep.config.validation import validate
+from hostprep.config.yamlfile import Document, read_yaml
+from hostprep.errors import InputError
+
+_USUAL_REQUIREMENTS = ["torch", "transformers", "accelerate"]
+_MOST_INCLUDES = 10
+
+
+def load_job(path: Path) -> Job:
+    document = read_yaml(path)
+    settings = validate(JobFile, document.data, document.where)
+    folder = path.absolute().parent
+    # An absolute script is one that is already on the node.
+    if settings.script and not settings.script.startswith("/"):
+        script = _existing(document, "script", folder / settings.script)
+        if not script.parent.resolve().is_relative_to(folder.resolve()):
+            raise InputError(
+                f"{document.where(('script',))}: {settings.script} is outside the job file's folder",
+                "Only that folder is copied to the node: move the job file up to the project's root.",
+            )
+    return Job(
+        settings=settings,
+        path=folder / path.name,
+        requirements=_requirements(document, settings, folder),
+        deepspeed_config=_deepspeed_config(document, settings.deepspeed, folder),
+    )
+
+
+def _existing(document: Document, key: str, path: Path, remedy: str = "") -> Path:
+    if not path.is_file():
+        raise InputError(
+            f"{document.where((key,))}: {key}: there is no file {path}", remedy or suggest_file(path)
+        )
+    return path
+
+
+def _requirements(document: Document, settings: JobFile, folder: Path) -> list[str] | None:
+    if settings.python is not None:
+        return None
+    if isinstance(settings.requirements, str):
+        lines = _requirement_lines(_existing(document, "requirements", folder / settings.requirements))
+    elif settings.requirements is not None:
+        lines = list(settings.requirements)
+    elif (folder / "requirements.txt").is_file():
+        lines = _requirement_lines(folder / "requirements.txt")
+    else:
+        lines = [] if settings.command else list(_USUAL_REQUIREMENTS)
+    for line in lines:
+        if re.match(r"(-e\s*|--editable[ =])?\.|-[rc]\b|--(requirement|constraint)\b", line):
+            raise InputError(
+                f"{document.where(('requirements',))}: requirements: {line!r} refers to a local file",
+                "The environment is built apart from the job's folder. List packages by name or URL; "
+                "the job's own code is importable as it is.",
+            )
+    # hostprep's launcher and DeepSpeed's op builder, which the script itself may never import.
+    needed = ([] if settings.command else ["accelerate"]) + (
+        ["deepspeed", "ninja"] if settings.deepspeed else []
+    )
+    named = {re.split(r"[^\w.-]", line)[0].lower() for line in lines}
+    return lines + [name for name in needed if name not in named]
+
+
+def _requirement_lines(path: Path, depth: int = 0) -> list[str]:
+    if depth > _MOST_INCLUDES:
+        raise InputError(f"{path} includes itself")
+    lines = []
+    for raw in read_text(path).replace("\\\n", " ").splitlines():
+        line = re.sub(r"(^|\s)#.*", "", raw).strip()
+        if included := re.fullmatch(r"(?:-r|--requirement)[ =]*(\S+)", line):
+            lines += _requirement_lines(path.parent / included[1], depth + 1)
+        elif line:
+            lines.append(line)
+    return lines
+
+
+def _deepspeed_config(document: Document, named: str | None, folder: Path) -> dict[str, object] | None:
+    if named is None or named in DEEPSPEED_PRESETS:
+        return None
+    presets = (
+        did_you_mean(named, list(DEEPSPEED_PRESETS)) or f"The presets are {', '.join(DEEPSPEED_PRESETS)}."
+    )
+    path = _existing(document, "deepspeed", folder / named, "" if named.endswith(".json") else presets)
+    try:
+        config = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        remedy = "JSON takes no comments and no comma before a closing bracket."
+        raise InputError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}", remedy) from None
+    except RecursionError:
+        raise InputError(f"{path}: values are nested too deeply") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path}:1: a DeepSpeed configuration is a JSON object")
+    return config

@@ -1,0 +1,48 @@
+"""Text files as editors save them: with a byte-order mark, as UTF-16, with Windows line ends."""
+
+import codecs
+import difflib
+from pathlib import Path
+
+from hostprep.errors import InputError
+
+MOST_BYTES = 4 * 2**20
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist", suggest_file(path)) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{path} is larger than {MOST_BYTES // 2**20} MiB", "Is it the right file?")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if 0 in data[:2] and len(data) > 1:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def did_you_mean(typed: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(typed, choices, n=1) or [c for c in choices if c == typed.lower()]
+    return f"Did you mean {close[0]!r}?" if close else ""
+
+
+def suggest_file(missing: Path) -> str:
+    try:
+        siblings = [path.name for path in missing.parent.iterdir()]
+    except OSError:
+        return f"There is no folder {missing.parent}."
+    return did_you_mean(missing.name, siblings) or f"It was looked for in {missing.parent.resolve()}."

@@ -1,0 +1,31 @@
+"""The node's program: one zipapp, the same bytes for the same code."""
+
+import importlib.util
+import io
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import hostprep
+
+_PACKAGE = Path(hostprep.__file__).parent
+_TRAVELS = ("__init__.py", "errors.py", "checks/**/*.py", "node/**/*.py", "training/**/*.py")
+_MAIN = b"from hostprep.node.main import main\n\nmain()\n"
+
+
+@cache
+def node_program() -> bytes:
+    sources = {
+        f"hostprep/{path.relative_to(_PACKAGE)}": path for glob in _TRAVELS for path in _PACKAGE.glob(glob)
+    }
+    binding = importlib.util.find_spec("pynvml")
+    assert binding is not None
+    assert binding.origin is not None
+    members = {name: path.read_bytes() for name, path in sources.items()}
+    members |= {"pynvml.py": Path(binding.origin).read_bytes(), "__main__.py": _MAIN}
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in sorted(members.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

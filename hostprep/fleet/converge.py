@@ -1,0 +1,158 @@
+"""Probe, plan, apply, and probe again, until nothing is left to do."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from hostprep.config.schema import HostConfig
+from hostprep.errors import HostprepError, InputError
+from hostprep.fleet.failures import Failure
+from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.orders import carry_out, order_for
+from hostprep.fleet.placement import job_parts
+from hostprep.fleet.plan_folder import save_plan
+from hostprep.fleet.reports import Report
+from hostprep.jobs.environment import require_secrets
+from hostprep.node.applied import Applied
+from hostprep.node.changes import Change
+from hostprep.node.probe.system import system
+from hostprep.node.snapshot import Request
+from hostprep.node.wording import some_of
+from hostprep.node.writer.order import Order
+from hostprep.topics.host import Host, Part
+from hostprep.topics.job import Deployment, job_part
+from hostprep.topics.planner import Plan, plan_host, request_for
+from hostprep.topics.support import require_supported
+
+# Some facts appear only after a change, such as a peer's new key; each costs a further round.
+MOST_ROUNDS = 3
+
+
+class Convergence:
+    def __init__(self, fleet: Fleet, parts: Sequence[Part], deployments: Sequence[Deployment]) -> None:
+        self.fleet = fleet
+        self.parts = parts
+        self.deployments = deployments
+        self.reports = {name: Report(name) for name in fleet.selected}
+        self._hosts: dict[str, Host] = {}
+
+    def request(self, config: HostConfig) -> Request:
+        return request_for(config, [*self.parts, *(job_part(job, [], []) for job in self.deployments)])
+
+    def look(self) -> None:
+        """Probe and plan. Nothing is changed."""
+        reachable = [name for name in self.fleet.with_peers if name not in self.fleet.failures]
+        self.fleet.probe(reachable, self.request)
+        self._plan()
+
+    def narrow_to(self, names: Sequence[str]) -> None:
+        """Leave the other hosts out from here on; what they answered still counts for the peers."""
+        self.reports = {name: self.reports[name] for name in names}
+
+    def require_secrets(self) -> None:
+        """Only of the jobs that are about to be deployed."""
+        needed = {
+            c.part for report in self.reports.values() for c in report.plan.changes if c.kind == "secrets"
+        }
+        for deployment in self.deployments:
+            if f"job.{deployment.name}" in needed:
+                require_secrets(deployment.job)
+
+    def save(self, folder: Path) -> None:
+        orders = {name: self._order(name).to_json() for name in self._unfinished()}
+        save_plan(folder, orders, self._uploads())
+
+    def apply(self, serial: int | None = None) -> None:
+        for _ in range(MOST_ROUNDS):
+            for batch in _batches(self._unfinished(), serial):
+                self._apply_to([name for name in batch if name in self._unfinished()])
+                if serial and any(self.reports[name].status in ("failed", "unreachable") for name in batch):
+                    for name in self._unfinished():
+                        self.reports[name].skipped = self.reports[name].status == "pending"
+                    return
+        for name in self._unfinished():
+            self._fail_over_leftovers(name, self.reports[name].plan.changes)
+
+    def _unfinished(self) -> list[str]:
+        return [name for name, report in self.reports.items() if report.plan.changes and not report.failure]
+
+    def _plan(self) -> None:
+        self._hosts = self.fleet.hosts()
+        parts = [*self.parts, *job_parts(self.fleet, self.deployments)]
+        for name in self.reports.keys() & self._hosts.keys():
+            host = self._hosts[name]
+            try:
+                require_supported(host.snapshot[system])
+                self.reports[name].plan = plan_host(host, parts)
+            except InputError:
+                raise
+            except HostprepError as error:
+                self.reports[name].plan = Plan()
+                self.fleet.failures.setdefault(name, Failure(error.message, error.remedy))
+        for name, report in self.reports.items():
+            report.failure = self.fleet.failures.get(name)
+
+    def _apply_to(self, names: list[str]) -> None:
+        if not names:
+            return
+        attempted = {name: self.reports[name].plan.changes for name in names}
+        carry_out(self.fleet, {name: self._order(name) for name in names}, self._uploads())
+        # Failed hosts too, to learn how far they got.
+        failures = self.fleet.failures
+        self.fleet.probe(
+            [name for name in names if not (name in failures and failures[name].unreachable)], self.request
+        )
+        self._plan()
+        for name, changes in attempted.items():
+            report = self.reports[name]
+            still_wanted = {change.key: change.after for change in report.plan.changes}
+            left = [c for c in changes if c.key in still_wanted and still_wanted[c.key] == c.after]
+            report.made += [change for change in changes if change not in left]
+            if left and not report.failure:
+                self._fail_over_leftovers(name, report.plan.changes)
+
+    def _fail_over_leftovers(self, name: str, left: Sequence[Change]) -> None:
+        shown = [
+            f"{c.name} is {c.before}, not {c.after}"
+            if isinstance(c.before, str) and "\n" not in c.before
+            else c.name
+            for c in left
+        ]
+        failure = Failure(
+            f"a difference is left after applying: {some_of(shown, 3)}",
+            "Something else may be setting it, or the kernel adjusts the value. `hostprep plan` shows it.",
+        )
+        self.reports[name].failure = self.fleet.failures[name] = failure
+
+    def _order(self, name: str) -> Order:
+        host = self._hosts[name]
+        order = order_for(self.fleet, host, self.reports[name].plan)
+        return replace(order, applied=dict(_applied(self.fleet, host))) if self.parts else order
+
+    def _uploads(self) -> dict[str, bytes]:
+        needed = {
+            c.after for report in self.reports.values() for c in report.plan.changes if c.kind == "upload"
+        }
+        return {
+            digest: data
+            for job in self.deployments
+            for digest, data in job.uploads.items()
+            if digest in needed
+        }
+
+
+def _applied(fleet: Fleet, host: Host) -> Applied:
+    config = host.config.model_dump_json(include=set(HostConfig.model_fields), exclude_defaults=True)
+    return Applied(
+        run=fleet.run.id,
+        name=host.name,
+        config=json.loads(config),
+        peers=host.cluster.peers if host.has_peers else {},
+        controllers=host.controllers,
+    )
+
+
+def _batches(names: list[str], size: int | None) -> Iterator[list[str]]:
+    step = size or len(names) or 1
+    return (names[start : start + step] for start in range(0, len(names), step))

@@ -1,0 +1,107 @@
+"""What Ansible, ssh, sudo, apt and pip say when they fail, turned into a cause and a next step."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hostprep.topics.support import SUPPORTED
+
+_MOST_LINES = 8
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    remedy: str = ""
+    unreachable: bool = False
+
+    @property
+    def status(self) -> str:
+        return "unreachable" if self.unreachable else "failed"
+
+
+# The first match wins. A cause may use the match's groups, as \1.
+_KNOWN = [
+    (
+        r"REMOTE HOST IDENTIFICATION HAS CHANGED",
+        "its SSH host key is not the one in your known_hosts",
+        "If the machine was reinstalled, remove the old key with `ssh-keygen -R ADDRESS`.",
+    ),
+    (
+        r"Host key verification failed|Host Key checking is enabled",
+        "its SSH host key is not in your known_hosts",
+        "Log in once with ssh, or pass --ssh-common-args='-o StrictHostKeyChecking=accept-new'.",
+    ),
+    (
+        r"UNPROTECTED PRIVATE KEY FILE",
+        "ssh will not use your key, because others can read its file",
+        "Run `chmod 600` on it.",
+    ),
+    (
+        r"(\S+): Permission denied \([\w,-]+\)|(Too many authentication failures)",
+        r"the SSH login was refused: \1\2",
+        "Check the user (-u or ansible_user) and the key (--private-key). A key with a passphrase must be "
+        "in ssh-agent; `ssh-copy-id` installs a key on the host.",
+    ),
+    (
+        r"Could not resolve hostname ([^:\s]+)",
+        r"the name \1 does not resolve",
+        "Correct it in the inventory, or give the host an ansible_host.",
+    ),
+    (
+        r"connect to host (\S+) port (\d+): ([^\r\n]+)",
+        r"cannot connect to \1 port \2: \3",
+        "Check that the machine is up, and its ansible_host and ansible_port.",
+    ),
+    (
+        r"Missing sudo password|a password is required|interactive authentication is required",
+        "sudo needs a password",
+        "Pass --ask-become-pass (-K), or set ansible_become_password in a vault.",
+    ),
+    (r"Incorrect sudo password|Authentication failed, try again", "sudo refused the password", "Check it."),
+    (
+        r"not in the sudoers file|not allowed to (?:execute|run sudo)|may not run sudo|I can't do that",
+        "the user may not use sudo",
+        "Log in as root or as a user with full sudo rights (-u USER).",
+    ),
+    (r"sudo: (?:command )?not found", "sudo is not installed", "Log in as root, and say so with -u root."),
+    (r"hostprep-no-python", "the host has no python3", "Install it there: `sudo apt-get install python3`."),
+    (
+        r'(?s)PRETTY_NAME="?([^"\r\n]+).*hostprep-unsupported (Python [\d.]+)',
+        r"\1, with \2, is not supported; nothing was changed",
+        SUPPORTED,
+    ),
+    (r"hostprep-unsupported (Python [\d.]+)", r"this system, with \1, is not supported", SUPPORTED),
+    (
+        r"(?:Could not get lock|Failed to lock)[^\n]*?(?: It is (held by process \d+ \([^)]*\))|$|\n)",
+        r"another program has apt's lock \1",
+        "On a new machine that is usually unattended-upgrades. Let it finish and apply again, or raise "
+        "packages.lock_timeout. Do not delete the lock file.",
+    ),
+    (
+        r"No package matching '(\S+)'|Unable to locate package (\S+)|Package '(\S+)' has no installation",
+        r"apt has no package named \1\2\3",
+        "Correct packages.install, list it in packages.skip, or add its repository (Ubuntu: universe).",
+    ),
+    (
+        r"No space left on device",
+        "the host's disk is full",
+        "Free some space and run the command again; it goes on where it stopped.",
+    ),
+    (
+        r"No matching distribution found for (.+)",
+        r"pip found nothing for the requirement \1",
+        "Correct the job's requirements, and check that the host can reach its package index.",
+    ),
+]
+
+
+def explain(event: Mapping[str, str]) -> Failure:
+    said, unreachable = event["message"], event["event"] == "unreachable"
+    if event["remedy"]:
+        return Failure(said, event["remedy"])
+    for pattern, cause, remedy in _KNOWN:
+        if found := re.search(pattern, said):
+            return Failure(found.expand(cause).strip(), remedy, unreachable)
+    ending = "\n".join([line.strip() for line in said.splitlines() if line.strip()][-_MOST_LINES:])
+    return Failure(ending if unreachable else f"{event['task']} failed: {ending}", "", unreachable)

@@ -1,0 +1,179 @@
+"""The hosts' journals: listing runs, and taking them back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hostprep.config.textfile import did_you_mean
+from hostprep.errors import HostprepError, InputError
+from hostprep.fleet.failures import Failure
+from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.orders import carry_out, order_for
+from hostprep.fleet.reports import Report
+from hostprep.node.changes import Change
+from hostprep.node.journal import Entry, Run
+from hostprep.node.kinds import WRITABLE
+from hostprep.node.probe.records import journal
+from hostprep.node.snapshot import Request, Snapshot
+from hostprep.node.undo import is_same, reverse
+from hostprep.node.wording import some_of
+from hostprep.topics.host import Host
+from hostprep.topics.planner import Plan, hold_what_cannot_be_confirmed, unfinished_work
+from hostprep.topics.resources import Note
+
+# For --to: before the first run that the journal still has.
+START = "start"
+
+
+def read_journals(fleet: Fleet) -> dict[str, list[Run]]:
+    fleet.probe(fleet.selected, lambda _: Request(journal=True))
+    journals = {}
+    for name, snapshot in fleet.snapshots.items():
+        try:
+            journals[name] = snapshot[journal]
+        except HostprepError as error:
+            fleet.failures[name] = Failure(error.message, error.remedy)
+    return journals
+
+
+def undone_numbers(runs: Sequence[Run]) -> set[int]:
+    """By number, since a saved plan can be run again, under the same id, after it was rolled back."""
+    rollbacks = [run for run in runs if run["outcome"] == "done" and run["undoes"]]
+    return {
+        run["number"]
+        for run in runs
+        if any(later["number"] > run["number"] and run["id"] in later["undoes"] for later in rollbacks)
+    }
+
+
+def outcomes(runs: Sequence[Run]) -> dict[int, str]:
+    undone = undone_numbers(runs)
+    return {run["number"]: "rolled back" if run["number"] in undone else run["outcome"] for run in runs}
+
+
+def changes_of(run: Run) -> list[Change]:
+    return [Change(**entry["change"]) for entry in run["entries"]]
+
+
+def runs_to_undo(journals: dict[str, list[Run]], to: str | None) -> dict[str, list[Run]]:
+    standing = {}
+    for name, runs in journals.items():
+        undone = undone_numbers(runs)
+        standing[name] = [run for run in runs if run["command"] == "apply" and run["number"] not in undone]
+    if to is None:
+        # One run, on the hosts that it reached; not each host's own last one.
+        last = max((runs[-1]["id"] for runs in standing.values() if runs), default=None)
+        return {name: [run for run in runs if run["id"] == last] for name, runs in standing.items()}
+    known = sorted({run["id"] for runs in journals.values() for run in runs})
+    if to != START and to not in known:
+        raise InputError(
+            f"no host has a run {to!r}", did_you_mean(to, [*known, START]) or "`hostprep history` lists them."
+        )
+    return {name: _after(journals[name], runs, to) for name, runs in standing.items()}
+
+
+def _after(journal: list[Run], standing: list[Run], to: str) -> list[Run]:
+    # The host's own order where it has the run: controllers' clocks may disagree.
+    number = max((run["number"] for run in journal if run["id"] == to), default=None)
+    if number is not None:
+        return [run for run in standing if run["number"] > number]
+    return [run for run in standing if to == START or run["id"] > to]
+
+
+@dataclass
+class Rollback:
+    fleet: Fleet
+    runs: dict[str, list[Run]]
+    reports: dict[str, Report]
+
+    @classmethod
+    def plan(cls, fleet: Fleet, to: str | None) -> "Rollback":
+        journals = read_journals(fleet)
+        runs = runs_to_undo(journals, to) if journals else {}
+        reports = {name: Report(name, failure=fleet.failures.get(name)) for name in fleet.selected}
+        for name, host in fleet.hosts().items():
+            if name in runs:
+                try:
+                    reports[name].plan = _plan(
+                        host,
+                        runs[name],
+                        to == START and bool(journals[name]) and journals[name][0]["number"] > 1,
+                    )
+                except HostprepError as error:
+                    reports[name].failure = Failure(error.message, error.remedy)
+        return cls(fleet, runs, reports)
+
+    @property
+    def has_work(self) -> bool:
+        return any(self.runs.values()) or any(report.plan.changes for report in self.reports.values())
+
+    def apply(self) -> None:
+        hosts, orders = self.fleet.hosts(), {}
+        for name, report in self.reports.items():
+            if not report.failure and (self.runs[name] or report.plan.changes):
+                # A run with a part held back stays standing, for a rollback that can finish it.
+                is_whole = not any(note.kind == "held" and note.topic == "access" for note in report.notes)
+                undoes = [run["id"] for run in self.runs[name] if is_whole]
+                orders[name] = order_for(self.fleet, hosts[name], report.plan, undoes)
+        if not orders:
+            return
+        carry_out(self.fleet, orders, {})
+        self.fleet.probe(orders, lambda _: Request(journal=True))
+        for name in orders:
+            self._verify(self.reports[name], self.fleet.snapshots[name])
+
+    def _verify(self, report: Report, snapshot: Snapshot) -> None:
+        report.failure = self.fleet.failures.get(report.name)
+        planned, report.plan.changes = report.plan.changes, []
+        for change in planned:
+            if change.kind not in WRITABLE:
+                (report.plan.changes if report.failure else report.made).append(change)
+            elif is_same(change, snapshot.state_of(change.key), change.after):
+                report.made.append(change)
+            elif change.kind == "directory" and change.after is None and not report.failure:
+                report.notes.append(Note("not_undone", change.name, "it holds data", topic=change.topic))
+            else:
+                report.plan.changes.append(change)
+        if report.plan.changes and not report.failure:
+            left = some_of([change.name for change in report.plan.changes])
+            report.failure = Failure(f"not restored: {left}", "Something else may be setting it.")
+
+
+def _plan(host: Host, runs: Sequence[Run], is_pruned: bool) -> Plan:
+    entries = [entry for run in runs for entry in run["entries"]]
+    undo = reverse(
+        [entry for entry in entries if _is_undone(entry)], host.snapshot.state_of, "as it was before"
+    )
+    plan = Plan(undo.changes, forget=undo.forget)
+    plan.changes += unfinished_work(host, plan.changes)
+    for change, reason in undo.left:
+        plan.notes.append(
+            Note("not_undone", change.name, f"{reason}, so it is left as it is", topic=change.topic)
+        )
+    plan.notes += _not_undone([Change(**entry["change"]) for entry in entries if not _is_undone(entry)])
+    if is_pruned:
+        plan.notes.append(Note("not_undone", "older runs", "the journal has dropped them to stay small"))
+    hold_what_cannot_be_confirmed(host, plan)
+    return plan
+
+
+def _is_undone(entry: Entry) -> bool:
+    change = Change(**entry["change"])
+    return change.kind in WRITABLE and change.topic != "job"
+
+
+def _not_undone(changes: Sequence[Change]) -> list[Note]:
+    def names(kind: str) -> list[str]:
+        return list(dict.fromkeys(change.name for change in changes if change.kind == kind))
+
+    jobs = list(
+        dict.fromkeys(change.part.removeprefix("job.") for change in changes if change.topic == "job")
+    )
+    kept = [
+        ("packages", names("package"), "`apt-get remove` takes them away."),
+        ("users", names("user"), "`userdel` takes a user away."),
+        ("jobs", jobs, "`hostprep job remove` takes a job away."),
+    ]
+    note = Note("not_undone", "", "")
+    return [
+        replace(note, subject=what, reason=", ".join(found), remedy=how) for what, found, how in kept if found
+    ]

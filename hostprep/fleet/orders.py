@@ -1,0 +1,59 @@
+"""Handing plans to the playbook."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from hashlib import sha256
+
+from hostprep.assets import render
+from hostprep.fleet.bundle import node_program
+from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.plan_folder import write_folder
+from hostprep.node import paths
+from hostprep.node.probe.records import lease
+from hostprep.node.probe.system import system
+from hostprep.node.writer.order import Order
+from hostprep.topics.host import Host
+from hostprep.topics.planner import Plan
+
+# Ansible announces a task before it knows that it will skip it. Those that take time, and what they are for:
+_TASK_NEEDS = {
+    "Finish an interrupted dpkg run": "dpkg",
+    "Install packages": "package",
+    "Write files and settings": "main",
+    "Change the firewall and sshd": "guarded",
+    "Confirm access over a new login": "guarded",
+    "Build the job's environment with pip": "environment",
+    "Copy the jobs' code": "upload",
+    "Start the jobs": "start",
+}
+
+
+def order_for(fleet: Fleet, host: Host, plan: Plan, undoes: Sequence[str] = ()) -> Order:
+    holder = host.snapshot[lease]
+    order = Order(
+        run=fleet.run.id,
+        command=fleet.run.command,
+        operator=fleet.run.operator,
+        machine_id=host.snapshot[system]["machine_id"],
+        changes=plan.changes,
+        abandoned_run=holder["run"] if holder and fleet.run.knows_dead(holder["run"]) else None,
+        forget=plan.forget,
+        undoes=list(undoes),
+        apt_lock_timeout=host.config.packages.lock_timeout,
+    )
+    if not any(change.stage == "guarded" for change in plan.changes):
+        return order
+    unit = render("hostprep-revert.service.j2", program=paths.program(sha256(node_program()).hexdigest()))
+    return replace(order, confirm_within=host.config.access.confirm_within, revert_unit=unit)
+
+
+def carry_out(fleet: Fleet, orders: Mapping[str, Order], uploads: Mapping[str, bytes]) -> None:
+    def activity(host: str, task: str) -> str | None:
+        involved = {word for change in orders[host].changes for word in (change.kind, change.stage)}
+        return task if _TASK_NEEDS.get(task) in involved else None
+
+    fleet.run.will_change_hosts()
+    write_folder(
+        fleet.run.scratch / "apply", {name: order.to_json() for name, order in orders.items()}, uploads
+    )
+    fleet.play("apply.yml", "apply", orders, activity)

@@ -1,0 +1,31 @@
+"""What plan, apply and rollback have to say about each host."""
+
+from dataclasses import dataclass, field
+
+from hostprep.fleet.failures import Failure
+from hostprep.node.changes import Change
+from hostprep.topics.planner import Plan
+from hostprep.topics.resources import Note
+
+
+@dataclass
+class Report:
+    name: str
+    plan: Plan = field(default_factory=Plan)  # what is still to do
+    made: list[Change] = field(default_factory=list)
+    failure: Failure | None = None
+    skipped: bool = False  # an earlier batch failed
+
+    @property
+    def notes(self) -> list[Note]:
+        return self.plan.notes
+
+    @property
+    def status(self) -> str:
+        if self.failure:
+            return self.failure.status
+        if any(note.is_failure for note in self.notes):
+            return "failed"
+        if self.skipped:
+            return "skipped"
+        return "pending" if self.plan.changes else "changed" if self.made else "unchanged"

@@ -1,0 +1,119 @@
+"""The job's folder as one archive, whose bytes depend on nothing but the files' names and contents."""
+
+import gzip
+import io
+import os
+import stat
+import tarfile
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from hostprep.config.job import Job
+from hostprep.config.textfile import read_text
+from hostprep.errors import InputError
+from hostprep.node.wording import size_text
+
+IGNORE_FILES = (".gitignore", ".hostprepignore")
+
+# No ignore file brings these back: they hold history, credentials or the fleet's own settings.
+_NEVER = GitIgnoreSpec.from_lines(
+    [".git", ".env", ".env.*", "__pycache__/", "group_vars/", "host_vars/", "ansible.cfg", "hostprep.yaml"]
+)
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def local_output_dir(job: Job) -> Path:
+    """Where `job run` writes, which is why it is never copied."""
+    return job.folder / (job.settings.output_dir or f"runs/{job.settings.name}")
+
+
+def pack(job: Job, private: Collection[Path] = ()) -> bytes:
+    """`private` are files that must stay on the controller, such as the inventory."""
+    folder = job.folder.resolve()
+    left_out = {path.resolve() for path in (*private, local_output_dir(job))}
+    try:
+        paths = list(_walk(folder, folder, _rules_above(folder), left_out))
+        _check(job, folder, paths)
+        return _archive(folder, paths)
+    except OSError as error:
+        raise InputError(
+            f"cannot copy {error.filename}: {error.strerror}", "List it in .hostprepignore."
+        ) from None
+
+
+def _rules_in(folder: Path) -> Rules:
+    present = [folder / name for name in IGNORE_FILES if (folder / name).is_file()]
+    try:
+        return [(folder, GitIgnoreSpec.from_lines(read_text(path).splitlines())) for path in present]
+    except ValueError as error:
+        raise InputError(f"an ignore file in {folder} cannot be read: {error}") from None
+
+
+def _rules_above(folder: Path) -> Rules:
+    """Those of the enclosing repository, unless they ignore the job's folder as a whole."""
+    top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+    above = [parent for parent in reversed(folder.parents) if parent.is_relative_to(top)]
+    rules = [rule for parent in above for rule in _rules_in(parent)]
+    return [] if _is_ignored(folder, True, rules) else rules
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    for base, spec in reversed(rules):
+        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _walk(top: Path, folder: Path, inherited: Rules, left_out: set[Path]) -> Iterator[Path]:
+    rules = inherited + _rules_in(folder)
+    for path in sorted(folder.iterdir()):
+        mode = path.lstat().st_mode
+        is_folder = stat.S_ISDIR(mode)
+        if path in left_out or _is_ignored(path, is_folder, [*rules, (top, _NEVER)]):
+            continue
+        if is_folder and not any((path / sign).exists() for sign in ("pyvenv.cfg", "conda-meta")):
+            yield from _walk(top, path, rules, left_out)
+        elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+            yield path
+
+
+def _check(job: Job, folder: Path, paths: list[Path]) -> None:
+    sizes: Counter[str] = Counter()
+    for path in paths:
+        sizes[path.relative_to(folder).parts[0]] += path.lstat().st_size
+    if sizes.total() > job.settings.max_upload:
+        largest = ", ".join(f"{name} ({size_text(size)})" for name, size in sizes.most_common(3))
+        raise InputError(
+            f"{folder} holds {size_text(sizes.total())}, more than a job's folder may "
+            f"({size_text(job.settings.max_upload)}). The largest: {largest}",
+            f"List data and outputs in .hostprepignore, or raise max_upload in {job.path.name}.",
+        )
+    script = job.settings.script
+    if script and not script.startswith("/") and (folder / script).resolve() not in paths:
+        raise InputError(
+            f"{job.path}: {script} would not be copied: it is ignored, or a link out of the folder",
+            f"Add the line '!{script}' to .hostprepignore, or put the file itself there.",
+        )
+
+
+def _archive(folder: Path, paths: list[Path]) -> bytes:
+    buffer = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w") as archive,
+    ):
+        for path in paths:
+            member, status = tarfile.TarInfo(path.relative_to(folder).as_posix()), path.lstat()
+            if path.is_symlink():
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+                archive.addfile(member)
+                continue
+            member.size, member.mode = status.st_size, 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+            with path.open("rb") as stream:
+                archive.addfile(member, stream)
+    return buffer.getvalue()

@@ -1,0 +1,151 @@
+"""ufw: nothing comes in but SSH, the peers, and what the user lists."""
+
+import ipaddress
+from collections.abc import Iterator
+
+from hostprep.node.changes import key
+from hostprep.node.kinds.firewall import ANYWHERE, OURS, THEIRS, Rule
+from hostprep.node.machine import UnsupportedError
+from hostprep.node.probe.network import Listener, listeners
+from hostprep.node.probe.ssh import login, may_filter_packets, sshd
+from hostprep.node.wording import some_of
+from hostprep.topics.host import Host, Part
+from hostprep.topics.network import NAME_THE_NETWORK
+from hostprep.topics.resources import EVERYTHING, Item, Note, Resource, keys, package
+
+_POLICY = "/etc/default/ufw:DEFAULT_INPUT_POLICY"
+_IPV6 = "/etc/default/ufw:IPV6"
+_ENABLED = "/etc/ufw/ufw.conf:ENABLED"
+_RIVALS = ("firewalld.service", "nftables.service", "netfilter-persistent.service")
+_WITH_UFW = ("package:ufw",)
+
+# ufw's stock rules let these in: DHCP clients, mDNS and UPnP. An NTP client's socket only gets replies.
+_NOT_CUT_OFF = {("udp", 68), ("udp", 546), ("udp", 5353), ("udp", 1900), ("udp", 123)}
+
+
+def ssh_ports(host: Host) -> list[int]:
+    """This login's port too: it may be another server's, such as dropbear's."""
+    now = host.snapshot[login]
+    try:
+        ports = set(host.snapshot[sshd]["ports"])
+    except UnsupportedError:
+        ports = set()
+    return sorted(ports | ({now["server_port"]} if now else set()))
+
+
+def require_packet_filter(host: Host) -> None:
+    if not host.snapshot[may_filter_packets]:
+        raise UnsupportedError("this container may not filter packets")
+
+
+def _rules(host: Host) -> dict[Rule, str]:
+    settings = host.config.access.firewall
+    without_ipv6 = (host.snapshot.state("variable", _IPV6) or "yes").strip("\"' ").lower() != "yes"
+    anywhere = ANYWHERE[:1] if without_ipv6 else ANYWHERE
+    rules: dict[Rule, str] = {}
+    for port in ssh_ports(host):
+        rules |= {Rule(source, str(port), "tcp"): "SSH" for source in settings.ssh_from or anywhere}
+    # Its own address too, so that every peer has the same rules.
+    for peer in host.cluster.peers.values() if host.has_peers else ():
+        rules[Rule(peer["address"])] = "peers may reach any port, since NCCL picks them at random"
+    for opening in settings.allow:
+        names = [opening] if " from " in opening else [f"{opening} from {source}" for source in anywhere]
+        rules |= dict.fromkeys(map(Rule.parse, names), "listed in access.firewall.allow")
+    return rules
+
+
+def _firewall(host: Host) -> Iterator[Item]:
+    require_packet_filter(host)
+    for unit in _RIVALS:
+        if (
+            host.snapshot.state("unit", unit) == "active"
+            and host.snapshot.state("firewall", "ufw") != "active"
+        ):
+            remedy = "Keep it and set access.firewall to false, or stop it to let hostprep use ufw."
+            yield Note("overridden", "firewall", f"{unit} manages it", remedy, EVERYTHING)
+            return
+    if host.has_peers:
+        host.cluster.require_network()
+        if host.cluster.no_network:
+            reason = f"{host.cluster.no_network}, so it could cut their training traffic"
+            yield Note("held", "firewall", reason, NAME_THE_NETWORK, EVERYTHING)
+            return
+
+    def guarded(kind: str, name: str, state: str, why: str) -> Resource:
+        reloads = () if kind in ("firewall", "enablement") else ("firewall",)
+        return Resource(kind, name, state, why, "guarded", reloads, comes_with=_WITH_UFW)
+
+    rules, why = _rules(host), "nothing comes in unless a rule allows it"
+    yield package("ufw", why)
+    for rule, reason in rules.items():
+        if host.snapshot.state("firewall_rule", str(rule)) != THEIRS:
+            yield guarded("firewall_rule", str(rule), OURS, reason)
+    is_open = (host.snapshot.state("variable", _POLICY) or "DROP").strip("\"' ") not in ("DROP", "REJECT")
+    if is_open or key("variable", _POLICY) in host.owned:
+        yield guarded("variable", _POLICY, '"DROP"', why)
+    yield guarded("variable", _ENABLED, "yes", why)
+    if host.has("ufw"):
+        yield guarded("enablement", "ufw.service", "enabled", why)
+    yield guarded("firewall", "ufw", "active", why)
+    yield from _warnings(host, list(rules), is_open or host.snapshot.state("firewall", "ufw") != "active")
+
+
+def _warnings(host: Host, rules: list[Rule], is_open_now: bool) -> Iterator[Note]:
+    listening = host.snapshot[listeners]
+    present = [Rule.parse(name) for name in host.matching("firewall_rule", lambda name: name != "*")]
+    theirs = [rule for rule in present if host.snapshot.state("firewall_rule", str(rule)) == THEIRS]
+    for listener in listening:
+        reachable = is_open_now or _admits(present, listener)
+        if reachable and not _admits(rules + theirs, listener) and not _is_unaffected(listener):
+            opening = f"{listener['port']}/{listener['protocol']}"
+            reason = f"{listener['process'] or 'a service'} listens there, and the firewall will cut it off"
+            yield Note(
+                "warning",
+                f"port {opening}",
+                reason,
+                f"To keep it open, list {opening} in access.firewall.allow.",
+            )
+
+    published = [f"{at['port']}/{at['protocol']}" for at in listening if at["process"] == "docker-proxy"]
+    if published or (is_open_now and host.snapshot.state("unit", "docker.service") == "active"):
+        reason = "ports that Docker publishes bypass ufw" + (f": {some_of(published)}" if published else "")
+        yield Note("warning", "Docker", reason, "Publish on 127.0.0.1, as in `-p 127.0.0.1:8888:8888`.")
+
+    now, allowed = host.snapshot[login], host.config.access.firewall.ssh_from
+    if (
+        now
+        and allowed
+        and not any(ipaddress.ip_address(now["client"]) in ipaddress.ip_network(n) for n in allowed)
+    ):
+        reason = f"it leaves out {now['client']}, where this login comes from"
+        yield Note(
+            "warning", "access.firewall.ssh_from", reason, "If that locks you out, the host takes it back."
+        )
+
+
+def _is_unaffected(listener: Listener) -> bool:
+    return (listener["protocol"], listener["port"]) in _NOT_CUT_OFF or listener["process"] == "docker-proxy"
+
+
+def _admits(rules: list[Rule], listener: Listener) -> bool:
+    for rule in rules:
+        if rule.port != "any" and rule.protocol in ("any", listener["protocol"]):
+            spans = [[int(port) for port in span.split(":")] for span in rule.port.split(",")]
+            if any(span[0] <= listener["port"] <= span[-1] for span in spans):
+                return True
+    return False
+
+
+PART = Part(
+    "access.firewall",
+    lambda config: config.access.enabled and config.access.firewall.enabled,
+    lambda _: [
+        "package:ufw",
+        "firewall:ufw",
+        "firewall_rule:*",
+        "enablement:ufw.service",
+        *keys("variable", _POLICY, _IPV6, _ENABLED),
+        *keys("unit", *_RIVALS, "docker.service"),
+    ],
+    _firewall,
+)

@@ -1,0 +1,67 @@
+"""A change in words, for plans, the history and doctor's evidence."""
+
+import difflib
+
+from hostprep.node.changes import Change, State
+from hostprep.node.reloads import RELOADS
+
+_LABELS = {
+    "enablement": "{} at boot",
+    "fstab": "{} in /etc/fstab",
+    "mount": "{} mounted",
+    "block": "{} (hostprep's lines)",
+    "firewall_rule": "ufw: {}",
+    "package": "package {}",
+    "user": "user {}",
+    "reload": "{} reload",
+    "confirmation": "confirmation of run {}",
+    "dpkg": "interrupted {} run",
+}
+
+
+def label(change: Change) -> str:
+    return _LABELS.get(change.kind, "{}").format(change.name)
+
+
+def transition(change: Change) -> str:
+    """ "current -> wanted"."""
+    if change.kind == "dpkg":
+        return "unfinished -> finished"
+    if change.kind in ("file", "block", "upload") and change.before and change.after:
+        was, will = (_access(state) for state in (change.before, change.after))
+        return f"{was} -> {will}" if was != will else "differs"
+    return f"{_brief(change, change.before)} -> {_brief(change, change.after)}"
+
+
+def one_line(change: Change) -> str:
+    return f"{label(change)}: {transition(change)}"
+
+
+def diff(change: Change) -> list[str]:
+    """The changed lines of a file, each starting with "+", "-" or a space."""
+    if change.kind not in ("file", "block"):
+        return []
+    before, after = (_text(state).splitlines() for state in (change.before, change.after))
+    lines = list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]
+    return [" ..." if line.startswith("@@") else line for line in lines[1:]]
+
+
+def needs(change: Change) -> list[str]:
+    """What it takes for the change to have effect."""
+    return [RELOADS[name].description for name in change.reloads] + ([change.needs] if change.needs else [])
+
+
+def _text(state: State) -> str:
+    return str(state["content"] if isinstance(state, dict) else state or "")
+
+
+def _access(state: State) -> str:
+    return f"{state['owner']}:{state['group']} {state['mode']}" if isinstance(state, dict) else ""
+
+
+def _brief(change: Change, state: State) -> str:
+    if not state and (state is None or change.kind == "block"):
+        return "absent"
+    if change.kind in ("file", "block", "upload"):
+        return "present"
+    return _access(state) or (", ".join(state) if isinstance(state, list) else str(state))

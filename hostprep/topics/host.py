@@ -1,0 +1,111 @@
+"""Everything that a topic may consult about one host."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hostprep.config.schema import HostConfig
+from hostprep.node.changes import split_key
+from hostprep.node.ledger import Owned
+from hostprep.node.machine import UnreadableError
+from hostprep.node.probe.hardware import cpus, pci_gpus
+from hostprep.node.probe.records import applied, ledger
+from hostprep.node.probe.rivals import Rival, rivals
+from hostprep.node.probe.ssh import login
+from hostprep.node.probe.system import accounts
+from hostprep.node.snapshot import Snapshot
+from hostprep.topics.cluster import Cluster
+from hostprep.topics.resources import Item, Note, running
+
+_MOST_CONTROLLERS = 8
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    config: HostConfig
+    snapshot: Snapshot
+    cluster: Cluster
+    is_local: bool = False  # hostprep runs on it, so no new login can be made
+    uses_password: bool = False  # Ansible was given an SSH password for it
+    only_looking: bool = False  # doctor, whose address is not a controller's
+
+    @property
+    def has_peers(self) -> bool:
+        return self.name in self.cluster.members
+
+    @property
+    def is_server(self) -> bool:
+        if self.config.profile != "auto":
+            return self.config.profile == "server"
+        if self.has_peers or self.snapshot[cpus]["numa_nodes"] > 1:
+            return True
+        # By vendor: the graphics in a Ryzen does not make a workstation with one RTX a server.
+        try:
+            vendors = [gpu["vendor"] for gpu in self.snapshot[pci_gpus]]
+        except UnreadableError:
+            return False
+        return len(vendors) > len(set(vendors))
+
+    @property
+    def controllers(self) -> list[str]:
+        """Earlier ones stay, so that two operators do not keep replacing each other."""
+        last, now = self.snapshot[applied], self.snapshot[login]
+        known = list(last["controllers"]) if last else []
+        if now and not self.only_looking and now["client"] not in known:
+            known.append(now["client"])
+        return known[-_MOST_CONTROLLERS:]
+
+    @property
+    def owned(self) -> dict[str, Owned]:
+        """Empty for someone who may not read the ledger; the planner reports that."""
+        try:
+            return self.snapshot[ledger]["owned"]
+        except UnreadableError:
+            return {}
+
+    def has(self, package: str) -> bool:
+        return self.snapshot.state("package", package) is not None
+
+    def group_of(self, user: str) -> str:
+        account = self.snapshot[accounts].get(user)
+        return account["group"] if account else user
+
+    def matching(self, kind: str, accept: Callable[[str], object]) -> list[str]:
+        """The names that the probe found for a pattern."""
+        return [
+            name for found, name in map(split_key, self.snapshot.states) if found == kind and accept(name)
+        ]
+
+    def rival(self, setting: str, value: str, our_file: str | None = None) -> Rival | None:
+        """Whoever has the last word on `setting`, if that is not `value`."""
+        ours = (our_file or "").rpartition("/")[2]
+        later = [r for r in self.snapshot[rivals] if r["setting"] == setting and (r["file"] or "~") > ours]
+        return later[-1] if later and later[-1]["value"] != value else None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a topic that succeeds or fails on its own. Its name is stored in ledgers."""
+
+    name: str
+    enabled: Callable[[HostConfig], bool]
+    reads: Callable[[HostConfig], Iterable[str]]  # what the probe must look at, known from configuration
+    wants: Callable[[Host], Iterable[Item]]
+
+    @property
+    def topic(self) -> str:
+        return self.name.partition(".")[0]
+
+
+def overridden(subject: str, rival: Rival, keeps: Iterable[str] = ()) -> Note:
+    sets = f"sets it to {rival['value']}" if rival["value"] else "manages it"
+    remedy = "Change it there, or set it to null in hostprep.yaml to accept that."
+    return Note("overridden", subject, f"{rival['source']} {sets}", remedy, tuple(keeps))
+
+
+def service(host: Host, unit: str, why: str, **options: Any) -> Iterator[Item]:
+    if host.snapshot.state("enablement", unit) == "masked":
+        yield Note("overridden", unit, "it has been masked", f"Run `systemctl unmask {unit}` to allow it.")
+    else:
+        yield from running(unit, why, **options)

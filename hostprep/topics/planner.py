@@ -1,0 +1,190 @@
+"""The difference between what the topics want and what the probe found. Plans and drift are both this."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from hostprep.config.schema import HostConfig
+from hostprep.node.changes import Change, Stage, in_safe_order, split_key
+from hostprep.node.ledger import Owned
+from hostprep.node.machine import UnreadableError, UnsupportedError
+from hostprep.node.probe.records import ledger
+from hostprep.node.probe.ssh import login
+from hostprep.node.probe.system import apt, system
+from hostprep.node.reloads import RELOADS
+from hostprep.node.snapshot import Request
+from hostprep.topics import access, job, kernel, network, packages, storage, training
+from hostprep.topics.host import Host, Part
+from hostprep.topics.resources import EVERYTHING, Item, Note, Resource
+
+PARTS = [
+    part for topic in (packages, kernel, storage, network, training, access, job) for part in topic.PARTS
+]
+TOPICS = list(dict.fromkeys(part.topic for part in PARTS))
+
+# What a note about a whole part calls it.
+_SUBJECTS = {
+    "storage.nvme": "NVMe tuning",
+    "storage.trim": "fstrim.timer",
+    "network.names": "peer names",
+    "network.clock": "time synchronisation",
+    "packages.updates": "security updates",
+}
+
+
+@dataclass
+class Plan:
+    changes: list[Change] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    forget: list[str] = field(default_factory=list)  # owned, not wanted, and with nothing to restore
+    compared: int = 0
+
+
+def request_for(config: HostConfig, parts: Sequence[Part]) -> Request:
+    return Request([key for part in parts if part.enabled(config) for key in part.reads(config)])
+
+
+def plan_host(host: Host, parts: Sequence[Part]) -> Plan:
+    plan = compare(host, parts)
+    # Starting a job is no occasion to finish somebody's firewall change.
+    if any(part.topic != "job" for part in parts):
+        finish_earlier_runs(host, plan)
+    hold_what_cannot_be_confirmed(host, plan)
+    return plan
+
+
+def compare(host: Host, parts: Sequence[Part]) -> Plan:
+    plan = Plan()
+    wanted: dict[str, tuple[Part, Resource]] = {}
+    kept: set[str] = set()
+    for part in parts:
+        for item in _items(host, part):
+            if isinstance(item, Resource):
+                # A job that is being deployed outranks the record of how it was last deployed.
+                if item.key not in wanted or wanted[item.key][0].name == "job":
+                    wanted[item.key] = (part, item)
+                continue
+            plan.notes.append(replace(item, topic=part.topic))
+            owned_by_part = [key for key, owned in host.owned.items() if owned["part"] == part.name]
+            kept.update(owned_by_part if item.keeps == EVERYTHING else item.keeps)
+
+    for part, resource in wanted.values():
+        _compare_one(host, part, resource, plan)
+    # A job's files go only with `job remove`.
+    planned = {part.name for part in parts if part.topic != "job"}
+    for key, owned in host.owned.items():
+        if owned["part"] in planned and key not in wanted and key not in kept:
+            _clean_up(host, key, owned, plan)
+    plan.changes = in_safe_order(plan.changes)
+    return plan
+
+
+def _items(host: Host, part: Part) -> list[Item]:
+    """All of a part's resources or none: half a firewall is worse than no firewall."""
+    name = part.name.partition(".")[2] or "files"
+    subject = f"job {name}" if part.topic == "job" else _SUBJECTS.get(part.name, name)
+    try:
+        return list(part.wants(host)) if part.enabled(host.config) else []
+    except UnsupportedError as error:
+        return [Note("not_applicable", subject, error.message, keeps=EVERYTHING)]
+    except UnreadableError as error:
+        return [Note("unknown", subject, error.message, error.remedy, keeps=EVERYTHING)]
+
+
+def _compare_one(host: Host, part: Part, resource: Resource, plan: Plan) -> None:
+    try:
+        now = host.snapshot.state_of(resource.key)
+        unchecked = any(host.snapshot.state_of(key) is None for key in resource.comes_with)
+    except UnsupportedError as error:
+        plan.notes.append(Note("not_applicable", resource.name, error.message, topic=part.topic))
+        return
+    except UnreadableError as error:
+        plan.notes.append(Note("unknown", resource.name, error.message, error.remedy, topic=part.topic))
+        return
+    plan.compared += 1
+    if now != resource.state or resource.always:
+        plan.changes.append(
+            Change(
+                part.name,
+                resource.kind,
+                resource.name,
+                before=now,
+                after=resource.state,
+                why=resource.why,
+                stage=resource.stage,
+                reloads=list(resource.reloads),
+                needs=resource.needs,
+                unchecked=unchecked,
+                details=resource.details,
+            )
+        )
+
+
+def _clean_up(host: Host, key: str, owned: Owned, plan: Plan) -> None:
+    kind, name = split_key(key)
+    try:
+        now = host.snapshot.state_of(key)
+    except UnsupportedError:
+        plan.forget.append(key)
+        return
+    except UnreadableError as error:
+        plan.notes.append(
+            Note("unknown", name, error.message, error.remedy, topic=owned["part"].partition(".")[0])
+        )
+        return
+    # A value that someone has set since is theirs. hostprep's own files and blocks go, edited or not.
+    is_ours = bool(now) if kind in ("file", "block") else now == owned["written"]
+    if kind == "directory" or not is_ours or now == owned["original"]:
+        plan.forget.append(key)
+        return
+    stage: Stage = "guarded" if owned["stage"] == "guarded" else "main"
+    why = "not in the configuration any more"
+    plan.changes.append(
+        Change(owned["part"], kind, name, now, owned["original"], why, stage, owned["reloads"], release=True)
+    )
+
+
+def finish_earlier_runs(host: Host, plan: Plan) -> None:
+    try:
+        plan.changes += unfinished_work(host, plan.changes)
+        if host.snapshot[apt]["interrupted"]:
+            half_installed = host.snapshot[apt]["half_installed"]
+            why = "apt installs nothing until that is finished"
+            plan.changes.insert(0, Change("packages", "dpkg", "dpkg", half_installed, [], why, "early"))
+    except UnreadableError as error:
+        plan.notes.append(Note("unknown", "unfinished runs", error.message, error.remedy))
+
+
+def unfinished_work(host: Host, planned: Iterable[Change]) -> list[Change]:
+    records = host.snapshot[ledger]
+    coming = {name for change in planned for name in change.reloads}
+    why = "an interrupted run changed its files"
+    work = [
+        Change(
+            "hostprep", "reload", name, "pending", "done", why, "guarded" if RELOADS[name].guarded else "main"
+        )
+        for name in records["pending_reloads"]
+        if name not in coming
+    ]
+    if run := records["unconfirmed_run"]:
+        why = "the host takes that run's firewall and sshd changes back unless a new login confirms them"
+        work.append(Change("access", "confirmation", run, "pending", "done", why, "guarded"))
+    return work
+
+
+def hold_what_cannot_be_confirmed(host: Host, plan: Plan) -> None:
+    if not any(change.stage == "guarded" for change in plan.changes):
+        return
+    if not host.snapshot[system]["systemd"]:
+        note = Note("not_applicable", "firewall and sshd", "without systemd nothing could undo a lockout")
+    elif host.is_local and host.snapshot[login]:
+        note = Note(
+            "held",
+            "firewall and sshd",
+            "you are logged in over SSH, and with --local nothing can check that a new login still works",
+            "Run hostprep from the machine that you log in from, with -i, or at this machine's own console.",
+        )
+    else:
+        return
+    plan.notes = [other for other in plan.notes if other.topic != "access" or other.kind != "warning"]
+    plan.notes.append(replace(note, topic="access"))
+    plan.changes = [change for change in plan.changes if change.stage != "guarded"]

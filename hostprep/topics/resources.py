@@ -1,0 +1,77 @@
+"""What a topic yields: resources that it wants, and notes on what it leaves alone."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hostprep.node.changes import Stage, State, key
+
+
+@dataclass(frozen=True)
+class Resource:
+    kind: str
+    name: str
+    state: State
+    why: str
+    stage: Stage = "main"
+    reloads: tuple[str, ...] = ()
+    needs: str = ""
+    comes_with: tuple[str, ...] = ()  # packages or users whose arrival may change its present state
+    always: bool = False  # its state does not show whether it is current
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return key(self.kind, self.name)
+
+
+# not_applicable: the host cannot have it.  overridden: something else sets it.  held: left as it is for now.
+# unknown: could not be looked at.  error: wanted, and cannot be done.  Those two fail a plan.
+# not_undone: a rollback leaves it.
+NoteKind = Literal["not_applicable", "overridden", "held", "warning", "unknown", "error", "not_undone"]
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    subject: str
+    reason: str
+    remedy: str = ""
+    keeps: tuple[str, ...] = ()  # resources that are not wanted now, and must not be cleaned up either
+    topic: str = ""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.kind in ("unknown", "error")
+
+
+# In Note.keeps: everything that the part owns.
+EVERYTHING = ("*",)
+
+Item = Resource | Note
+
+
+def file(path: str, content: str, why: str, **options: Any) -> Resource:
+    return Resource("file", path, file_state(content), why, **options)
+
+
+def file_state(content: str, mode: str = "0644", owner: str = "root", group: str = "root") -> State:
+    return {"content": content, "mode": mode, "owner": owner, "group": group}
+
+
+def package(name: str, why: str) -> Resource:
+    return Resource("package", name, "installed", why)
+
+
+def running(unit: str, why: str, **options: Any) -> list[Resource]:
+    return [
+        Resource("enablement", unit, "enabled", why, **options),
+        Resource("unit", unit, "active", why, **options),
+    ]
+
+
+def unit_keys(*units: str) -> list[str]:
+    return [key(kind, unit) for unit in units for kind in ("enablement", "unit")]
+
+
+def keys(kind: str, *names: str) -> list[str]:
+    return [key(kind, name) for name in names]

@@ -1,0 +1,22 @@
+"""The systems that hostprep changes. doctor looks at any."""
+
+from hostprep.errors import HostprepError
+from hostprep.node.probe.system import System
+
+RELEASES = {"ubuntu": ("22.04", "24.04", "26.04"), "debian": ("12", "13")}
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+SUPPORTED = (
+    "hostprep prepares "
+    + " and ".join(f"{name.title()} {', '.join(releases)}" for name, releases in RELEASES.items())
+    + f", on {' or '.join(ARCHITECTURES.values())}."
+)
+
+
+def require_supported(system: System) -> None:
+    known_release = system["release"] in RELEASES.get(system["distribution"], ())
+    if not known_release or system["architecture"] not in ARCHITECTURES:
+        raise HostprepError(
+            f"{system['description']} on {system['architecture']} is not supported; nothing was changed",
+            SUPPORTED,
+        )

@@ -1,0 +1,73 @@
+---
+# Carries a plan out and decides nothing. From a saved plan's folder: ansible-playbook -i INVENTORY apply.yml
+- name: Prepare the hosts
+  hosts: all
+  gather_facts: false
+  # A host keeps its worker to the end, so its confirmation never queues behind another host's apt.
+  strategy: ansible.builtin.host_pinned
+  any_errors_fatal: false
+  become: true
+  become_user: root
+  become_method: "{{ become_with }}"  # noqa: schema[playbook]
+  vars_files: vars.yml
+  vars:
+    ansible_pipelining: true
+  tasks:
+    - name: Pass over a host that the plan leaves alone
+      ansible.builtin.meta: end_host
+      when: host_file is not file
+
+    - name: Take the lock
+      hostprep_node: &step
+        program: "{{ plan_folder }}/node.pyz"
+        request: "{{ host_file }}"
+        step: begin
+
+    - name: Change the host
+      block:
+        - name: Install packages and users
+          ansible.builtin.import_tasks: tasks/packages.yml
+
+        - name: Write files and settings
+          hostprep_node: {<<: *step, step: main}
+          when: "'main' in host_stages"
+
+        - name: Change the firewall and sshd
+          hostprep_node: {<<: *step, step: guarded}
+          when: "'guarded' in host_stages"
+
+        - name: Confirm access over a new login
+          hostprep_node: {<<: *step, step: confirm}
+          when: "'guarded' in host_stages"
+
+        - name: Bring the jobs' files
+          ansible.builtin.import_tasks: tasks/jobs.yml
+
+        - name: Install the jobs' units
+          hostprep_node: {<<: *step, step: job}
+          when: "'job' in host_stages"
+
+        - name: Release the lock
+          hostprep_node: {<<: *step, step: done}
+      rescue:
+        - name: Release the lock after a failure
+          hostprep_node: {<<: *step, step: failed}
+
+        - name: Leave the host failed
+          ansible.builtin.fail:
+            msg: "{{ ansible_failed_task.name }} failed"
+
+# A play of its own, so that no node of a job starts before all of them are ready.
+- name: Start the jobs
+  hosts: all
+  gather_facts: false
+  strategy: ansible.builtin.host_pinned
+  any_errors_fatal: false
+  become: true
+  become_user: root
+  become_method: "{{ become_with }}"  # noqa: schema[playbook]
+  vars_files: vars.yml
+  tasks:
+    - name: Start the jobs
+      hostprep_node: {<<: *step, step: start}
+      when: host_file is file and 'start' in host_stages

@@ -1,0 +1,50 @@
+---
+- name: Finish an interrupted dpkg run
+  ansible.builtin.command:
+    argv: [dpkg, --configure, --pending, --force-confdef, --force-confold]
+  environment:
+    DEBIAN_FRONTEND: noninteractive
+  register: dpkg_repair
+  changed_when: true
+  # A package that was only half unpacked needs apt, which comes next.
+  failed_when: false
+  when: host_plan.changes | selectattr('kind', 'eq', 'dpkg') | length > 0
+
+- name: Mend half-installed packages
+  ansible.builtin.apt:
+    name: "{{ item.before }}"
+    state: fixed
+    lock_timeout: "{{ host_plan.apt_lock_timeout }}"
+  loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'dpkg') | selectattr('before') }}"
+
+- name: Answer the packages' questions
+  ansible.builtin.debconf:
+    name: "{{ item.name }}"
+    question: "{{ item.details.question }}"
+    value: "{{ item.details.answer }}"
+    vtype: boolean
+  loop: "{{ host_plan.changes | selectattr('details.question', 'defined') }}"
+  loop_control:
+    label: "{{ item.name }}"
+  # debconf is locked while another apt runs; the next task waits for that one, or reports it.
+  failed_when: false
+
+- name: Install packages
+  ansible.builtin.apt:
+    name: "{{ host_plan.changes | selectattr('kind', 'eq', 'package') | map(attribute='name') }}"
+    update_cache: true
+    install_recommends: false
+    lock_timeout: "{{ host_plan.apt_lock_timeout }}"
+  environment:
+    # Ubuntu would otherwise restart services, a running job's among them.
+    NEEDRESTART_SUSPEND: "1"
+  when: host_plan.changes | selectattr('kind', 'eq', 'package') | length > 0
+
+- name: Create the training user
+  ansible.builtin.user:
+    name: "{{ item.name }}"
+    comment: hostprep training
+    shell: /bin/bash
+  loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'user') }}"
+  loop_control:
+    label: "{{ item.name }}"
