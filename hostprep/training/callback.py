@@ -53,7 +53,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._report(state)
-        self._stopping = self._ranks.any(self._reporter.channel.stop_requested())
+        self._stopping = self._stop_agreed()
         # At the end of an epoch the save waits for on_epoch_end, so that its evaluation is not skipped.
         if self._stopping and not float(state.epoch).is_integer():
             control.should_save = True
@@ -76,8 +76,8 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             if (args.save_total_limit or 0) > 0:
                 best = step_of(Path(state.best_model_checkpoint or ""))
                 self._checkpoints.prune(args.save_total_limit, keep={step} if best is None else {step, best})
-        # A request that came during the save need not wait for another step.
-        if self._ranks.any(self._reporter.channel.stop_requested()):
+        # A request that came during a full save need not wait for another step.
+        if self._stopping or (not args.save_only_model and self._stop_agreed()):
             self._reporter.end("stopped")
 
     def _save_without_pruning(self, *positional: Any, **named: Any) -> None:
@@ -91,6 +91,9 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             self._save(*positional, **named)
         finally:
             args.save_total_limit, args.save_only_model = limit, only_model
+
+    def _stop_agreed(self) -> bool:
+        return self._ranks.any(self._reporter.channel.stop_requested())
 
     def _report(self, state: Any) -> None:
         report = self._reporter.report

@@ -9,6 +9,7 @@ from typing import Any
 from .callback import HostprepCallback
 from .channel import DEVICE_VARIABLE
 from .checkpoints import Checkpoints
+from .local_storage import save_on_each_node
 from .manifest import RefusalError
 from .ranks import TorchRanks
 from .reporter import Reporter
@@ -55,7 +56,7 @@ def _prepare(trainer: Any, asked: Any, reporter: Reporter) -> tuple[HostprepCall
     folder = Path(trainer.args.output_dir).resolve()
     checkpoints = Checkpoints(folder, TorchRanks(trainer.args.device))
     if len(checkpoints.sharers) < checkpoints.ranks.size:
-        _save_on_each_node(trainer, checkpoints, reporter)
+        save_on_each_node(trainer, checkpoints, reporter)
     _train_calls[folder] += 1
     step, start = None, asked
     if _train_calls[folder] > 1:
@@ -94,18 +95,3 @@ def _check_launch(trainer: Any, reporter: Reporter) -> None:
         reporter.say("WARNING: save_strategy is 'no', so a crash loses all steps since the last clean stop")
     elif args.save_only_model:
         reporter.say("WARNING: save_only_model is set, so a crash loses the optimizer's state")
-
-
-def _save_on_each_node(trainer: Any, checkpoints: Checkpoints, reporter: Reporter) -> None:
-    """Without a shared folder, a node can resume only from what it wrote itself."""
-    firsts = checkpoints.ranks.gather(trainer.args.local_process_index == 0)
-    if set(checkpoints.ranks.gather(sum(firsts[rank] for rank in checkpoints.sharers))) != {1}:
-        raise RefusalError(
-            f"only some of the ranks share {checkpoints.folder}. "
-            "Use a folder that all nodes share, or a local one."
-        )
-    trainer.args.save_on_each_node = True
-    if trainer.is_deepspeed_enabled:
-        config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
-        config.setdefault("checkpoint", {})["use_node_local_storage"] = True
-    reporter.say(f"the nodes do not share {checkpoints.folder}, so each keeps its own part of a checkpoint")

@@ -64,8 +64,7 @@ def make_spec(
 
 
 def weights(run: Supervised) -> str:
-    (digest,) = re.findall(r"weights sha256: ([0-9a-f]{64})", run.output)
-    return digest
+    return re.findall(r"weights sha256: ([0-9a-f]{64})", run.output)[-1]
 
 
 def resumed_steps(run: Supervised) -> list[int]:
@@ -202,6 +201,7 @@ def test_a_node_waits_for_its_peer_that_stops_or_dies(tmp_path, supervisors, und
     second = supervisors.start(second_spec).wait()
     first.wait()
     assert resumed_steps(first) == resumed_steps(second) == [8, 8]
+    assert "hostprep: WARNING" not in first.output + second.output
     assert (first.state.phase, second.state.phase) == ("finished", "finished")
     assert weights(first) == undisturbed(deepspeed)
 
