@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import Lab, cgroups, missing_requirements, network, wait_until
+from tests.lab import Lab, cgroups, network, wait_until
 from tests.lab.processes import start
 
 pytestmark = pytest.mark.lab
@@ -14,8 +14,6 @@ BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 @pytest.fixture
 def lab():
-    if reasons := missing_requirements():
-        pytest.skip("; ".join(reasons))
     with Lab() as lab:
         yield lab
 
@@ -84,8 +82,6 @@ def test_a_killed_lab_leaves_nothing_behind():
 @pytest.mark.vm
 @pytest.mark.full
 def test_the_vm_has_hardware_of_its_own_and_reboots(lab):
-    if reasons := missing_requirements(vm=True):
-        pytest.skip("; ".join(reasons))
     vm = lab.vm("vm1")
     assert vm.run("systemctl is-system-running").stdout == "running\n"
     assert vm.host.file("/sys/devices/system/node/online").content_string == "0-1\n"

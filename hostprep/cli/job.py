@@ -60,8 +60,11 @@ def _deploy(hosts: Hosts, job_file: Path, command: "Command", as_json: bool) -> 
         print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
         failures = {report.name: report.failure for report in reports if report.failure}
         for report in reports:
-            for note in filter(lambda note: note.kind in _STOPS_A_START, report.notes):
-                failures.setdefault(report.name, Failure(f"{note.subject}: {note.reason}", note.remedy))
+            if obstacles := [note for note in report.notes if note.kind in _STOPS_A_START]:
+                reasons = "\n".join(f"{note.subject}: {note.reason}" for note in obstacles)
+                failures.setdefault(
+                    report.name, Failure(reasons, "\n".join(note.remedy for note in obstacles))
+                )
         if not failures and not any(report.made for report in reports):
             state = next(iter(statuses.values()))[job.settings.name]["state"]
             hint = (

@@ -93,7 +93,7 @@ class Rollback:
         for name, host in fleet.hosts().items():
             if name in runs:
                 try:
-                    reports[name].plan = _plan(
+                    reports[name].plan = plan_undo(
                         host,
                         runs[name],
                         to == START and bool(journals[name]) and journals[name][0]["number"] > 1,
@@ -138,7 +138,7 @@ class Rollback:
             report.failure = Failure(f"not restored: {left}", "Something else may be setting it.")
 
 
-def _plan(host: Host, runs: Sequence[Run], is_pruned: bool) -> Plan:
+def plan_undo(host: Host, runs: Sequence[Run], is_pruned: bool) -> Plan:
     entries = [entry for run in runs for entry in run["entries"]]
     undo = reverse(
         [entry for entry in entries if _is_undone(entry)], host.snapshot.state_of, "as it was before"

@@ -1,4 +1,4 @@
-"""What a job takes from outside its file: a Python environment, secrets and GPUs."""
+"""What a job takes from outside its file: a Python environment and secrets."""
 
 import hashlib
 import os
@@ -24,9 +24,3 @@ def require_secrets(job: Job) -> None:
             f"{job.path}: the secret {missing[0]} is not set in your environment",
             f"Export it first. Under sudo, pass it on with `sudo --preserve-env={missing[0]}`.",
         )
-
-
-def visible_gpus(present: int, cuda_visible_devices: str | None) -> int:
-    if cuda_visible_devices is None:
-        return present
-    return min(present, sum(device.strip() not in ("", "-1") for device in cuda_visible_devices.split(",")))

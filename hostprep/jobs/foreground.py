@@ -11,7 +11,10 @@ from pathlib import Path
 
 from hostprep.config.job import Job
 from hostprep.errors import HostprepError, InputError
-from hostprep.jobs.environment import environment_name, require_secrets, user_folder, visible_gpus
+from hostprep.jobs.environment import environment_name, require_secrets, user_folder
+from hostprep.jobs.gpus import usable_gpus
+from hostprep.node.probe.collect import take_snapshot
+from hostprep.node.probe.hardware import pci_gpus
 from hostprep.jobs.folder import local_output_dir
 from hostprep.jobs.launch import Placement, job_spec
 from hostprep.node import paths
@@ -45,8 +48,8 @@ def run_here(job: Job) -> bool:
 
 
 def _visible_gpus(job: Job) -> int:
-    present = len(nvml.read(Machine(), Request())["gpus"])
-    return visible_gpus(present, (dict(os.environ) | job.settings.env).get("CUDA_VISIBLE_DEVICES"))
+    snapshot = take_snapshot(Machine(), Request(), [nvml, pci_gpus])
+    return usable_gpus(snapshot, (dict(os.environ) | job.settings.env).get("CUDA_VISIBLE_DEVICES"))
 
 
 def _interpreter(job: Job) -> str:

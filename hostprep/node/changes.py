@@ -51,11 +51,15 @@ class Change:
     def is_switch(self) -> bool:
         return self.kind in _ON
 
+    @property
+    def switches_on(self) -> bool:
+        return self.is_switch and self.after == _ON[self.kind]
+
 
 def in_safe_order(changes: Iterable[Change]) -> list[Change]:
     def rank(change: Change) -> tuple[int, int]:
         if change.is_switch:
-            return (3 if change.after == _ON[change.kind] else 0), 0
+            return (3 if change.switches_on else 0), 0
         if change.kind == "directory" and change.after is None:
             return 2, -len(change.name)
         return 1, 0

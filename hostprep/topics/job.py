@@ -9,7 +9,8 @@ from typing import Literal
 from hostprep.assets import render
 from hostprep.config.job import Job
 from hostprep.config.schema import HostConfig
-from hostprep.jobs.environment import environment_name, visible_gpus
+from hostprep.jobs.environment import environment_name
+from hostprep.jobs.gpus import GpusUnusableError, usable_gpus
 from hostprep.jobs.launch import Placement, job_spec
 from hostprep.node import paths
 from hostprep.node.changes import key
@@ -213,20 +214,14 @@ def _obstacles(host: Host, deployment: Deployment, nodes: list[str], absent: lis
                 f"job {other} is writing to {layout.output_dir}",
                 "Give it another output_dir.",
             )
-    # Quietly training on the CPUs of a rented GPU machine would cost days.
-    on_bus = [
-        gpu for gpu in host.snapshot[pci_gpus] if gpu["vendor"] == "nvidia" and gpu["driver"] != "vfio-pci"
-    ]
-    fault = host.snapshot[nvml]["fault"]
-    if on_bus and fault and deployment.job.settings.env.get("CUDA_VISIBLE_DEVICES") != "":
-        remedy = 'See `hostprep doctor`. To train on the CPUs, set `env: {CUDA_VISIBLE_DEVICES: ""}`.'
-        yield Note("error", subject, f"this host's GPUs are not usable: {fault['message']}", remedy)
+    try:
+        _gpus(host, deployment.job)
+    except GpusUnusableError as error:
+        yield Note("error", subject, error.message, error.remedy)
 
 
 def _gpus(host: Host, job: Job) -> int:
-    amd = [gpu for gpu in host.snapshot[pci_gpus] if gpu["driver"] == "amdgpu"]
-    present = len(host.snapshot[nvml]["gpus"]) or len(amd)
-    return visible_gpus(present, job.settings.env.get("CUDA_VISIBLE_DEVICES"))
+    return usable_gpus(host.snapshot, (host.config.training.env | job.settings.env).get("CUDA_VISIBLE_DEVICES"))
 
 
 def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Item]:

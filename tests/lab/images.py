@@ -30,6 +30,7 @@ PREINSTALLED_PACKAGES = (
 )
 # Everything that a node can install.
 REPOSITORY_PACKAGES = f"{PREINSTALLED_PACKAGES} chrony nftables needrestart tuned tree mdadm"
+ONLY_IN = {"trixie": " sudo-rs", "resolute": " sudo-rs"}
 
 # A mirror that is a cache may serve Release files that have expired.
 APT_OPTIONS = ['Acquire::Check-Valid-Until "false"', 'Acquire::Languages "none"']
@@ -87,8 +88,9 @@ def base(release):
     return cached(f"{release}-base", (command, _source(release), SERVER_SCRIPT), build)
 
 
-def repository(release, packages=REPOSITORY_PACKAGES, name="repository"):
+def repository(release, packages=None, name="repository"):
     """A flat apt repository of the packages and of all they need beyond the base image."""
+    packages = packages or REPOSITORY_PACKAGES + ONLY_IN.get(release, "")
     below = layers(release)
     script = f"""
 echo '{_source(release)}' > /etc/apt/sources.list

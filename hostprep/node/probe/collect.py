@@ -1,6 +1,6 @@
 """Takes the snapshot. One reading that fails costs that reading and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,15 @@ SECTIONS: list[Section[Any]] = [
 ]
 
 
-def take_snapshot(machine: Machine, request: Request) -> Snapshot:
-    sections = {section.name: _reading(partial(section.read, machine, request)) for section in SECTIONS}
-    keys = [*request.keys, *sections["ledger"].get("value", {}).get("owned", ())]
-    for run in sections["journal"].get("value", ()):
+def take_snapshot(machine: Machine, request: Request, wanted: Sequence[Section[Any]] = SECTIONS) -> Snapshot:
+    sections = {section.name: _reading(partial(section.read, machine, request)) for section in wanted}
+    keys = [*request.keys, *sections.get("ledger", {}).get("value", {}).get("owned", ())]
+    for run in sections.get("journal", {}).get("value", ()):
         keys += [key(entry["change"]["kind"], entry["change"]["name"]) for entry in run["entries"]]
 
     states: dict[str, Reading] = {}
     for kind, pattern in map(split_key, dict.fromkeys(keys)):
-        if kind == "directory" and "error" in sections["folders"]:
+        if kind == "directory" and "error" in sections.get("folders", {}):
             # Their file system hangs, and would take this process with it.
             states[key(kind, pattern)] = sections["folders"]
         elif kind in KINDS:

@@ -22,7 +22,8 @@ class PciGpu(TypedDict):
 
 @section
 def pci_gpus(machine: Machine, request: Request) -> list[PciGpu]:
-    if not machine.exists(_PCI):
+    # A kernel without a PCI bus, as in a micro-VM, has no GPU on it.
+    if not machine.exists(_PCI) and not machine.names("/sys/bus"):
         raise UnreadableError(f"{_PCI} is not there, so GPUs cannot be counted")
     gpus = []
     for address in machine.names(_PCI):

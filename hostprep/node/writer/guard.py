@@ -7,7 +7,7 @@ bad rule stayed. It needs neither the controller nor the network.
 import hashlib
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hostprep.errors import HostprepError
 from hostprep.node import files, paths, store
@@ -34,6 +34,7 @@ class Guard:
     deadline: float
     login: Login | None  # the connection that made the changes, which proves nothing about a new one
     entries: list[Entry]
+    is_settled: bool = False  # confirmed or reverted; only the unit is left to remove
 
     @classmethod
     def load(cls, machine: Machine) -> "Guard | None":
@@ -73,7 +74,7 @@ def carry_out(machine: Machine, order: Order, changes: list[Change], log: Journa
 
 def confirm(machine: Machine, order: Order) -> None:
     guard = Guard.load(machine)
-    if guard is None or guard.run != order.run:
+    if guard is None or guard.is_settled or guard.run != order.run:
         raise HostprepError(
             "the firewall and sshd changes were not confirmed in time, and the host has taken them back",
             "Check access.firewall and access.ssh; on a slow link, raise access.confirm_within.",
@@ -89,7 +90,7 @@ def confirm(machine: Machine, order: Order) -> None:
 def give_up(machine: Machine, order: Order) -> None:
     """The new login has failed but the old one lives, so there is no need to wait for the deadline."""
     guard = Guard.load(machine)
-    if guard and guard.run == order.run:
+    if guard and not guard.is_settled and guard.run == order.run:
         _revert(machine, guard, None)
 
 
@@ -103,7 +104,7 @@ def settle(machine: Machine) -> bool:
     """Revert if it is time to. False while a confirmation may still come."""
     with exclusively(machine):
         guard = Guard.load(machine)
-        if guard is None:
+        if guard is None or guard.is_settled:
             _disarm(machine)
             return True
         if not guard.is_due(machine):
@@ -126,14 +127,14 @@ def _revert(machine: Machine, guard: Guard, log: Journal | None) -> None:
         log = log or Journal(machine, guard.run, "revert", "the host itself", [])
         Transaction(machine, log, guarded=True).carry_out(undo.changes, undo.forget)
         log.conclude("reverted")
-    except OSError:
+    except (OSError, HostprepError):
         _revert_without_records(machine, undo)
         raise
     _disarm(machine)
 
 
 def _revert_without_records(machine: Machine, undo: Undo) -> None:
-    """On a full disk nothing can be journalled, but unloading a firewall or removing a file needs no room."""
+    """Whatever can be done. On a full disk, unloading a firewall or removing a file still can."""
     for change in undo.changes:
         with suppress(OSError, HostprepError):
             WRITABLE[change.kind].write(machine, change.name, change.after)
@@ -153,7 +154,11 @@ def _arm(machine: Machine, unit: str, program: bytes) -> None:
 
 
 def _disarm(machine: Machine) -> None:
-    files.remove(machine, paths.GUARD)
+    """The record goes last, so that the next run sees a removal that was cut short."""
+    if guard := Guard.load(machine):
+        replace(guard, entries=[], is_settled=True).save(machine)
     if machine.exists(_UNIT_FILE):
         machine.output("systemctl", "disable", "--no-reload", UNIT)
         files.remove(machine, _UNIT_FILE)
+    files.sweep(machine, _UNIT_FILE)
+    files.remove(machine, paths.GUARD)

@@ -52,7 +52,7 @@ class Transaction:
             if change.kind == "reload":
                 self._ledger.queue_reloads([change.name])
                 continue
-            if change.is_switch:
+            if change.switches_on:
                 self._reload()
             self._make(change)
         self._reload()

@@ -1,0 +1,28 @@
+"""How many GPUs a job gets on a node."""
+
+from hostprep.errors import HostprepError
+from hostprep.node.probe.hardware import pci_gpus
+from hostprep.node.probe.nvml import nvml
+from hostprep.node.snapshot import Snapshot
+
+
+class GpusUnusableError(HostprepError):
+    pass
+
+
+def usable_gpus(snapshot: Snapshot, cuda_visible_devices: str | None) -> int:
+    """0 means CPU ranks, so a broken driver is an error: quietly training on the CPUs would cost days."""
+    chosen = [name for name in (cuda_visible_devices or "").split(",") if name.strip() not in ("", "-1")]
+    if cuda_visible_devices is not None and not chosen:
+        return 0
+    seen = snapshot[nvml]
+    present = len(seen["gpus"])
+    if not present:
+        on_bus = [gpu for gpu in snapshot[pci_gpus] if gpu["driver"] != "vfio-pci"]
+        if any(gpu["vendor"] == "nvidia" for gpu in on_bus):
+            raise GpusUnusableError(
+                f"the GPUs are not usable: {seen['fault']['message'] if seen['fault'] else 'NVML lists none'}",
+                'See `hostprep doctor`. To train on the CPUs, set `env: {CUDA_VISIBLE_DEVICES: ""}`.',
+            )
+        present = sum(gpu["driver"] == "amdgpu" for gpu in on_bus)
+    return min(present, len(chosen) or present)

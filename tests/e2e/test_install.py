@@ -1,0 +1,86 @@
+"""hostprep as users get it: outside the checkout, and on the node itself."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.operator import Operator
+
+pytestmark = pytest.mark.lab
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*argv, cwd=None):
+    return subprocess.run(argv, cwd=cwd, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a commit, so that what is tested is what is here now."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("hostprep", "playbooks", "systemd", "templates"):
+        shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(CHECKOUT / name, folder)
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run(
+        "git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "Test", cwd=folder
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheelhouse(repository, tmp_path_factory):
+    """hostprep's wheel and its dependencies', for the Python of the lab's default release."""
+    folder = tmp_path_factory.mktemp("wheelhouse")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository)
+    target = ("--only-binary=:all:", "--python-version=3.11")
+    run(sys.executable, "-m", "pip", "download", *target, "--dest", folder, *folder.glob("hostprep-*.whl"))
+    run("chmod", "-R", "a+rX", folder)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_applies(lab, tmp_path, repository, wheelhouse, source):
+    requirement = next(wheelhouse.glob("hostprep-*.whl")) if source == "wheel" else f"git+file://{repository}"
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(tmp_path / "venv/bin/pip", "install", "--find-links", wheelhouse, requirement)
+    operator = Operator(lab, tmp_path / "project", tmp_path / "venv/bin/hostprep")
+    run(operator.program, "init", operator.folder)
+    node = lab.container("node1", preinstalled=True)
+    operator.manage(node)
+
+    assert operator.hosts("apply")["node1"]["status"] == "changed"
+
+    assert node.host.user("trainer").exists
+    assert (operator.folder / "job/train.py").is_file()
+
+
+def test_on_the_machine_itself(lab, wheelhouse):
+    node = lab.container("node1", preinstalled=True, binds={wheelhouse: "/opt/wheels"})
+    node.run(
+        "python3 -m venv /opt/hp && /opt/hp/bin/pip install --no-index --find-links /opt/wheels hostprep"
+    )
+    hostprep = "/opt/hp/bin/hostprep"
+
+    assert node.run(f"{hostprep} apply", check=False).returncode == 2
+    over_ssh = node.ssh(f"sudo {hostprep} apply --local", check=True, timeout=300).stdout
+    assert "nothing can check that a new login still works" in over_ssh
+    assert node.host.user("trainer").exists
+    assert "Status: inactive" in node.run("ufw status").stdout
+
+    # At the console, as the user whose last SSH login was by key.
+    node.run(f"SUDO_USER=admin {hostprep} apply --local")
+    assert "Status: active" in node.run("ufw status").stdout
+    assert "passwordauthentication no" in node.run("sshd -T").stdout
+
+    node.run("/opt/hp/bin/pip uninstall --yes ansible-core; echo '# mine' >> /etc/hostprep/job.env")
+    as_user = node.run(f"su - trainer -c '{hostprep} doctor'").stdout
+    assert "/etc/hostprep/job.env: differs" in as_user
+    assert "unknown drift.access" in as_user
+    assert "pass    drift.access" in node.run(f"{hostprep} doctor").stdout

@@ -1,0 +1,224 @@
+"""Jobs under their unit."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from hostprep.assets import STARTER
+from tests.e2e.operator import Operator, findings, names
+from tests.lab import Lab, wait_until
+
+pytestmark = pytest.mark.lab
+
+# A stand-in for training: it notes each start, then runs until a file tells it how to end.
+WORKER = """
+import json, os, pathlib, sys, time
+out = pathlib.Path(os.environ["HOSTPREP_OUTPUT_DIR"])
+with open(out / "starts", "a") as starts:
+    print(json.dumps({"argv": sys.argv[1:], "env": dict(os.environ), "uid": os.getuid(), "code": %d}), file=starts)
+print("token is", os.environ.get("HF_TOKEN"))
+while not (out / "end").exists():
+    time.sleep(0.1)
+sys.exit(int((out / "end").read_text()))
+"""
+WORKER_JOB = (
+    "name: demo\ncommand: [python3, worker.py]\npython: /usr/bin/python3\nretries: 0\noutput_dir: out\n"
+)
+OUT = "/data/jobs/demo/out"
+
+
+def state_of(node, name):
+    return json.loads(node.run(f"cat /var/lib/hostprep/jobs/{name}/state/state.json").stdout)
+
+
+def wait_for_phase(node, name, *phases, timeout=60):
+    return wait_until(lambda: (state := state_of(node, name))["phase"] in phases and state, timeout, phases)
+
+
+def starts(node, count):
+    def noted():
+        lines = node.run(f"cat {OUT}/starts", check=False).stdout.splitlines()
+        return len(lines) >= count and [json.loads(line) for line in lines]
+
+    return wait_until(noted, 60, f"start {count}")
+
+
+def job_state(operator, status=0):
+    return operator.hosts("job status demo", status)["node1"]["jobs"][0]["state"]
+
+
+def test_a_job_gets_its_folder_arguments_and_secrets_and_nothing_else(operator, node):
+    arguments = ["two words", "$HOME", "100%n", "{{ 7*7 }}", 'it\'s "so"', "", "3.10", "no"]
+    operator.write("job.yaml", f"{WORKER_JOB}args: {json.dumps(arguments)}\nsecrets: [HF_TOKEN]\n")
+    operator.write("worker.py", WORKER % 1)
+    for name in (".env", ".git/config", "big.bin", "pkg/kept.py", "pkg/scratch.log"):
+        operator.write(name, "x")
+    operator.write(".gitignore", "*.bin\n.state/\n")
+    operator.write("pkg/.hostprepignore", "*.log\n")
+    assert "HF_TOKEN is not set" in operator.run("job start job.yaml", status=2).stderr
+
+    said = operator.run("job start job.yaml", env={"HF_TOKEN": "hf_hush_hush"}).said
+
+    (start,) = starts(node, 1)
+    assert start["argv"] == arguments
+    assert (start["uid"], start["env"]["HF_TOKEN"]) == (node.host.user("trainer").uid, "hf_hush_hush")
+    copied = node.run("cd /data/jobs/demo && find . -type f -not -path './out/*' | sort").stdout.split()
+    assert copied == ["./.gitignore", "./job.yaml", "./pkg/.hostprepignore", "./pkg/kept.py", "./worker.py"]
+    logs = operator.run("job logs demo").stdout
+    assert "token is" in logs
+    controller = "".join(log.read_text() for log in operator.folder.rglob("ansible.log"))
+    assert "hf_hush_hush" not in said + logs + controller + node.run("journalctl --all").stdout
+    holders = node.run("grep -rl hf_hush_hush /etc /var/lib/hostprep /home /root /tmp").stdout.split()
+    assert holders == ["/var/lib/hostprep/jobs/demo/secrets.json"]
+    assert node.host.file(holders[0]).mode == 0o400
+
+
+def test_apply_starts_a_job_once_and_never_restarts_it(operator, node):
+    apply = "apply --only job"
+    operator.write("job/job.yaml", WORKER_JOB)
+    operator.write("job/worker.py", WORKER % 1)
+    operator.configure("jobs: [job/job.yaml]")
+    operator.run(apply)
+    starts(node, 1)
+
+    operator.write("job/worker.py", WORKER % 2)
+    running = operator.hosts(apply)["node1"]
+    assert running["changes"] == []
+    assert "files have changed" in running["notes"][0]["reason"]
+
+    unit = "/etc/systemd/system/hostprep-job@demo.service"
+    node.run(f"echo '# edited' >> {unit}")
+    assert names(operator.hosts(apply)["node1"]["changes"]) == {unit}
+
+    operator.run("job stop demo")
+    node.reboot()
+    assert operator.hosts(apply)["node1"]["changes"] == []
+    assert job_state(operator) == "stopped"
+    assert len(starts(node, 1)) == 1
+
+    operator.run("job start job/job.yaml")
+    assert starts(node, 2)[1]["code"] == 2
+    node.reboot()
+    starts(node, 3)
+
+    node.run(f"echo 5 > {OUT}/end")
+    wait_for_phase(node, "demo", "failed")
+    node.reboot()
+    assert operator.hosts(apply)["node1"]["changes"] == []
+    assert job_state(operator, status=1) == "failed"
+    assert "status 5" in findings(operator.hosts("doctor", status=1)["node1"])["jobs.failed"]["evidence"][0]
+
+    node.run(f"echo 0 > {OUT}/end")
+    operator.run("job start job/job.yaml")
+    wait_for_phase(node, "demo", "finished")
+    node.reboot()
+    node.run("systemctl start hostprep-job@demo")
+    assert operator.hosts(apply)["node1"]["changes"] == []
+    assert "is finished" in operator.run("job start job/job.yaml").stderr
+    assert len(starts(node, 4)) == 4
+
+    operator.run("job restart job/job.yaml")
+    starts(node, 5)
+    operator.run("job remove demo")
+    assert not node.host.file(unit).exists
+    assert len(starts(node, 5)) == 5
+    assert "no job 'demo'" in operator.run("job status demo", status=2).stderr
+
+
+def test_a_job_that_cannot_run_is_refused_with_the_reason(lab, operator):
+    h100 = {"vendor": "0x10de", "device": "0x2330", "class": "0x030200"}
+    node = lab.container("node1", preinstalled=True, pci={"0000:17:00.0": h100})
+    operator.manage(node)
+    operator.write("job.yaml", "name: demo\ncommand: [sleep, 9]\npython: /opt/gone/bin/python\nuser: ghost")
+
+    said = operator.run("job start job.yaml", status=1).stdout
+
+    assert all(cause in said for cause in ("no user ghost", "no /opt/gone/bin/python", "GPUs are not usable"))
+    assert not node.host.file("/var/lib/hostprep").exists
+
+
+def test_an_environment_is_built_once_and_shared(lab, operator):
+    node = lab.container("node1", preinstalled=True, training=True)
+    operator.manage(node)
+    job = "name: %s\ncommand: [python, -c, 'import tqdm; print(tqdm.__file__)']\nrequirements: [%s]"
+    operator.write("a/job.yaml", job % ("a", "tqdm, no-such-wheel"))
+    assert (
+        "nothing for the requirement no-such-wheel" in operator.run("job start a/job.yaml", status=1).stdout
+    )
+
+    for name in "ab":
+        operator.write(f"{name}/job.yaml", job % (name, "tqdm>=4"))
+    assert "with pip" in operator.run("job start a/job.yaml").stderr
+    assert "with pip" not in operator.run("job start b/job.yaml").stderr
+    wait_for_phase(node, "b", "finished")
+    assert "/var/lib/hostprep/envs/" in operator.run("job logs b").stdout
+
+
+class TestRealTraining:
+    """accelerate with 2 CPU ranks, and the starter's script as `hostprep init` writes it."""
+
+    @pytest.fixture(scope="class")
+    def site(self, tmp_path_factory):
+        with Lab() as lab:
+            site = Operator(lab, tmp_path_factory.mktemp("site"))
+            site.nodes = [
+                lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2")
+            ]
+            site.manage(*site.nodes)
+            shutil.copytree(STARTER / "job", site.folder / "job")
+            site.run("apply")
+            yield site
+
+    @staticmethod
+    def start(site, name, settings, pause=0):
+        arguments = f"[--steps, 24, --save_steps, 4, --pause, {pause}]"
+        site.write(
+            "job/job.yaml",
+            f"name: {name}\nscript: train.py\npython: /opt/venv/bin/python\nargs: {arguments}\n{settings}",
+        )
+        site.run("job start job/job.yaml")
+
+    @staticmethod
+    def weights(node, name):
+        state = wait_for_phase(node, name, "finished", "failed", timeout=400)
+        assert state["phase"] == "finished", state
+        return node.run(f"sha256sum < /data/runs/{name}/final/model.safetensors").stdout
+
+    @staticmethod
+    def wait_for_checkpoint(node, name, step):
+        def is_sealed():
+            return int(re.sub(r".*-", "", state_of(node, name)["checkpoint"] or "0")) >= step
+
+        wait_until(is_sealed, 300, f"a checkpoint at step {step}")
+
+    @pytest.mark.parametrize(("name", "strategy"), [("ddp", ""), ("zero2", "deepspeed: zero2")])
+    def test_a_killed_job_ends_with_the_weights_of_an_undisturbed_one(self, site, name, strategy):
+        node, settings = site.nodes[0], f"processes: 2\n{strategy}"
+        self.start(site, f"{name}-calm", settings)
+        undisturbed = self.weights(node, f"{name}-calm")
+
+        self.start(site, name, settings, pause=0.4)
+        self.wait_for_checkpoint(node, name, 4)
+        node.run(f"systemctl kill --signal=KILL hostprep-job@{name}")
+
+        assert self.weights(node, name) == undisturbed
+        assert state_of(node, name)["restarts"] == 1
+        assert re.search(r"resuming from \S*checkpoint-\d+", site.run(f"job logs {name} -n 1000").stdout)
+        shards = node.run(
+            f"find /data/runs/{name}/checkpoint-24 -name '*zero_pp_rank_*optim*'"
+        ).stdout.split()
+        assert len(shards) == (2 if strategy else 0)
+
+    def test_a_job_on_two_nodes_resumes_after_one_reboots(self, site):
+        first, second = site.nodes
+        self.start(site, "pair-calm", "nodes: 2")
+        undisturbed = self.weights(first, "pair-calm")
+
+        self.start(site, "pair", "nodes: 2", pause=0.4)
+        self.wait_for_checkpoint(second, "pair", 4)
+        second.reboot()
+
+        assert self.weights(first, "pair") == undisturbed
+        assert wait_for_phase(second, "pair", "finished")["restarts"] >= 1
