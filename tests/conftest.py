@@ -3,13 +3,19 @@
 import importlib.util
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.lab import missing_requirements
 from tests.stand_ins.machine import StandInMachine
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    # Shrinking a plan that is crashed at every step takes many minutes.
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

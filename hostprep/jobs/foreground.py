@@ -12,13 +12,13 @@ from pathlib import Path
 from hostprep.config.job import Job
 from hostprep.errors import HostprepError, InputError
 from hostprep.jobs.environment import environment_name, require_secrets, user_folder
-from hostprep.jobs.gpus import usable_gpus
-from hostprep.node.probe.collect import take_snapshot
-from hostprep.node.probe.hardware import pci_gpus
 from hostprep.jobs.folder import local_output_dir
+from hostprep.jobs.gpus import usable_gpus
 from hostprep.jobs.launch import Placement, job_spec
 from hostprep.node import paths
 from hostprep.node.machine import Machine
+from hostprep.node.probe.collect import take_snapshot
+from hostprep.node.probe.hardware import pci_gpus
 from hostprep.node.probe.nvml import nvml
 from hostprep.node.snapshot import Request
 from hostprep.node.supervisor import supervise

@@ -20,8 +20,9 @@ def usable_gpus(snapshot: Snapshot, cuda_visible_devices: str | None) -> int:
     if not present:
         on_bus = [gpu for gpu in snapshot[pci_gpus] if gpu["driver"] != "vfio-pci"]
         if any(gpu["vendor"] == "nvidia" for gpu in on_bus):
+            cause = seen["fault"]["message"] if seen["fault"] else "NVML lists none"
             raise GpusUnusableError(
-                f"the GPUs are not usable: {seen['fault']['message'] if seen['fault'] else 'NVML lists none'}",
+                f"the GPUs are not usable: {cause}",
                 'See `hostprep doctor`. To train on the CPUs, set `env: {CUDA_VISIBLE_DEVICES: ""}`.',
             )
         present = sum(gpu["driver"] == "amdgpu" for gpu in on_bus)

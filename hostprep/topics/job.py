@@ -17,8 +17,6 @@ from hostprep.node.changes import key
 from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.paths import JobPaths
-from hostprep.node.probe.hardware import pci_gpus
-from hostprep.node.probe.nvml import nvml
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import accounts, system
 from hostprep.node.wording import some_of
@@ -221,7 +219,9 @@ def _obstacles(host: Host, deployment: Deployment, nodes: list[str], absent: lis
 
 
 def _gpus(host: Host, job: Job) -> int:
-    return usable_gpus(host.snapshot, (host.config.training.env | job.settings.env).get("CUDA_VISIBLE_DEVICES"))
+    return usable_gpus(
+        host.snapshot, (host.config.training.env | job.settings.env).get("CUDA_VISIBLE_DEVICES")
+    )
 
 
 def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Item]:

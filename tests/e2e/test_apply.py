@@ -55,9 +55,9 @@ class TestTwoFreshNodes:
             assert login.stdout == "/data/huggingface eth1\n"
 
     def test_logind_keeps_shared_memory(self, site):
-        ask = "busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager"
+        ask = "busctl get-property org.freedesktop.login1 /org/freedesktop/login1"
         for node in site.nodes:
-            assert node.run(f"{ask} RemoveIPC").stdout == "b false\n"
+            assert node.run(f"{ask} org.freedesktop.login1.Manager RemoveIPC").stdout == "b false\n"
 
     def test_peers_use_the_private_network_though_the_inventory_has_public_addresses(self, site):
         for node, peer in (site.nodes, site.nodes[::-1]):

@@ -68,9 +68,8 @@ def test_the_next_apply_finishes_after_the_controller_is_stopped(operator, node,
 def test_apply_finishes_what_a_power_cut_leaves_of_a_dpkg_run(operator, node):
     operator.configure("packages: {install: [tree]}")
     node.run("apt-get update && apt-get download tree && dpkg --unpack tree_*.deb")
-    node.run(
-        "sed -i '/^Package: tree$/,/^$/s/^Status: .*/Status: install reinstreq half-installed/' /var/lib/dpkg/status"
-    )
+    torn = "Status: install reinstreq half-installed"
+    node.run(f"sed -i '/^Package: tree$/,/^$/s/^Status: .*/{torn}/' /var/lib/dpkg/status")
     node.run("touch /var/lib/dpkg/updates/0000")
     assert "dpkg was interrupted" in node.run("apt-get install -y tree", check=False).stderr
 
@@ -98,9 +97,8 @@ def test_the_next_apply_finishes_after_a_dropped_link(operator, node):
 def test_a_full_disk_tears_no_file_and_the_next_apply_finishes(operator, node):
     operator.run("apply --only training")
     path = "/etc/hostprep/job.env"
-    node.run(
-        f"cp -a {path} /run/ && mount -t tmpfs -o size=4k,mode=755 small /etc/hostprep && cp -a /run/job.env {path}"
-    )
+    node.run(f"cp -a {path} /run/ && mount -t tmpfs -o size=4k,mode=755 small /etc/hostprep")
+    node.run(f"cp -a /run/job.env {path}")
     before = node.host.file(path).content
     operator.configure("training: {env: {A: b}}")
 

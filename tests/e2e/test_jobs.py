@@ -16,8 +16,9 @@ pytestmark = pytest.mark.lab
 WORKER = """
 import json, os, pathlib, sys, time
 out = pathlib.Path(os.environ["HOSTPREP_OUTPUT_DIR"])
+start = {"argv": sys.argv[1:], "env": dict(os.environ), "uid": os.getuid(), "code": %d}
 with open(out / "starts", "a") as starts:
-    print(json.dumps({"argv": sys.argv[1:], "env": dict(os.environ), "uid": os.getuid(), "code": %d}), file=starts)
+    print(json.dumps(start), file=starts)
 print("token is", os.environ.get("HF_TOKEN"))
 while not (out / "end").exists():
     time.sleep(0.1)

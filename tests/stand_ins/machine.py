@@ -72,13 +72,17 @@ class StandInMachine(Machine):
     def add_gpus(self, count, vendor="0x10de", driver=None):
         for _ in range(count):
             folder = f"/sys/bus/pci/devices/0000:{len(self.names('/sys/bus/pci/devices')):02x}:00.0"
-            self.put({f"{folder}/vendor": vendor, f"{folder}/device": "0x2330", f"{folder}/class": "0x030200"})
+            self.put(
+                {f"{folder}/vendor": vendor, f"{folder}/device": "0x2330", f"{folder}/class": "0x030200"}
+            )
             if driver:
                 self.path(f"{folder}/driver").symlink_to(f"../../drivers/{driver}")
 
     def contents(self, *folders):
         """Every path under the folders, with its mode and bytes."""
-        found = [Path(top, name) for f in folders for top, ds, fs in os.walk(self.path(f)) for name in ds + fs]
+        found = [
+            Path(top, name) for f in folders for top, ds, fs in os.walk(self.path(f)) for name in ds + fs
+        ]
         return {
             str(path.relative_to(self.root)): (path.lstat().st_mode, path.is_file() and path.read_bytes())
             for path in found
@@ -91,7 +95,9 @@ class StandInMachine(Machine):
 
     def host(self, text="", parts=PARTS, cluster=None, **options):
         config = configuration(text)
-        return Host("node1", config, self.snapshot(request_for(config, parts)), cluster or Cluster(), **options)
+        return Host(
+            "node1", config, self.snapshot(request_for(config, parts)), cluster or Cluster(), **options
+        )
 
     def plan(self, part, text="", **options):
         parts = [known for known in PARTS if known.name.startswith(part)]

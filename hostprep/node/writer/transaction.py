@@ -27,9 +27,9 @@ def check(machine: Machine, change: Change) -> State:
 
 
 def sweep_drafts(machine: Machine) -> None:
-    """Only the last announced change can have been under way when a writer died."""
+    """Only the last announced change can have been under way when a writer died or failed."""
     run = journal.last_run(machine)
-    if run and run["entries"] and run["outcome"] == "unfinished":
+    if run and run["entries"] and run["outcome"] != "done":
         change = Change(**run["entries"][-1]["change"])
         if change.kind in WRITABLE and (path := WRITABLE[change.kind].path(change.name)):
             files.sweep(machine, path)

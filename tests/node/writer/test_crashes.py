@@ -55,7 +55,10 @@ def one_of(kind, name, *states, **options):
 def firewall(ports):
     guarded = {"stage": "guarded", "reloads": ("firewall",)}
     return [
-        *(Resource("firewall_rule", f"{port}/tcp from 0.0.0.0/0", "allow", WHY, **guarded) for port in sorted(ports)),
+        *(
+            Resource("firewall_rule", f"{port}/tcp from 0.0.0.0/0", "allow", WHY, **guarded)
+            for port in sorted(ports)
+        ),
         Resource("variable", "/etc/ufw/ufw.conf:ENABLED", "yes", WHY, **guarded),
         Resource("firewall", "ufw", "active", WHY, stage="guarded"),
     ]
@@ -74,9 +77,16 @@ CHOICES = [
     st.sets(st.sampled_from([22, 80]), min_size=1).map(firewall),
 ]
 wishes = st.sets(st.sampled_from(range(len(CHOICES))), max_size=4).flatmap(
-    lambda chosen: st.tuples(*(CHOICES[index] for index in sorted(chosen))).map(lambda parts: sum(parts, []))
+    lambda chosen: st.tuples(*(CHOICES[index] for index in sorted(chosen))).map(
+        lambda parts: [*itertools.chain(*parts)]
+    )
 )
-LOCKDOWN = [*firewall({22}), Resource("file", "/etc/ssh/ours.conf", {"content": "x", "mode": "0644", **OWNER}, WHY, "guarded", ("sshd",))]
+LOCKDOWN = [
+    *firewall({22}),
+    Resource(
+        "file", "/etc/ssh/ours.conf", {"content": "x", "mode": "0644", **OWNER}, WHY, "guarded", ("sshd",)
+    ),
+]
 
 
 class Killed(BaseException):
@@ -112,11 +122,23 @@ class Node(StandInMachine):
     def carry_out(self, command, plan, undoes):
         """The playbook's steps. The controller knows its own last run to be dead."""
         abandoned, self.last_run = self.last_run, f"run-{next(self.numbers)}"
-        order = Order(self.last_run, command, "me", "0123", plan.changes, abandoned, plan.forget, undoes, confirm_within=3600)
+        order = Order(
+            self.last_run,
+            command,
+            "me",
+            "0123",
+            plan.changes,
+            abandoned,
+            plan.forget,
+            undoes,
+            confirm_within=3600,
+        )
         stages = {change.stage for change in plan.changes}
         steps.perform(self, order, "begin", b"")
         try:
-            for step in ["main"] * ("main" in stages) + ["guarded", "confirm"] * ("guarded" in stages) + ["done"]:
+            for step in (
+                ["main"] * ("main" in stages) + ["guarded", "confirm"] * ("guarded" in stages) + ["done"]
+            ):
                 steps.perform(self, order, step, b"program")
         except (OSError, HostprepError):
             steps.perform(self, order, "failed", b"")
@@ -170,7 +192,9 @@ def assert_nothing_is_torn(node, *allowed):
             assert found in [state[0].get(path) for state in allowed], path
 
 
-@pytest.mark.parametrize("fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full-disk"])
+@pytest.mark.parametrize(
+    "fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full-disk"]
+)
 @settings(max_examples=10)
 @given(first=wishes, second=wishes, rebooted=st.booleans())
 @example(first=[], second=LOCKDOWN, rebooted=True)
@@ -226,7 +250,9 @@ def test_what_is_no_longer_wanted_leaves_only_its_folders(wanted):
     for resources in [*wanted, []]:
         node.converge(resources)
     files, *daemons = node.state()
-    assert {path: found for path, found in files.items() if found[1] is not False or path in original[0]} == original[0]
+    assert {
+        path: found for path, found in files.items() if found[1] is not False or path in original[0]
+    } == original[0]
     assert daemons == list(original[1:])
 
 
@@ -237,7 +263,9 @@ def test_an_unconfirmed_change_is_reverted_wherever_the_writer_died():
             died_early = stopped_at(step, Killed(), node, lambda node=node: node.converge(LOCKDOWN))
         node.reboot()
         assert node.loaded == original[1], step
-        assert node.contents("/etc/ufw", "/etc/ssh") == {p: c for p, c in original[0].items() if p.startswith(("etc/ufw/", "etc/ssh/"))}
+        assert node.contents("/etc/ufw", "/etc/ssh") == {
+            p: c for p, c in original[0].items() if p.startswith(("etc/ufw/", "etc/ssh/"))
+        }
         if not died_early:
             break
     assert step > 30
