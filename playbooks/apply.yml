@@ -9,19 +9,19 @@
   become: true
   become_user: root
   become_method: "{{ become_with }}"  # noqa: schema[playbook]
-  vars_files: vars.yml
+  vars_files: vars/plan.yml
   vars:
     ansible_pipelining: true
+    node_files: &files
+      program: "{{ plan_folder }}/node.pyz"
+      request: "{{ host_file }}"
   tasks:
     - name: Pass over a host that the plan leaves alone
       ansible.builtin.meta: end_host
       when: host_file is not file
 
     - name: Take the lock
-      hostprep_node: &step
-        program: "{{ plan_folder }}/node.pyz"
-        request: "{{ host_file }}"
-        step: begin
+      hostprep_node: {<<: *files, step: begin}
 
     - name: Change the host
       block:
@@ -29,29 +29,29 @@
           ansible.builtin.import_tasks: tasks/packages.yml
 
         - name: Write files and settings
-          hostprep_node: {<<: *step, step: main}
+          hostprep_node: {<<: *files, step: main}
           when: "'main' in host_stages"
 
         - name: Change the firewall and sshd
-          hostprep_node: {<<: *step, step: guarded}
+          hostprep_node: {<<: *files, step: guarded}
           when: "'guarded' in host_stages"
 
         - name: Confirm access over a new login
-          hostprep_node: {<<: *step, step: confirm}
+          hostprep_node: {<<: *files, step: confirm}
           when: "'guarded' in host_stages"
 
         - name: Bring the jobs' files
           ansible.builtin.import_tasks: tasks/jobs.yml
 
         - name: Install the jobs' units
-          hostprep_node: {<<: *step, step: job}
+          hostprep_node: {<<: *files, step: job}
           when: "'job' in host_stages"
 
         - name: Release the lock
-          hostprep_node: {<<: *step, step: done}
+          hostprep_node: {<<: *files, step: done}
       rescue:
         - name: Release the lock after a failure
-          hostprep_node: {<<: *step, step: failed}
+          hostprep_node: {<<: *files, step: failed}
 
         - name: Leave the host failed
           ansible.builtin.fail:
@@ -66,8 +66,8 @@
   become: true
   become_user: root
   become_method: "{{ become_with }}"  # noqa: schema[playbook]
-  vars_files: vars.yml
+  vars_files: vars/plan.yml
   tasks:
     - name: Start the jobs
-      hostprep_node: {<<: *step, step: start}
+      hostprep_node: {<<: *files, step: start}
       when: host_file is file and 'start' in host_stages

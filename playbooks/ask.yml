@@ -7,7 +7,7 @@
   become: true
   become_user: root
   become_method: "{{ become_with }}"  # noqa: schema[playbook]
-  vars_files: vars.yml
+  vars_files: vars/plan.yml
   tasks:
     - name: Ask the host
       hostprep_node:

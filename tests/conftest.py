@@ -1,6 +1,11 @@
 """Which tests can run here, and saying so about the others."""
 
 import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -32,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and shutil.which("nvidia-smi") is None:
+        pytest.skip("there is no NVIDIA driver here")
     missing = []
     if item.get_closest_marker("lab") or item.get_closest_marker("vm"):
         missing += missing_requirements(vm=bool(item.get_closest_marker("vm")))
@@ -44,3 +51,35 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def machine(tmp_path):
     return StandInMachine(tmp_path / "root")
+
+
+@pytest.fixture
+def hostprep(tmp_path):
+    """Runs the real command in an empty folder, with its state kept beside that folder."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+
+    def run(*arguments, status=0, env=None):
+        private = {"XDG_STATE_HOME": str(tmp_path / "state"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+        done = subprocess.run(
+            [sys.executable, "-m", "hostprep", *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | private | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        return done
+
+    run.folder = folder
+    return run
+
+
+@pytest.fixture(scope="session")
+def captures():
+    folder = Path(__file__).parents[2] / "shared" / "captures"
+    if not folder.is_dir():
+        pytest.skip("../shared/captures is not there")
+    return folder

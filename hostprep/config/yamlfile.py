@@ -7,6 +7,7 @@ an empty mapping, which is what a section becomes when all its lines are comment
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -42,16 +43,19 @@ def read_yaml(path: Path) -> Document:
 
 
 def parse_yaml(text: str, source: str) -> Document:
+    root, builder = compose(text, source), _Builder(source)
+    return Document(source, {} if root is None else builder.build(root, ()), builder.lines)
+
+
+def compose(text: str, source: str) -> Node | None:
     try:
-        root = YAML(typ="safe", pure=True).compose(text)
+        return cast("Node | None", YAML(typ="safe", pure=True).compose(text))
     except MarkedYAMLError as error:
         raise _syntax_error(error, text, source) from None
     except YAMLError as error:
         raise InputError(f"{source}: this is not YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise InputError(f"{source}: values are nested more than {MOST_DEPTH} deep") from None
-    builder = _Builder(source)
-    return Document(source, {} if root is None else builder.build(root, ()), builder.lines)
 
 
 def _syntax_error(error: MarkedYAMLError, text: str, source: str) -> InputError:

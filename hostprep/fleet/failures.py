@@ -20,6 +20,11 @@ class Failure:
         return "unreachable" if self.unreachable else "failed"
 
 
+_WAIT_FOR_APT = (
+    "On a new machine that is usually unattended-upgrades. Let it finish and apply again, or raise "
+    "packages.lock_timeout. Do not delete the lock file."
+)
+
 # The first match wins. A cause may use the match's groups, as \1.
 _KNOWN = [
     (
@@ -73,11 +78,11 @@ _KNOWN = [
     ),
     (r"hostprep-unsupported (Python [\d.]+)", r"this system, with \1, is not supported", SUPPORTED),
     (
-        r"(?:Could not get lock|Failed to lock)[^\n]*?(?: It is (held by process \d+ \([^)]*\))|$|\n)",
-        r"another program has apt's lock \1",
-        "On a new machine that is usually unattended-upgrades. Let it finish and apply again, or raise "
-        "packages.lock_timeout. Do not delete the lock file.",
+        r"(?s)It is held by (process \d+ \([^)]*\)).*Unable to (?:acquire|lock)",
+        r"apt's lock is held by \1",
+        _WAIT_FOR_APT,
     ),
+    (r"Failed to lock|Unable to (?:acquire the dpkg|lock)", "another program holds apt's lock", _WAIT_FOR_APT),
     (
         r"No package matching '(\S+)'|Unable to locate package (\S+)|Package '(\S+)' has no installation",
         r"apt has no package named \1\2\3",

@@ -9,7 +9,7 @@ from hostprep.config.textfile import did_you_mean
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet.bundle import node_program
 from hostprep.fleet.fleet import Fleet
-from hostprep.fleet.inventory import files_of
+from hostprep.fleet.inventory_files import files_of
 from hostprep.jobs.folder import pack
 from hostprep.node.probe.records import jobs
 from hostprep.node.wording import counted

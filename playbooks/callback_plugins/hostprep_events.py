@@ -49,7 +49,7 @@ class CallbackModule(CallbackBase):  # type: ignore[misc]
         fields = next(
             (item for item in result.result.get("results", ()) if item.get("failed")), result.result
         )
-        said = [str(fields.get(name) or "").strip() for name in ("msg", "stderr", "module_stderr")]
+        said = [str(fields.get(name) or "").strip() for name in ("stdout", "msg", "stderr", "module_stderr")]
         message = "\n".join(
             part for index, part in enumerate(said) if not any(part in x for x in said[:index])
         )

@@ -216,7 +216,7 @@ def test_apt_trouble_is_named(operator, node):
     wait_until(lambda: "POSIX" in node.run("cat /proc/locks").stdout, 10, "the lock")
 
     locked = operator.hosts("apply --only packages", status=1)["node1"]
-    assert "apt's lock held by process" in locked["error"]["message"]
+    assert "apt's lock is held by process" in locked["error"]["message"]
     assert "packages.lock_timeout" in locked["error"]["remedy"]
     assert "tree" in names(locked["not_made"])
 

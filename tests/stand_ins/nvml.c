@@ -1,5 +1,6 @@
 /* Stand-in for libnvidia-ml.so.1, so that the real pynvml has hardware to talk to.
  * STAND_IN_NVML is "healthy", "lost", "mismatch", "unloaded", "hang" or "crash". It has two GPUs. */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +18,7 @@ int nvmlInitWithFlags(unsigned flags) {
     while (is("hang"))
         pause();
     if (is("crash"))
-        abort();
+        raise(SIGKILL);
     return is("mismatch") ? 18 : is("unloaded") ? 9 : 0;
 }
 

@@ -6,7 +6,6 @@ one run goes through several faults.
 
 import importlib.util
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -265,8 +264,6 @@ def test_a_single_process_resumes_to_the_same_weights(tmp_path, supervisors):
 
 @pytest.mark.gpu
 def test_a_run_on_cuda_resumes_to_the_same_weights(tmp_path, supervisors):
-    if shutil.which("nvidia-smi") is None:
-        pytest.skip("there is no NVIDIA driver here")
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
         pytest.skip("torch sees no CUDA device")
     assert "runs 1 rank on cuda" in kill_and_resume_one_process(tmp_path, supervisors, gpus=1).output

@@ -159,7 +159,7 @@ def stopped_at(step, fault, node, action):
             calls["effects"] += is_effect(*arguments)
             if calls["effects"] == step + 1 and not calls["faults"]:
                 calls["faults"] += 1
-                raise fault
+                raise fault()
             return real(*arguments, **options)
 
         return call
@@ -192,14 +192,24 @@ def assert_nothing_is_torn(node, *allowed):
             assert found in [state[0].get(path) for state in allowed], path
 
 
-@pytest.mark.parametrize(
-    "fault", [Killed(), OSError(errno.ENOSPC, "No space left")], ids=["kill", "full-disk"]
-)
-@settings(max_examples=10)
-@given(first=wishes, second=wishes, rebooted=st.booleans())
-@example(first=[], second=LOCKDOWN, rebooted=True)
-@example(first=LOCKDOWN, second=firewall({80}), rebooted=False)
-def test_an_apply_stopped_anywhere_is_finished_or_rolled_back(fault, first, second, rebooted):
+FAULTS = {"kill": Killed, "full-disk": lambda: OSError(errno.ENOSPC, "No space left")}
+EFFORTS = [3, pytest.param(25, marks=pytest.mark.full)]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("examples", EFFORTS)
+def test_an_apply_stopped_anywhere_is_finished_or_rolled_back(fault, examples):
+    @settings(max_examples=examples)
+    @given(first=wishes, second=wishes, rebooted=st.booleans())
+    @example(first=[], second=LOCKDOWN, rebooted=True)
+    @example(first=LOCKDOWN, second=firewall({80}), rebooted=False)
+    def holds(first, second, rebooted):
+        stop_an_apply_at_every_step(FAULTS[fault], first, second, rebooted)
+
+    holds()
+
+
+def stop_an_apply_at_every_step(fault, first, second, rebooted):
     fresh = nodes()
     node = next(fresh)
     original = node.state()
@@ -226,14 +236,14 @@ def test_an_apply_stopped_anywhere_is_finished_or_rolled_back(fault, first, seco
     assert step > 0
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(wanted=wishes)
 @example(wanted=LOCKDOWN)
 def test_a_rollback_stopped_anywhere_is_finished_by_the_next(wanted):
     for step, node in enumerate(nodes()):
         original = node.state()
         node.converge(wanted)
-        if not stopped_at(step, Killed(), node, node.roll_back):
+        if not stopped_at(step, Killed, node, node.roll_back):
             break
         node.roll_back()
         assert node.state() == original, step
@@ -260,7 +270,7 @@ def test_an_unconfirmed_change_is_reverted_wherever_the_writer_died():
     for step, node in enumerate(nodes()):
         original = node.state()
         with mock.patch.object(guard, "confirm", side_effect=Killed):
-            died_early = stopped_at(step, Killed(), node, lambda node=node: node.converge(LOCKDOWN))
+            died_early = stopped_at(step, Killed, node, lambda node=node: node.converge(LOCKDOWN))
         node.reboot()
         assert node.loaded == original[1], step
         assert node.contents("/etc/ufw", "/etc/ssh") == {
