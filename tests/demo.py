@@ -59,7 +59,9 @@ def demonstrate(lab, operator):
     heading("Killing the supervisor and every rank with SIGKILL, then waiting")
     node.run("systemctl kill --signal=KILL hostprep-job@example")
     wait_for(node, "the job's end", lambda state: state["phase"] == "finished")
-    told = [line for line in operator.run("job logs example -n 2000").stdout.splitlines() if "hostprep:" in line]
+    told = [
+        line for line in operator.run("job logs example -n 2000").stdout.splitlines() if "hostprep:" in line
+    ]
     print("\n$ hostprep job logs example -i hosts.ini | grep hostprep:", *told, sep="\n")
     show(operator, "job status example -i hosts.ini")
     if not any("resuming from" in line for line in told):

@@ -5,7 +5,9 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable, Collection
+from functools import cache
 from pathlib import Path
 
 from hostprep.assets import PLAYBOOKS
@@ -34,6 +36,16 @@ _SETTINGS = {
 }
 
 
+@cache
+def _ansible_playbook() -> list[str]:
+    """This interpreter's, not PATH's. Ansible looks beside its script for the helper that types passwords."""
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    scripts = [Path(sysconfig.get_path("scripts", scheme), "ansible-playbook") for scheme in schemes]
+    entry = next(([str(script)] for script in scripts if script.is_file()), ["-m", "ansible.cli.playbook"])
+    # -P keeps the current folder's modules out of it.
+    return [sys.executable, "-P", *entry]
+
+
 class Ansible:
     def __init__(self, connection: Connection, run: Run) -> None:
         self.connection = connection
@@ -47,16 +59,7 @@ class Ansible:
         if hosts is not None:
             (folder / "limit").write_text("".join(f"{host}\n" for host in hosts), encoding="utf-8")
             arguments.append(f"--limit=@{folder / 'limit'}")
-        # This interpreter's Ansible, not PATH's; -P keeps the current folder's modules out of it.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "ansible.cli.playbook",
-            "-v",
-            *arguments,
-            str(PLAYBOOKS / playbook),
-        ]
+        command = [*_ansible_playbook(), "-v", *arguments, str(PLAYBOOKS / playbook)]
 
         failures: dict[str, Failure] = {}
         ended: set[str] = set()
@@ -93,9 +96,8 @@ class Ansible:
         return failures
 
     def last_output(self) -> str:
-        return self.run.log.read_text(encoding="utf-8", errors="replace").rpartition("\n$ ansible-playbook ")[
-            2
-        ]
+        log = self.run.log.read_text(encoding="utf-8", errors="replace")
+        return log.rpartition("\n$ ansible-playbook ")[2]
 
     def last_error(self) -> str:
         lines = [line for line in self.last_output().splitlines()[1:] if line.strip()]

@@ -82,7 +82,11 @@ _KNOWN = [
         r"apt's lock is held by \1",
         _WAIT_FOR_APT,
     ),
-    (r"Failed to lock|Unable to (?:acquire the dpkg|lock)", "another program holds apt's lock", _WAIT_FOR_APT),
+    (
+        r"Failed to lock|Unable to (?:acquire the dpkg|lock)",
+        "another program holds apt's lock",
+        _WAIT_FOR_APT,
+    ),
     (
         r"No package matching '(\S+)'|Unable to locate package (\S+)|Package '(\S+)' has no installation",
         r"apt has no package named \1\2\3",

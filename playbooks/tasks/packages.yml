@@ -2,19 +2,17 @@
 - name: Finish an interrupted dpkg run
   ansible.builtin.command:
     argv: [dpkg, --configure, --pending, --force-confdef, --force-confold]
-  environment:
-    DEBIAN_FRONTEND: noninteractive
-  register: dpkg_repair
+  environment: "{{ apt_environment }}"
   changed_when: true
   # A package that was only half unpacked needs apt, which comes next.
   failed_when: false
   when: host_plan.changes | selectattr('kind', 'eq', 'dpkg') | length > 0
 
-- name: Mend half-installed packages
-  ansible.builtin.apt:
-    name: "{{ item.before }}"
-    state: fixed
-    lock_timeout: "{{ host_plan.apt_lock_timeout }}"
+- name: Mend half-installed packages  # noqa: command-instead-of-module (it cannot reinstall)
+  ansible.builtin.command:
+    argv: "{{ apt_get + ['install', '--reinstall', '--fix-broken', '--no-remove'] + item.before }}"
+  environment: "{{ apt_environment }}"
+  changed_when: true
   loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'dpkg') | selectattr('before') }}"
 
 - name: Answer the packages' questions
@@ -35,9 +33,7 @@
     update_cache: true
     install_recommends: false
     lock_timeout: "{{ host_plan.apt_lock_timeout }}"
-  environment:
-    # Ubuntu would otherwise restart services, a running job's among them.
-    NEEDRESTART_SUSPEND: "1"
+  environment: "{{ apt_environment }}"
   when: host_plan.changes | selectattr('kind', 'eq', 'package') | length > 0
 
 - name: Create the training user

@@ -8,3 +8,17 @@ host_plan: "{{ lookup('ansible.builtin.file', host_file) | from_json }}"
 host_stages: "{{ host_plan.changes | map(attribute='stage') | unique }}"
 
 become_with: "{{ lookup('ansible.builtin.config', 'DEFAULT_BECOME_METHOD') | regex_replace('^sudo$', 'hostprep_sudo') }}"
+
+apt_get:
+  - apt-get
+  - --yes
+  - --no-install-recommends
+  - --option=Dpkg::Options::=--force-confdef
+  - --option=Dpkg::Options::=--force-confold
+  - --option=Dpkg::Use-Pty=0
+  - "--option=DPkg::Lock::Timeout={{ host_plan.apt_lock_timeout }}"
+apt_environment:
+  DEBIAN_FRONTEND: noninteractive
+  LC_ALL: C.UTF-8
+  # Ubuntu would otherwise restart services, a running job's among them.
+  NEEDRESTART_SUSPEND: "1"

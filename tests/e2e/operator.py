@@ -35,7 +35,9 @@ class Operator:
         return done
 
     def start(self, command):
-        return self.lab.popen(self._argv(command), cwd=self.folder, env=self.env)
+        # Tests that were started in the background have SIGINT ignored.
+        argv = ["env", "--default-signal=INT", *self._argv(command)]
+        return self.lab.popen(argv, cwd=self.folder, env=self.env)
 
     def hosts(self, command, status=0, **options):
         """The hosts of the command's JSON, by name."""
@@ -58,6 +60,6 @@ def findings(host):
 def fingerprint(node, *folders):
     """Every path under the folders with its type, mode, owner and content, taken without hostprep."""
     where = " ".join(folders or ("/etc", "/home", "/data"))
-    listing = f"find {where} -name .ansible -prune -o"
+    listing = f"find {where} -name .ansible -prune -o -name .sudo_as_admin_successful -prune -o"
     script = f"{listing} -printf '%p %y %m %u:%g %l\\n'; {listing} -type f -exec sha256sum {{}} +"
     return set(node.run(f"({script}) 2>/dev/null", check=False).stdout.splitlines())

@@ -19,7 +19,8 @@ class TestTwoFreshNodes:
     """Debian 12 and 13 with nothing but SSH, sudo and python3, and no configuration file."""
 
     @pytest.fixture(scope="class")
-    def site(self, tmp_path_factory):
+    @classmethod
+    def site(cls, tmp_path_factory):
         with Lab() as lab:
             site = Operator(lab, tmp_path_factory.mktemp("site"))
             site.nodes = [

@@ -28,7 +28,8 @@ def banned(node):
 
 class TestAHardenedPair:
     @pytest.fixture(scope="class")
-    def site(self, tmp_path_factory):
+    @classmethod
+    def site(cls, tmp_path_factory):
         with Lab() as lab:
             site = Operator(lab, tmp_path_factory.mktemp("site"))
             site.node = lab.container("node1", preinstalled=True)

@@ -161,7 +161,8 @@ class TestRealTraining:
     """accelerate with 2 CPU ranks, and the starter's script as `hostprep init` writes it."""
 
     @pytest.fixture(scope="class")
-    def site(self, tmp_path_factory):
+    @classmethod
+    def site(cls, tmp_path_factory):
         with Lab() as lab:
             site = Operator(lab, tmp_path_factory.mktemp("site"))
             site.nodes = [
@@ -205,8 +206,9 @@ class TestRealTraining:
         node.run(f"systemctl kill --signal=KILL hostprep-job@{name}")
 
         assert self.weights(node, name) == undisturbed
-        assert state_of(node, name)["restarts"] == 1
-        assert re.search(r"resuming from \S*checkpoint-\d+", site.run(f"job logs {name} -n 1000").stdout)
+        log = site.run(f"job logs {name} -n 1000").stdout
+        assert state_of(node, name)["restarts"] == 1, log
+        assert re.search(r"resuming from \S*checkpoint-\d+", log)
         shards = node.run(
             f"find /data/runs/{name}/checkpoint-24 -name '*zero_pp_rank_*optim*'"
         ).stdout.split()

@@ -20,17 +20,22 @@ def can_log_in(node):
     return node.ssh("sudo true").returncode == 0
 
 
+def wait_for_the_guard_to_leave(node):
+    wait_until(lambda: not node.host.file("/var/lib/hostprep/guard.json").exists, 30, "the guard to end")
+
+
 @pytest.mark.parametrize("configuration", [BLOCKS_SSH, REFUSES_OPERATOR], ids=["firewall", "sshd"])
 def test_the_node_reverts_a_lockout_when_the_window_ends(operator, node, configuration):
     before = fingerprint(node)
-    operator.configure(configuration % "25s")
+    operator.configure(configuration % "20s")
 
     failed = operator.hosts("apply --only access --timeout 2", status=1, env=NO_SHARED_CONNECTION)["node1"]
 
     assert failed["error"]["message"].startswith("a new login failed")
     assert not can_log_in(node)
     wait_until(lambda: can_log_in(node), 60, "access to return")
-    wait_until(lambda: fingerprint(node) == before, 20, "every file to be as it was")
+    wait_for_the_guard_to_leave(node)
+    assert fingerprint(node) == before
     assert operator.hosts("history")["node1"]["runs"][0]["outcome"] == "reverted"
 
 
@@ -57,7 +62,8 @@ def test_a_lockout_reverts_across_a_power_cut_with_the_controller_dead(operator,
     node.power_on(wait_for_ssh=False)
 
     wait_until(lambda: can_log_in(node), 60, "access to return")
-    wait_until(lambda: fingerprint(node) == before, 20, "every file to be as it was")
+    wait_for_the_guard_to_leave(node)
+    assert fingerprint(node) == before
     assert "8888" in node.run("ufw status").stdout
 
 

@@ -25,8 +25,8 @@ def test_rollback_leaves_every_path_byte_identical(lab, operator):
     shown = operator.run("rollback").stdout
 
     assert "ufw: active -> inactive" in shown
-    assert [fingerprint(node) for node in nodes] == before
-    for node in nodes:
+    for node, original in zip(nodes, before, strict=True):
+        assert fingerprint(node) == original
         assert "-P INPUT ACCEPT" in node.run("iptables -S").stdout
         assert not node.host.service("fail2ban").is_running
         assert "passwordauthentication yes" in node.run("sshd -T").stdout

@@ -118,9 +118,10 @@ class StandInMachine(Machine):
         return subprocess.CompletedProcess(argv, status, said, "")
 
     def _systemctl(self, verb, unit):
+        if verb == "is-enabled":
+            return "masked" if unit in self.masked else "enabled" if unit in self.enabled else "disabled"
         if verb == "show":
-            state = "masked" if unit in self.masked else "enabled" if unit in self.enabled else "disabled"
-            return f"UnitFileState={state}\nActiveState={'active' if unit in self.active else 'inactive'}\n"
+            return f"ActiveState={'active' if unit in self.active else 'inactive'}\n"
         if verb in ("enable", "disable"):
             (self.enabled.add if verb == "enable" else self.enabled.discard)(unit)
         elif verb in ("start", "restart", "stop"):

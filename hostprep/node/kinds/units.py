@@ -18,7 +18,9 @@ class Enablement(Writable):
     """State: "enabled", "masked", or "disabled", which a unit that is not installed also is."""
 
     def read(self, machine: Machine, name: str) -> State:
-        state = machine.unit_properties(name, "UnitFileState").get("UnitFileState", "")
+        machine.require_systemd()
+        # Read from the disk: `systemctl show` answers as of the last daemon-reload.
+        state = machine.run("systemctl", "is-enabled", "--", name).stdout.strip()
         if state.startswith("masked"):
             return "masked"
         return "enabled" if state in ("enabled", "static", "alias", "indirect", "generated") else "disabled"
