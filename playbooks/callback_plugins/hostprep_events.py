@@ -54,4 +54,6 @@ class CallbackModule(CallbackBase):  # type: ignore[misc]
             part for index, part in enumerate(said) if not any(part in x for x in said[:index])
         )
         remedy = str(fields.get("remedy") or "")
-        self._emit(event, result.host.get_name(), task=result.task.get_name(), message=message, remedy=remedy)
+        self._emit(
+            event, result.host.get_name(), task=result.task.get_name(), message=message.strip(), remedy=remedy
+        )

@@ -83,12 +83,20 @@ class FirewallRule(Writable):
         if file is None or "### RULES ###\n" not in file.text:
             raise HostprepError(f"{self.path(name)} is missing or not in ufw's format", "Reinstall ufw.")
         found = _rules_in(file).get(name)
-        start, end = found.span() if found else (_end_of_rules(file.text),) * 2
+        start, end = found.span() if found else (_place_for(name, file),) * 2
         lines = Rule.parse(name).lines() if state else ""
         files.write(machine, self.path(name), file.with_text(file.text[:start] + lines + file.text[end:]))
 
     def path(self, name: str) -> str:
         return _FILES[Rule.parse(name).family]
+
+
+def _place_for(name: str, file: files.File) -> int:
+    """hostprep's rules stay together and sorted, so that one which is put back returns to its place."""
+    ours = {other: rule for other, rule in _rules_in(file).items() if rule[4] == _COMMENT}
+    if later := [rule.start() for other, rule in ours.items() if other > name]:
+        return min(later)
+    return max(rule.end() for rule in ours.values()) if ours else _end_of_rules(file.text)
 
 
 def _end_of_rules(text: str) -> int:

@@ -45,6 +45,17 @@ def test_a_firewall_rule(machine, rule):
     assert b" -j ACCEPT\n" in there_and_back(machine, "firewall_rule", rule, "allow")
 
 
+def test_a_rule_that_is_put_back_returns_to_its_place(machine):
+    machine.put(UFW_FILES)
+    rules = [f"{port}/tcp from 0.0.0.0/0" for port in (80, 22, 9000)]
+    for rule in rules:
+        WRITABLE["firewall_rule"].write(machine, rule, "allow")
+    for rule in rules:
+        assert rule.split("/")[0].encode() + b" -j" not in there_and_back(
+            machine, "firewall_rule", rule, None
+        )
+
+
 def test_fstab_changes_in_one_field(machine):
     machine.put({"/etc/fstab": FSTAB})
     changed = there_and_back(machine, "fstab", "/my data", "defaults,noatime")
