@@ -12,16 +12,13 @@
   vars_files: vars/plan.yml
   vars:
     ansible_pipelining: true
-    node_files: &files
-      program: "{{ plan_folder }}/node.pyz"
-      request: "{{ host_file }}"
   tasks:
     - name: Pass over a host that the plan leaves alone
       ansible.builtin.meta: end_host
       when: host_file is not file
 
     - name: Take the lock
-      hostprep_node: {<<: *files, step: begin}
+      hostprep_node: {request: "{{ host_file }}", step: begin}
 
     - name: Change the host
       block:
@@ -29,29 +26,32 @@
           ansible.builtin.import_tasks: tasks/packages.yml
 
         - name: Write files and settings
-          hostprep_node: {<<: *files, step: main}
+          hostprep_node: {request: "{{ host_file }}", step: main}
           when: "'main' in host_stages"
 
         - name: Change the firewall and sshd
-          hostprep_node: {<<: *files, step: guarded}
+          hostprep_node: {request: "{{ host_file }}", step: guarded}
           when: "'guarded' in host_stages"
 
         - name: Confirm access over a new login
-          hostprep_node: {<<: *files, step: confirm}
+          hostprep_node: {request: "{{ host_file }}", step: confirm}
           when: "'guarded' in host_stages"
+
+        - name: Bring the GPU stack
+          ansible.builtin.import_tasks: tasks/stack.yml
 
         - name: Bring the jobs' files
           ansible.builtin.import_tasks: tasks/jobs.yml
 
         - name: Install the jobs' units
-          hostprep_node: {<<: *files, step: job}
+          hostprep_node: {request: "{{ host_file }}", step: job}
           when: "'job' in host_stages"
 
         - name: Release the lock
-          hostprep_node: {<<: *files, step: done}
+          hostprep_node: {request: "{{ host_file }}", step: done}
       rescue:
         - name: Release the lock after a failure
-          hostprep_node: {<<: *files, step: failed}
+          hostprep_node: {request: "{{ host_file }}", step: failed}
 
         - name: Leave the host failed
           ansible.builtin.fail:
@@ -69,5 +69,5 @@
   vars_files: vars/plan.yml
   tasks:
     - name: Start the jobs
-      hostprep_node: {<<: *files, step: start}
+      hostprep_node: {request: "{{ host_file }}", step: start}
       when: host_file is file and 'start' in host_stages

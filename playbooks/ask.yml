@@ -11,6 +11,5 @@
   tasks:
     - name: Ask the host
       hostprep_node:
-        program: "{{ plan_folder }}/node.pyz"
         request: "{{ host_file }}"
         reply: "{{ host_file }}.reply"

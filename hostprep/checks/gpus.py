@@ -11,10 +11,7 @@ from hostprep.node.wording import counted
 
 _KERNEL_LOG = "sudo dmesg | grep -E 'NVRM|nvidia'"
 _REBOOT = f"sudo reboot; if it comes back the same, send your provider the output of `{_KERNEL_LOG}`"
-_INSTALL = {
-    "ubuntu": "sudo apt-get install nvidia-driver-580-server && sudo reboot",
-    "debian": "with non-free enabled: sudo apt-get install linux-headers-amd64 nvidia-driver && sudo reboot",
-}
+_INSTALL = "hostprep apply --only driver, with -i INVENTORY or --local; then reboot"
 
 
 def _on_bus(snapshot: Snapshot, vendor: str) -> list[PciGpu]:
@@ -36,7 +33,6 @@ def driver(snapshot: Snapshot) -> Verdict:
 
     loaded = snapshot[nvidia_module]
     evidence = [f"NVML: {fault['message']}", f"loaded module: {loaded or 'none'}", *_listed(nvidia)]
-    install = _INSTALL.get(snapshot[system]["distribution"], "install NVIDIA's driver")
     if fault["code"] == codes.NO_PERMISSION:
         return Verdict("unknown", "this user may not open the GPUs", evidence, "sudo hostprep doctor")
     if fault["code"] == codes.VERSION_MISMATCH:
@@ -44,14 +40,14 @@ def driver(snapshot: Snapshot) -> Verdict:
             "fail", "the driver's libraries were upgraded under its loaded module", evidence, "sudo reboot"
         )
     if any(gpu["driver"] == "nouveau" for gpu in nvidia):
-        return Verdict("fail", "nouveau holds the GPUs, and CUDA cannot use it", evidence, install)
+        return Verdict("fail", "nouveau holds the GPUs, and CUDA cannot use it", evidence, _INSTALL)
     if fault["code"] == codes.LIBRARY_NOT_FOUND:
         summary = (
             "the module is loaded but its libraries are missing"
             if loaded
             else "no NVIDIA driver is installed"
         )
-        return Verdict("fail", summary, evidence, install)
+        return Verdict("fail", summary, evidence, _INSTALL)
     if fault["code"] == codes.DRIVER_NOT_LOADED and not loaded:
         remedy = "sudo modprobe nvidia; if that fails, see `dkms status` and `mokutil --sb-state`"
         return Verdict("fail", "the driver is installed but not loaded", evidence, remedy)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,6 +26,9 @@ def doctor(
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with 1 for a warn or unknown as well.")
     ] = False,
+    save_to: Annotated[
+        Path | None, typer.Option("--save", metavar="DIR", help="Save each host's snapshot, for plan --from.")
+    ] = None,
     only: Only = None,
     as_json: Json = False,
 ) -> None:
@@ -37,12 +41,12 @@ def doctor(
     unreachable = set()
     if hosts.inventory:
         with hosts.reach("doctor", settings) as fleet:
-            report(examined := examine_fleet(fleet, parts))
+            report(examined := examine_fleet(fleet, parts, save_to))
             unreachable = {
                 name for name in examined if name in fleet.failures and fleet.failures[name].unreachable
             }
     else:
-        report(examined := examine_this_machine(settings, parts, Machine()))
+        report(examined := examine_this_machine(settings, parts, Machine(), save_to))
     found = {
         v.status for name, findings in examined.items() if name not in unreachable for v in findings.values()
     }

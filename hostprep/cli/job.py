@@ -21,7 +21,7 @@ JobFile = Annotated[Path, typer.Argument(metavar="JOBFILE", help="The job's YAML
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", show_default=False)]
 
 _STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
-_STOPS_A_START = ("error", "unknown", "not_applicable")
+_STOPS_A_START = ("error", "unknown", "not_applicable", "waiting")
 _JSON_FIELDS = ("state", "step", "max_steps", "loss", "checkpoint", "restarts", "reason", "output_dir")
 
 

@@ -25,7 +25,8 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first. Only a
 Only = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="TOPIC", help="Only this topic: packages, kernel, storage, network, training, access or job."
+        metavar="TOPIC",
+        help="One of packages, kernel, storage, network, training, access, driver, containers or job.",
     ),
 ]
 

@@ -10,23 +10,47 @@ import typer
 from hostprep.cli.exits import Exit, leave
 from hostprep.cli.options import Hosts, Json, Only, Yes, chosen_parts, on_hosts
 from hostprep.cli.terminal import confirmed, err, is_interactive, out, say
+from hostprep.errors import InputError
 
 if TYPE_CHECKING:
     from hostprep.fleet.converge import Convergence
+    from hostprep.fleet.fleet import Fleet
+
+Upgrade = Annotated[
+    bool,
+    typer.Option("--upgrade", help="Upgrade every package; kernel, driver and Fabric Manager move together."),
+]
 
 
 @contextmanager
-def _planned(hosts: Hosts, only: list[str] | None) -> Iterator["Convergence"]:
+def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet"]:
+    from hostprep.fleet.runs import new_run
+    from hostprep.fleet.saved import SavedFleet
+
+    if not snapshots:
+        # A saved plan is an apply too, once it is run.
+        with hosts.reach("apply", hosts.settings()) as fleet:
+            yield fleet
+    elif hosts.inventory or hosts.local or hosts.limit:
+        raise InputError("--from stands for the hosts", "Leave out -i, --local and --limit.")
+    else:
+        with new_run("apply") as run:
+            yield SavedFleet(snapshots, hosts.settings(), run)
+
+
+def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool) -> "Convergence":
     from hostprep.fleet.converge import Convergence
     from hostprep.fleet.placement import deployment_of
+    from hostprep.topics import job as job_topic
+    from hostprep.topics import upgrade as upgrade_topic
 
-    settings, parts = hosts.settings(), chosen_parts(only)
-    jobs = settings.jobs() if any(part.topic == "job" for part in parts) else []
-    # A saved plan is an apply too, once it is run.
-    with hosts.reach("apply", settings) as fleet:
-        work = Convergence(fleet, parts, [deployment_of(fleet, job, "apply") for job in jobs])
-        work.look()
-        yield work
+    parts = chosen_parts(only)
+    jobs = fleet.settings.jobs() if any(part.topic == "job" for part in parts) else []
+    parts += [upgrade_topic.PART] * upgrade
+    parts += [part for part in job_topic.PARTS if allowed.get("pause_jobs") and part not in parts]
+    work = Convergence(fleet, parts, [deployment_of(fleet, job, "apply") for job in jobs], **allowed)
+    work.look()
+    return work
 
 
 @on_hosts
@@ -38,6 +62,11 @@ def plan(
     save_to: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Save the plan, for plain ansible-playbook.")
     ] = None,
+    snapshots: Annotated[
+        list[Path] | None,
+        typer.Option("--from", metavar="SNAPSHOT", help="Plan from a file or folder of doctor --save."),
+    ] = None,
+    upgrade: Upgrade = False,
     only: Only = None,
     as_json: Json = False,
 ) -> None:
@@ -47,7 +76,8 @@ def plan(
 
     if save_to:
         require_room_for_plan(save_to)
-    with _planned(hosts, only) as work:
+    with _fleet(hosts, snapshots) as fleet:
+        work = _look(fleet, only, upgrade)
         reports = list(work.reports.values())
         if save_to:
             work.save(save_to)
@@ -56,10 +86,12 @@ def plan(
         else:
             print_plan(reports, out)
         if save_to:
-            inventory = " ".join(f"-i {source}" for source in hosts.inventory or ["localhost, -c local"])
+            inventory = " ".join(
+                f"-i {source}"
+                for source in hosts.inventory or ["localhost, -c local" if hosts.local else "INVENTORY"]
+            )
             say(f"Saved. To run it: ansible-playbook {inventory} {save_to / 'apply.yml'}", to=err, wrap=False)
-    pending = {"pending"} if check and any(report.plan.changes for report in reports) else set()
-    leave({report.status for report in reports} - {"pending"} | pending)
+    leave({report.status for report in reports if check or report.status != "pending"})
 
 
 @on_hosts
@@ -70,20 +102,37 @@ def apply(
         int | None,
         typer.Option(min=1, metavar="N", help="N hosts at a time, stopping after a batch that fails."),
     ] = None,
+    reboot: Annotated[
+        bool, typer.Option("--reboot", help="Reboot the hosts that need it, in batches, and go on.")
+    ] = False,
+    upgrade: Upgrade = False,
+    pause_jobs: Annotated[
+        bool,
+        typer.Option(
+            "--pause-jobs", help="Have jobs save and stop for a driver change or reboot, then resume."
+        ),
+    ] = False,
     only: Only = None,
     as_json: Json = False,
 ) -> None:
     """Prepare the hosts, check the result, and start the jobs in hostprep.yaml."""
     from hostprep.cli.reports import print_outcome, print_plan, print_reports_json
 
-    with _planned(hosts, only) as work:
+    if reboot and hosts.local:
+        raise InputError(
+            "hostprep cannot wait for the machine that it runs on", "Reboot it yourself, then apply again."
+        )
+    with _fleet(hosts) as fleet:
+        work = _look(fleet, only, upgrade, reboot=reboot, pause_jobs=pause_jobs)
         reports = list(work.reports.values())
         work.require_secrets()
         noted = {report.name: list(report.notes) for report in reports}
         has_changes = any(report.plan.changes for report in reports)
         if has_changes and (not as_json or (is_interactive() and not yes)):
             print_plan(reports, err if as_json else out, with_diffs=is_interactive() and not yes)
-        if has_changes and not (yes or confirmed("Apply these changes?")):
+        if has_changes and not (
+            yes or confirmed(f"Apply these changes{', and reboot where needed' * reboot}?")
+        ):
             say("Nothing was changed.", to=err)
             raise typer.Exit(Exit.PENDING)
         work.apply(serial)

@@ -9,7 +9,7 @@ from rich.console import Console
 from hostprep.cli.terminal import out, print_json, say
 from hostprep.fleet.failures import Failure
 from hostprep.fleet.reports import Report
-from hostprep.node.changes import Change
+from hostprep.node.changes import REBOOT, Change
 from hostprep.node.wording import counted, some_of
 from hostprep.topics import describe
 from hostprep.topics.planner import TOPICS
@@ -21,8 +21,16 @@ _NOTE_STYLES = {
     "warning": "yellow",
     "overridden": "yellow",
     "held": "yellow",
+    "waiting": "yellow",
+    "reboot": "yellow",
 }
-_STATUS_STYLES = {"failed": "red", "unreachable": "red", "changed": "green", "skipped": "yellow"}
+_STATUS_STYLES = {
+    "failed": "red",
+    "unreachable": "red",
+    "changed": "green",
+    "skipped": "yellow",
+    "pending": "yellow",
+}
 _DIFF_STYLES = {"+": "green", "-": "red"}
 _MOST_ALIKE = 4
 
@@ -67,7 +75,12 @@ def print_plan(reports: Sequence[Report], to: Console, with_diffs: bool = True) 
         hosts = sum(bool(report.plan.changes) for report in reports)
         say((f"{counted(len(planned), 'change')} on {counted(hosts, 'host')}.", "bold"), to=to)
         needs = list(dict.fromkeys(need for change in planned for need in describe.needs(change)))
-        say("No reboot is needed.", f" Takes effect with: {', '.join(needs)}." if needs else "", to=to)
+        if others := [need for need in needs if need != REBOOT]:
+            say(f"Takes effect with: {', '.join(others)}.", to=to)
+    if rebooting := [report.name for report in reports if report.needs_reboot]:
+        say((f"A reboot is needed on {some_of(rebooting, 12)}.", "yellow"), to=to)
+    elif planned:
+        say("No reboot is needed.", to=to)
     if idle := [report.name for report in reports if report.status == "unchanged"]:
         say((f"Nothing to change on {some_of(idle, 12)}.", "green"), to=to)
 
@@ -76,7 +89,7 @@ def print_changes(changes: Sequence[Change], to: Console, with_diffs: bool) -> N
     for (kind, transition, _), group in groupby(changes, _likeness):
         alike = list(group)
         if kind == "package":
-            say("install ", ", ".join(change.name for change in alike), indent=4, to=to)
+            _print_packages(alike, to)
         elif kind == "sysfs" and len(alike) > _MOST_ALIKE:
             say(
                 f"{_pattern([change.name for change in alike])} ({len(alike)}): {transition}", indent=4, to=to
@@ -87,6 +100,16 @@ def print_changes(changes: Sequence[Change], to: Console, with_diffs: bool) -> N
                 say(describe.one_line(change), (needs, "dim"), indent=4, to=to)
                 for line in describe.diff(change) if with_diffs else ():
                     say((line, _DIFF_STYLES.get(line[0], "dim")), indent=6, to=to)
+
+
+def _print_packages(alike: list[Change], to: Console) -> None:
+    before, after, names = alike[0].before, alike[0].after, ", ".join(change.name for change in alike)
+    if after is None:
+        say("remove ", names, indent=4, to=to)
+    elif before is None:
+        say("install ", names, (f" ({after})" * (after != "installed"), "dim"), indent=4, to=to)
+    else:
+        say(f"{names}: {before} -> {'the newest' if after == 'installed' else after}", indent=4, to=to)
 
 
 def _likeness(change: Change) -> tuple[str, str, int]:
@@ -127,19 +150,22 @@ def print_notes(reports: Sequence[Report], to: Console, wanted: Callable[[Note],
 
 
 def print_outcome(reports: Sequence[Report], shown: Sequence[Note]) -> None:
-    """`shown` are the notes of the plan above; only those that fail a host are repeated."""
-    print_notes(reports, out, lambda note: note.is_failure or note not in shown)
+    """`shown` are the notes of the plan above; only those that leave a host unfinished are repeated."""
+    print_notes(reports, out, lambda note: note.is_failure or note.is_pending or note not in shown)
     print_failures({report.name: report.failure for report in reports if report.failure}, out)
 
     outcomes: dict[tuple[str, str], list[str]] = {}
     for report in reports:
         made, left = len(report.made), len(report.plan.changes)
         counts = [f"{counted(made, 'change')} made"] * bool(made) + [f"{left} not made"] * bool(left)
+        counts += ["a reboot is needed"] * (report.status == "pending" and report.needs_reboot)
         text = {"unchanged": "nothing to change", "changed": f"{counted(made, 'change')} made and verified"}
         detail = text.get(report.status) or ", ".join([report.status, *counts])
         outcomes.setdefault((report.status, detail), []).append(report.name)
     for (status, detail), holders in outcomes.items():
         say((some_of(holders, 12), "bold"), ": ", (detail, _STATUS_STYLES.get(status, "")))
+    if any(report.status == "pending" and report.needs_reboot for report in reports):
+        say("Reboot and apply again, or let `hostprep apply --reboot` do both.")
 
 
 def change_json(change: Change) -> dict[str, object]:
@@ -157,6 +183,7 @@ def print_reports_json(reports: Sequence[Report], planned: bool, **more: object)
         {
             "name": report.name,
             "status": report.status,
+            "needs_reboot": report.needs_reboot,
             "changes": [change_json(change) for change in (report.plan.changes if planned else report.made)],
             **({} if planned else {"not_made": [change_json(change) for change in report.plan.changes]}),
             "notes": [{k: v for k, v in asdict(note).items() if k != "keeps"} for note in report.notes],

@@ -9,7 +9,7 @@ from hostprep.config.job_loading import load_job
 from hostprep.config.schema import Config, HostConfig
 from hostprep.config.textfile import did_you_mean, suggest_file
 from hostprep.config.validation import validate
-from hostprep.config.values import as_boolean, as_section
+from hostprep.config.values import merged
 from hostprep.config.yamlfile import Document, Location, parse_yaml, read_yaml
 from hostprep.errors import InputError
 
@@ -51,7 +51,7 @@ class Settings:
             # An INI inventory hands over as text what is not a Python literal.
             if isinstance(value, str) and value.lstrip().startswith("{"):
                 value = parse_yaml(value, origin(variable)).data
-            data[key] = _merge(data.get(key, {}), value)
+            data[key] = merged(data.get(key, {}), value)
 
         def where(location: Location) -> str:
             return origin(f"{VARIABLE_PREFIX}{location[0]}")
@@ -71,12 +71,3 @@ def load_settings(named: Path | None, inventories: Sequence[str] = ()) -> Settin
                 )
     document = read_yaml(path) if path else Document("the defaults", {}, {})
     return Settings(path, document, validate(Config, document.data, document.where), named is not None)
-
-
-def _merge(base: object, override: object) -> object:
-    if not isinstance(override, dict):
-        return {**base, "enabled": True} if isinstance(base, dict) and as_boolean(override) else override
-    base = as_section(base)
-    if not isinstance(base, dict):
-        return override
-    return base | {key: _merge(base[key], value) if key in base else value for key, value in override.items()}

@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from hostprep.config.access import Access
 from hostprep.config.access import Network as Cidr
+from hostprep.config.catalog import Catalog
+from hostprep.config.stack import Containers, Driver
 from hostprep.config.values import (
     Count,
     Line,
@@ -20,6 +22,7 @@ from hostprep.config.values import (
     Size,
     Switchable,
     Text,
+    Url,
     UserName,
     VariableName,
     Word,
@@ -98,6 +101,10 @@ class Packages(Switchable):
     """Unattended updates that leave the kernel, the GPU stack and running jobs alone, and never reboot."""
     lock_timeout: Seconds = 120
     """How long to wait for another program's apt lock."""
+    proxy: Url | None = None
+    """An HTTP proxy for apt, for repositories' keys, and for pip when it builds a job's environment."""
+    no_proxy: Annotated[list[Annotated[Text, matching(r"[A-Za-z0-9.-]+", "a host's name")]], OneOrMany] = []
+    """Hosts that are reached without it."""
 
 
 class Kernel(Switchable):
@@ -192,6 +199,10 @@ class HostConfig(Section):
     network: Network = Network()
     training: Training = Training()
     access: Access = Access()
+    driver: Driver = Driver()
+    containers: Containers = Containers()
+    catalog: Catalog = Catalog.model_validate({})
+    """Merged over [the tables](../hostprep/config/catalog.yaml) of cards, package names and repositories."""
 
 
 class Config(HostConfig):

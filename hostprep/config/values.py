@@ -34,6 +34,24 @@ def as_section(value: object) -> object:
     return value if switch is None else {"enabled": switch}
 
 
+def merged(base: object, override: object) -> object:
+    """Mappings key by key; anything else replaces, except that `true` switches a section on as it is."""
+    if not isinstance(override, dict):
+        return {**base, "enabled": True} if isinstance(base, dict) and as_boolean(override) else override
+    base = as_section(base)
+    if not isinstance(base, dict):
+        return override
+    return base | {key: merged(base[key], value) if key in base else value for key, value in override.items()}
+
+
+def _url(value: str) -> str:
+    if re.match(r"\w+://[^/]*@", value):
+        raise ValueError("anyone on the node could read its password; put that in /etc/apt/auth.conf.d there")
+    if not re.fullmatch(r"(https?://|file:/)[\w.:/~%+\[\]-]+", value, re.ASCII):
+        raise ValueError(f"{value!r} is not a URL such as http://mirror.example:8080/path")
+    return value.rstrip("/")
+
+
 def _as_text(value: object) -> object:
     """hostprep's own files yield only text; inventory variables arrive with Ansible's types."""
     if isinstance(value, bool):
@@ -110,3 +128,5 @@ Port = Annotated[Count, Field(ge=1, le=65535)]
 NodePath = Annotated[Word, AfterValidator(_absolute)]
 UserName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}", "a user name")]
 VariableName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_]*", "an environment variable's name")]
+Url = Annotated[Text, AfterValidator(_url)]
+Version = Annotated[Text, matching(r"[0-9]+(\.[0-9]+){1,2}", "a version such as 12.8")]

@@ -1,7 +1,7 @@
 """Probe, plan, apply, and probe again, until nothing is left to do."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,17 +20,30 @@ from hostprep.node.probe.system import system
 from hostprep.node.snapshot import Request
 from hostprep.node.wording import some_of
 from hostprep.node.writer.order import Order
-from hostprep.topics.host import Host, Part
+from hostprep.topics.host import Host, Intent, Part
 from hostprep.topics.job import Deployment, job_part
-from hostprep.topics.planner import Plan, plan_host, request_for
+from hostprep.topics.planner import plan_host, request_for
+from hostprep.topics.resources import Plan
 from hostprep.topics.support import require_supported
 
-# Some facts appear only after a change, such as a peer's new key; each costs a further round.
-MOST_ROUNDS = 3
+# Some facts appear only after a change, such as a peer's new key or a repository's packages;
+# each costs a further round.
+MOST_ROUNDS = 6
+# One for a kernel and its driver, and one for what the driver then asks for, such as ECC.
+MOST_REBOOTS = 2
+_REBOOTS_AT_ONCE = 8
 
 
 class Convergence:
-    def __init__(self, fleet: Fleet, parts: Sequence[Part], deployments: Sequence[Deployment]) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        parts: Sequence[Part],
+        deployments: Sequence[Deployment],
+        reboot: bool = False,
+        pause_jobs: bool = False,
+    ) -> None:
+        self.intent = Intent(fleet.run.id, reboot, pause_jobs)
         self.fleet = fleet
         self.parts = parts
         self.deployments = deployments
@@ -55,30 +68,79 @@ class Convergence:
         needed = {
             c.part for report in self.reports.values() for c in report.plan.changes if c.kind == "secrets"
         }
+        deferred = {
+            note.subject
+            for report in self.reports.values()
+            for note in report.notes
+            if note.kind == "deferred"
+        }
         for deployment in self.deployments:
-            if f"job.{deployment.name}" in needed:
+            if f"job.{deployment.name}" in needed or f"job {deployment.name}" in deferred:
                 require_secrets(deployment.job)
 
     def save(self, folder: Path) -> None:
-        orders = {name: self._order(name).to_json() for name in self._unfinished()}
+        orders = {name: self._order(name, self.reports[name].plan).to_json() for name in self._unfinished()}
         save_plan(folder, orders, self._uploads())
 
     def apply(self, serial: int | None = None) -> None:
-        for _ in range(MOST_ROUNDS):
-            for batch in _batches(self._unfinished(), serial):
-                self._apply_to([name for name in batch if name in self._unfinished()])
-                if serial and any(self.reports[name].status in ("failed", "unreachable") for name in batch):
-                    for name in self._unfinished():
-                        self.reports[name].skipped = self.reports[name].status == "pending"
-                    return
-        for name in self._unfinished():
+        """With `serial`, a batch is finished, its reboots included, before the next one is touched."""
+        for batch in _batches(self._unfinished(), serial):
+            self._converge(batch, canary=not serial)
+            if serial and self._has_failed(batch):
+                self._skip(self._unfinished())
+                return
+        # What a later batch has brought about, such as its keys for the peers.
+        self._converge(self._unfinished(), canary=True)
+
+    def _converge(self, names: list[str], canary: bool) -> None:
+        for reboots in range(MOST_REBOOTS + 1):
+            for _ in range(MOST_ROUNDS):
+                self._apply_to([name for name in self._unfinished(names) if not self._is_due_to_reboot(name)])
+            due = list(filter(self._is_due_to_reboot, self._unfinished(names)))
+            if not due or reboots == MOST_REBOOTS:
+                break
+            self._reboot([due[:1], *_batches(due[1:], _REBOOTS_AT_ONCE)] if canary else [due])
+        for name in self._unfinished(names):
             self._fail_over_leftovers(name, self.reports[name].plan.changes)
 
-    def _unfinished(self) -> list[str]:
-        return [name for name, report in self.reports.items() if report.plan.changes and not report.failure]
+    def _reboot(self, batches: list[list[str]]) -> None:
+        for index, batch in enumerate(batches):
+            reasons = {name: self._reboot_reasons(name) for name in batch}
+            self._apply_to(batch)
+            for name in batch:
+                if not self.reports[name].failure and (left := reasons[name] & self._reboot_reasons(name)):
+                    self._fail(
+                        name, Failure(f"the reboot did not help: {min(left)}", "`hostprep doctor` says why.")
+                    )
+            if any(self.reports[name].failure for name in batch):
+                self._skip([name for later in batches[index + 1 :] for name in later])
+                return
+
+    def _reboot_reasons(self, name: str) -> set[str]:
+        return {
+            f"{note.subject}: {note.reason}" for note in self.reports[name].notes if note.kind == "reboot"
+        }
+
+    def _is_due_to_reboot(self, name: str) -> bool:
+        return self.reports[name].plan.has("reboot")
+
+    def _has_failed(self, names: list[str]) -> bool:
+        return any(self.reports[name].status in ("failed", "unreachable") for name in names)
+
+    def _skip(self, names: list[str]) -> None:
+        for name in names:
+            self.reports[name].skipped = True
+
+    def _unfinished(self, among: Collection[str] | None = None) -> list[str]:
+        reports = (report for report in self.reports.values() if among is None or report.name in among)
+        return [
+            report.name
+            for report in reports
+            if report.plan.changes and not (report.failure or report.skipped)
+        ]
 
     def _plan(self) -> None:
-        self._hosts = self.fleet.hosts()
+        self._hosts = {name: replace(host, intent=self.intent) for name, host in self.fleet.hosts().items()}
         parts = [*self.parts, *job_parts(self.fleet, self.deployments)]
         for name in self.reports.keys() & self._hosts.keys():
             host = self._hosts[name]
@@ -96,18 +158,22 @@ class Convergence:
     def _apply_to(self, names: list[str]) -> None:
         if not names:
             return
-        attempted = {name: self.reports[name].plan.changes for name in names}
-        carry_out(self.fleet, {name: self._order(name) for name in names}, self._uploads())
+        plans = {name: self.reports[name].plan.without_forecasts() for name in names}
+        carry_out(
+            self.fleet, {name: self._order(name, plan) for name, plan in plans.items()}, self._uploads()
+        )
         # Failed hosts too, to learn how far they got.
         failures = self.fleet.failures
         self.fleet.probe(
             [name for name in names if not (name in failures and failures[name].unreachable)], self.request
         )
         self._plan()
-        for name, changes in attempted.items():
-            report = self.reports[name]
+        for name, plan in plans.items():
+            report, changes = self.reports[name], plan.changes
             still_wanted = {change.key: change.after for change in report.plan.changes}
             left = [c for c in changes if c.key in still_wanted and still_wanted[c.key] == c.after]
+            # A further reboot or refresh is for a new reason; their own limits end those.
+            left = [change for change in left if report.failure or change.kind not in ("reboot", "refresh")]
             report.made += [change for change in changes if change not in left]
             if left and not report.failure:
                 self._fail_over_leftovers(name, report.plan.changes)
@@ -123,11 +189,14 @@ class Convergence:
             f"a difference is left after applying: {some_of(shown, 3)}",
             "Something else may be setting it, or the kernel adjusts the value. `hostprep plan` shows it.",
         )
+        self._fail(name, failure)
+
+    def _fail(self, name: str, failure: Failure) -> None:
         self.reports[name].failure = self.fleet.failures[name] = failure
 
-    def _order(self, name: str) -> Order:
+    def _order(self, name: str, plan: Plan) -> Order:
         host = self._hosts[name]
-        order = order_for(self.fleet, host, self.reports[name].plan)
+        order = order_for(self.fleet, host, plan)
         return replace(order, applied=dict(_applied(self.fleet, host))) if self.parts else order
 
     def _uploads(self) -> dict[str, bytes]:

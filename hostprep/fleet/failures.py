@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hostprep.node.dpkg import WAIT_FOR_APT
 from hostprep.topics.support import SUPPORTED
 
 _MOST_LINES = 8
@@ -19,11 +20,6 @@ class Failure:
     def status(self) -> str:
         return "unreachable" if self.unreachable else "failed"
 
-
-_WAIT_FOR_APT = (
-    "On a new machine that is usually unattended-upgrades. Let it finish and apply again, or raise "
-    "packages.lock_timeout. Do not delete the lock file."
-)
 
 # The first match wins. A cause may use the match's groups, as \1.
 _KNOWN = [
@@ -80,17 +76,37 @@ _KNOWN = [
     (
         r"(?s)It is held by (process \d+ \([^)]*\)).*Unable to (?:acquire|lock)",
         r"apt's lock is held by \1",
-        _WAIT_FOR_APT,
+        WAIT_FOR_APT,
     ),
     (
         r"Failed to lock|Unable to (?:acquire the dpkg|lock)",
         "another program holds apt's lock",
-        _WAIT_FOR_APT,
+        WAIT_FOR_APT,
     ),
     (
         r"No package matching '(\S+)'|Unable to locate package (\S+)|Package '(\S+)' has no installation",
         r"apt has no package named \1\2\3",
         "Correct packages.install, list it in packages.skip, or add its repository (Ubuntu: universe).",
+    ),
+    (
+        r"Failed to fetch (\S+) +([^\n]*)",
+        r"apt cannot fetch \1: \2",
+        "Check that the host can reach it. On a closed network, set packages.proxy or use a mirror.",
+    ),
+    (
+        r"(?s)The following packages will be REMOVED:\n(.*?)\n\S.*remove is disabled",
+        r"apt would have removed packages that the plan did not name, so it did nothing: \1",
+        "Remove them yourself if they may go, and apply again.",
+    ),
+    (
+        r"(?s)have unmet dependencies:\n(.*?)\nE:",
+        r"apt cannot fit the packages together, so it did nothing:\n\1",
+        "Look for a hold (`apt-mark showhold`) or a pin in /etc/apt/preferences.d.",
+    ),
+    (
+        r"Consult (/var/lib/dkms/\S+make\.log)",
+        r"the kernel module did not compile; see \1 on the host",
+        "The kernel may be too new for the driver. Choose another with driver.branch or driver.rocm.",
     ),
     (
         r"No space left on device",

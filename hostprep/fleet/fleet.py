@@ -26,6 +26,7 @@ class Progress(Protocol):
 
 class Fleet:
     def __init__(self, connection: Connection, settings: Settings, run: Run, progress: Progress) -> None:
+        self.connection = connection
         self.settings = settings
         self.run = run
         self.progress = progress
@@ -86,7 +87,7 @@ class Fleet:
         for name in filter(self.snapshots.__contains__, self.selected):
             target, snapshot = self.inventory.hosts[name], self.snapshots[name]
             known_as, peers = name, cluster
-            if self.ansible.connection.is_local:
+            if self.connection.is_local:
                 known_as, peers = remembered_cluster(name, snapshot)
             hosts[name] = Host(
                 known_as, target.config, snapshot, peers, target.is_local, target.uses_password, only_looking

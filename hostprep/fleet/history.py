@@ -17,8 +17,9 @@ from hostprep.node.snapshot import Request, Snapshot
 from hostprep.node.undo import is_same, reverse
 from hostprep.node.wording import some_of
 from hostprep.topics.host import Host
-from hostprep.topics.planner import Plan, hold_what_cannot_be_confirmed, unfinished_work
-from hostprep.topics.resources import Note
+from hostprep.topics.planner import hold_what_cannot_be_confirmed, unfinished_work
+from hostprep.topics.resources import Note, Plan
+from hostprep.topics.running_work import spare_running_work
 
 # For --to: before the first run that the journal still has.
 START = "start"
@@ -58,7 +59,11 @@ def runs_to_undo(journals: dict[str, list[Run]], to: str | None) -> dict[str, li
     standing = {}
     for name, runs in journals.items():
         undone = undone_numbers(runs)
-        standing[name] = [run for run in runs if run["command"] == "apply" and run["number"] not in undone]
+        standing[name] = [
+            run
+            for run in runs
+            if run["command"] == "apply" and run["entries"] and run["number"] not in undone
+        ]
     if to is None:
         # One run, on the hosts that it reached; not each host's own last one.
         last = max((runs[-1]["id"] for runs in standing.values() if runs), default=None)
@@ -111,7 +116,7 @@ class Rollback:
         for name, report in self.reports.items():
             if not report.failure and (self.runs[name] or report.plan.changes):
                 # A run with a part held back stays standing, for a rollback that can finish it.
-                is_whole = not any(note.kind == "held" and note.topic == "access" for note in report.notes)
+                is_whole = not any(note.kind in ("held", "waiting") for note in report.notes)
                 undoes = [run["id"] for run in self.runs[name] if is_whole]
                 orders[name] = order_for(self.fleet, hosts[name], report.plan, undoes)
         if not orders:
@@ -153,6 +158,7 @@ def plan_undo(host: Host, runs: Sequence[Run], is_pruned: bool) -> Plan:
     if is_pruned:
         plan.notes.append(Note("not_undone", "older runs", "the journal has dropped them to stay small"))
     hold_what_cannot_be_confirmed(host, plan)
+    spare_running_work(host, plan)
     return plan
 
 

@@ -16,6 +16,7 @@ from hostprep.node.wording import some_of
 @dataclass(frozen=True)
 class Target:
     config: HostConfig
+    variables: dict[str, object]  # the hostprep_* ones behind it
     is_local: bool
     uses_password: bool
 
@@ -57,6 +58,7 @@ def read_inventory(ansible: Ansible, settings: Settings) -> Inventory:
             raise InputError(f"{origin(variable)}: {error}", vault_remedy(error))
         hosts[name] = Target(
             settings.for_host(host["variables"], origin),
+            variables=host["variables"],
             is_local=host["is_local"],
             uses_password=host["uses_password"] or connection.uses_password,
         )

@@ -27,7 +27,7 @@ def start(fleet: Fleet, job: Job, command: Command) -> tuple[list[Report], Statu
     work = Convergence(fleet, [], [deployment])
     work.look()
     nodes = nodes_of(fleet, deployment)
-    if not fleet.ansible.connection.is_local:
+    if not fleet.connection.is_local:
         if outside := [node for node in nodes if node not in fleet.selected]:
             remedy = "--limit does not move a job. Leave it out, or name the job's `hosts:` in its file."
             raise InputError(f"job {name} runs on {some_of(outside)}, which --limit leaves out", remedy)

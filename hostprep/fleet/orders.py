@@ -9,19 +9,26 @@ from hostprep.fleet.bundle import node_program
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.plan_folder import write_folder
 from hostprep.node import paths
+from hostprep.node.changes import REBOOT, Change
 from hostprep.node.probe.records import lease
 from hostprep.node.probe.system import system
 from hostprep.node.writer.order import Order
 from hostprep.topics.host import Host
-from hostprep.topics.planner import Plan
+from hostprep.topics.resources import Plan
 
 # Ansible announces a task before it knows that it will skip it. Those that take time, and what they are for:
 _TASK_NEEDS = {
     "Finish an interrupted dpkg run": "dpkg",
-    "Install packages": "package",
+    "Install packages": "main package",
     "Write files and settings": "main",
     "Change the firewall and sshd": "guarded",
     "Confirm access over a new login": "guarded",
+    "Add repositories": "sources",
+    "Download the GPU stack": "stack package",
+    "Save and pause the jobs": "pause",
+    "Install the GPU stack": "stack package",
+    "Set the GPU stack up": "stack",
+    "Reboot and wait": "reboot",
     "Build the job's environment with pip": "environment",
     "Copy the jobs' code": "upload",
     "Start the jobs": "start",
@@ -40,6 +47,7 @@ def order_for(fleet: Fleet, host: Host, plan: Plan, undoes: Sequence[str] = ()) 
         forget=plan.forget,
         undoes=list(undoes),
         apt_lock_timeout=host.config.packages.lock_timeout,
+        apt_runs=_apt_runs([c for c in plan.changes if c.kind == "package" and c.stage == "stack"]),
     )
     if not any(change.stage == "guarded" for change in plan.changes):
         return order
@@ -47,9 +55,36 @@ def order_for(fleet: Fleet, host: Host, plan: Plan, undoes: Sequence[str] = ()) 
     return replace(order, confirm_within=host.config.access.confirm_within, revert_unit=unit)
 
 
+def _apt_runs(packages: list[Change]) -> dict[str, list[str]]:
+    """One transaction, after one for a pin, which apt reads only when it starts."""
+
+    def word(change: Change) -> str:
+        return change.name + {None: "-", "installed": ""}.get(change.after, f"={change.after}")
+
+    if not packages:
+        return {}
+    is_upgrade = any(change.details.get("by_upgrade") for change in packages)
+    # Whatever apt would remove to make room, such as a working driver, is worth more than an addition.
+    is_addition = not any(
+        change.before and change.needs == REBOOT and not change.name.startswith("linux-")
+        for change in packages
+    )
+    main = [
+        "dist-upgrade" if is_upgrade else "install",
+        "--no-remove" if is_addition and not is_upgrade else "--allow-downgrades",
+    ]
+    runs = {
+        "main": [*main, "--", *(word(change) for change in packages if not change.details.get("by_upgrade"))]
+    }
+    if first := [word(change) for change in packages if change.details.get("first")]:
+        runs["first"] = ["install", "--", *first]
+    return runs
+
+
 def carry_out(fleet: Fleet, orders: Mapping[str, Order], uploads: Mapping[str, bytes]) -> None:
     def activity(host: str, task: str) -> str | None:
-        involved = {word for change in orders[host].changes for word in (change.kind, change.stage)}
+        changes = orders[host].changes
+        involved = {word for c in changes for word in (c.kind, c.stage, f"{c.stage} {c.kind}")}
         return task if _TASK_NEEDS.get(task) in involved else None
 
     fleet.run.will_change_hosts()

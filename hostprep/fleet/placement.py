@@ -19,7 +19,7 @@ from hostprep.topics.job import Command, Deployment, job_part
 
 def deployment_of(fleet: Fleet, job: Job, command: Command) -> Deployment:
     _first_nodes(fleet, job)
-    connection = fleet.ansible.connection
+    connection = fleet.connection
     # Inventories and the files that flags name hold keys and passwords.
     named = [Path(option.partition("=")[2].rpartition("@")[2]) for option in connection.options]
     private = [*files_of(connection.inventories), *filter(_is_file, named)]
@@ -43,7 +43,7 @@ def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
 
 def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
     """A job stays where its checkpoints are, even when the inventory is put in another order."""
-    if fleet.ansible.connection.is_local:
+    if fleet.connection.is_local:
         return [host.name for host in fleet.hosts().values()]
     for snapshot in fleet.snapshots.values():
         with suppress(HostprepError):
@@ -59,7 +59,7 @@ def _still_fits(fleet: Fleet, job: Job, nodes: Sequence[str]) -> bool:
 
 def _candidates(fleet: Fleet, job: Job) -> list[str]:
     inventory = fleet.inventory
-    if not job.settings.hosts or fleet.ansible.connection.is_local:
+    if not job.settings.hosts or fleet.connection.is_local:
         return list(inventory.hosts)
     named = []
     for name in job.settings.hosts:

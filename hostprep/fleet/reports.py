@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 
 from hostprep.fleet.failures import Failure
-from hostprep.node.changes import Change
-from hostprep.topics.planner import Plan
-from hostprep.topics.resources import Note
+from hostprep.node.changes import REBOOT, Change
+from hostprep.topics.resources import Note, Plan
 
 
 @dataclass
@@ -21,6 +20,12 @@ class Report:
         return self.plan.notes
 
     @property
+    def needs_reboot(self) -> bool:
+        return any(note.kind == "reboot" for note in self.notes) or any(
+            c.needs == REBOOT for c in self.plan.changes
+        )
+
+    @property
     def status(self) -> str:
         if self.failure:
             return self.failure.status
@@ -28,4 +33,5 @@ class Report:
             return "failed"
         if self.skipped:
             return "skipped"
-        return "pending" if self.plan.changes else "changed" if self.made else "unchanged"
+        is_pending = self.plan.changes or any(note.is_pending for note in self.notes)
+        return "pending" if is_pending else "changed" if self.made else "unchanged"

@@ -8,8 +8,12 @@ from typing import Any, Literal
 State = Any
 
 # The writer is called once for each stage that has changes, in this order. The playbook installs packages
-# after "early", confirms access after "guarded", and waits for every host before "start".
-Stage = Literal["early", "main", "guarded", "job", "start"]
+# after "early", confirms access after "guarded", installs the GPU stack's packages before "stack", and waits
+# for every host before "start".
+Stage = Literal["early", "main", "guarded", "sources", "stack", "job", "start"]
+
+# In Change.needs.
+REBOOT = "a reboot"
 
 # Services are switched off before their files go, and on after their files have come.
 _ON = {"enablement": "enabled", "unit": "active", "firewall": "active"}

@@ -8,6 +8,11 @@ from pathlib import Path
 
 from hostprep.node.machine import Machine
 
+WAIT_FOR_APT = (
+    "On a new machine that is usually unattended-upgrades. Let it finish and apply again, or raise "
+    "packages.lock_timeout. Do not delete the lock file."
+)
+
 _USABLE = ("installed", "triggers-pending", "triggers-awaited")
 _SETTLED = ("installed", "config-files", "not-installed")
 
@@ -15,6 +20,7 @@ _SETTLED = ("installed", "config-files", "not-installed")
 @dataclass(frozen=True)
 class Database:
     installed: frozenset[str]  # with the virtual packages that they provide
+    versions: dict[str, str]
     is_unsettled: bool  # some package is still to be configured
     half_installed: tuple[str, ...]  # these must be unpacked again
 
@@ -26,19 +32,31 @@ def database(machine: Machine) -> Database:
 
 @lru_cache(maxsize=1)
 def _parse(status: Path, _modified: int) -> Database:
-    installed, half_installed, is_unsettled = set(), [], False
+    installed, versions, half_installed, is_unsettled = set(), {}, [], False
     for stanza in status.read_text(encoding="utf-8", errors="replace").split("\n\n"):
-        fields = dict(re.findall(r"^(Package|Status|Provides|Architecture): (.*)", stanza, re.MULTILINE))
+        fields = dict(
+            re.findall(r"^(Package|Status|Provides|Architecture|Version): (.*)", stanza, re.MULTILINE)
+        )
         if "Status" not in fields:
             continue
         state = fields["Status"].split()[-1]
         if state in _USABLE:
+            versions[fields["Package"]] = fields["Version"]
             installed |= {fields["Package"], f"{fields['Package']}:{fields.get('Architecture')}"}
             installed |= {name.split()[0] for name in fields.get("Provides", "").split(",") if name}
         is_unsettled |= state not in _SETTLED
         if state == "half-installed" or "reinstreq" in fields["Status"]:
             half_installed.append(fields["Package"])
-    return Database(frozenset(installed), is_unsettled, tuple(half_installed))
+    return Database(frozenset(installed), versions, is_unsettled, tuple(half_installed))
+
+
+def upstream(version: str) -> str:
+    """580.95.05, of 1:580.95.05-0ubuntu1."""
+    return re.split(r"[-+~]", version.rpartition(":")[2])[0]
+
+
+def numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def was_interrupted(machine: Machine) -> bool:
@@ -47,11 +65,11 @@ def was_interrupted(machine: Machine) -> bool:
 
 
 def lock_holder(machine: Machine) -> str | None:
-    """The process that keeps apt from installing, as "name (pid N)"."""
+    """The process that keeps apt from installing, in apt's own words."""
     locks = ("/var/lib/dpkg/lock-frontend", "/var/lib/dpkg/lock", "/var/lib/apt/lists/lock")
     inodes = {os.stat(machine.path(lock)).st_ino for lock in locks if machine.exists(lock)}
     for line in machine.lines("/proc/locks"):
         held = re.match(r"\d+: POSIX +\w+ +WRITE +(\d+) +\w+:\w+:(\d+) ", line)
         if held and int(held[2]) in inodes:
-            return f"{machine.text(f'/proc/{held[1]}/comm') or 'a process'} (pid {held[1]})"
+            return f"process {held[1]} ({machine.text(f'/proc/{held[1]}/comm') or 'unknown'})"
     return None

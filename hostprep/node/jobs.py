@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from typing import TypedDict
 
 from hostprep.errors import HostprepError
@@ -19,6 +20,7 @@ _STOP_TIMEOUT = 24 * 3600  # the unit's own TimeoutStopSec ends it long before
 class Status(TypedDict):
     state: str  # pending (deployed, yet to start), running, stopped, finished or failed
     start_token: str | None
+    is_paused: bool  # stopped by an apply, which owes it a resume
     hosts: list[str]
     output_dir: str | None
     reason: str
@@ -46,6 +48,7 @@ def status(machine: Machine, name: str) -> Status:
     return Status(
         state=phase,
         start_token=token,
+        is_paused=phase in ("stopped", "pending") and token in machine.lines(job.paused),
         hosts=spec.hosts if spec else [],
         output_dir=spec.output_dir if spec else None,
         reason=reason,
@@ -79,6 +82,33 @@ def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str
 
 
 def stop(machine: Machine, name: str) -> None:
+    files.remove(machine, JobPaths(name).paused)
+    _stop_unit(machine, name)
+
+
+def pause(machine: Machine, name: str) -> None:
+    """The mark comes first, so that whichever apply comes next resumes the job."""
+    job = JobPaths(name)
+    _write_line(machine, job.paused, machine.text(job.start_token) or "")
+    _stop_unit(machine, name)
+
+
+def resume(machine: Machine, name: str, run: str) -> None:
+    job = JobPaths(name)
+    if status(machine, name)["is_paused"]:
+        # A new token, since the supervisor takes a stopped job's first start in a boot for systemd's own.
+        token = f"{run} at {time.time()}"
+        _write_line(machine, job.paused, f"{machine.text(job.start_token)}\n{token}")
+        _write_line(machine, job.start_token, token)
+        machine.output("systemctl", "enable", "--no-reload", "--now", "--", job.unit, timeout=600)
+        files.remove(machine, job.paused)
+
+
+def _write_line(machine: Machine, path: str, line: str) -> None:
+    files.write(machine, path, files.File(f"{line}\n".encode(), files.Access.ours(0o644)))
+
+
+def _stop_unit(machine: Machine, name: str) -> None:
     """Disabled as well, so that it stays stopped even if its supervisor never hears of the stop."""
     unit = JobPaths(name).unit
     if machine.exists(JobPaths(name).unit_file):

@@ -13,6 +13,8 @@ PROGRAMS = f"{HOME}/bin"
 ENVIRONMENTS = f"{HOME}/envs"
 JOBS = f"{HOME}/jobs"
 UNITS = "/etc/systemd/system"
+RUNTIME = "/run/hostprep"
+REFRESHED = f"{RUNTIME}/refreshed"
 PEER_KEY = "/etc/hostprep/peer_key"
 
 # Written last, so an environment whose build was cut short is built again.
@@ -47,6 +49,10 @@ class JobPaths:
     @property
     def start_token(self) -> str:
         return f"{self.folder}/start"
+
+    @property
+    def paused(self) -> str:
+        return f"{self.folder}/paused"
 
     @property
     def state_dir(self) -> str:

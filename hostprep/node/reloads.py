@@ -31,6 +31,16 @@ def _fail2ban(machine: Machine) -> None:
         units.start(machine, "fail2ban.service", "restart")
 
 
+def _docker(machine: Machine) -> None:
+    if machine.is_active("docker.service"):
+        units.start(machine, "docker.service", "restart")
+
+
+def _initramfs(machine: Machine) -> None:
+    if machine.has("update-initramfs"):
+        machine.output("update-initramfs", "-u", timeout=900)
+
+
 def _firewall(machine: Machine) -> None:
     if Firewall().read(machine, "ufw") == "active":
         Firewall().write(machine, "ufw", "active")
@@ -49,6 +59,8 @@ RELOADS = {
     "systemd": Reload("systemd reload", _systemd),
     "logind": Reload("logind reload", _logind),
     "fail2ban": Reload("fail2ban restart", _fail2ban),
+    "docker": Reload("Docker restart", _docker),
+    "initramfs": Reload("a new initramfs", _initramfs),
     "firewall": Reload("firewall reload", _firewall, guarded=True),
     "sshd": Reload("sshd reload", _sshd, guarded=True),
 }

@@ -65,7 +65,7 @@ class Snapshot:
 
 def _value(reading: Reading | None, name: str) -> Any:
     if reading is None:
-        raise UnreadableError(f"{name} was not read")
+        raise UnreadableError(f"{name} was not read", "Save the snapshot with this configuration.")
     if "unsupported" in reading:
         raise UnsupportedError(reading["unsupported"])
     if "error" in reading:

@@ -5,6 +5,7 @@ import difflib
 from hostprep.node.changes import Change, State
 from hostprep.node.reloads import RELOADS
 
+_TEXTS = ("file", "block", "repository")
 _LABELS = {
     "enablement": "{} at boot",
     "fstab": "{} in /etc/fstab",
@@ -16,6 +17,8 @@ _LABELS = {
     "reload": "{} reload",
     "confirmation": "confirmation of run {}",
     "dpkg": "interrupted {} run",
+    "pause": "job {}",
+    "resume": "job {}",
 }
 
 
@@ -27,7 +30,7 @@ def transition(change: Change) -> str:
     """ "current -> wanted"."""
     if change.kind == "dpkg":
         return "unfinished -> finished"
-    if change.kind in ("file", "block", "upload") and change.before and change.after:
+    if change.kind in (*_TEXTS, "upload") and change.before and change.after:
         was, will = (_access(state) for state in (change.before, change.after))
         return f"{was} -> {will}" if was != will else "differs"
     return f"{_brief(change, change.before)} -> {_brief(change, change.after)}"
@@ -39,7 +42,7 @@ def one_line(change: Change) -> str:
 
 def diff(change: Change) -> list[str]:
     """The changed lines of a file, each starting with "+", "-" or a space."""
-    if change.kind not in ("file", "block"):
+    if change.kind not in _TEXTS:
         return []
     before, after = (_text(state).splitlines() for state in (change.before, change.after))
     lines = list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]
@@ -62,6 +65,6 @@ def _access(state: State) -> str:
 def _brief(change: Change, state: State) -> str:
     if not state and (state is None or change.kind == "block"):
         return "absent"
-    if change.kind in ("file", "block", "upload"):
+    if change.kind in (*_TEXTS, "upload"):
         return "present"
     return _access(state) or (", ".join(state) if isinstance(state, list) else str(state))

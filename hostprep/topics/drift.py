@@ -8,8 +8,8 @@ from hostprep.node.probe.system import system
 from hostprep.node.wording import counted
 from hostprep.topics.describe import diff, one_line
 from hostprep.topics.host import Host, Part
-from hostprep.topics.planner import Plan, compare, finish_earlier_runs
-from hostprep.topics.resources import Note
+from hostprep.topics.planner import compare, finish_earlier_runs
+from hostprep.topics.resources import Note, Plan
 from hostprep.topics.support import require_supported
 
 _MOST_DIFF_LINES = 6
@@ -42,6 +42,7 @@ def _verdict(plan: Plan, mend: str) -> Verdict:
         return [note for note in plan.notes if note.kind in kinds]
 
     differences = []
+    plan.changes = [change for change in plan.changes if change.kind != "refresh"]
     for change in plan.changes:
         edited = [f"  {line}" for line in diff(change) if line[0] in "+-"] if change.before else []
         differences += [one_line(change), *edited[:_MOST_DIFF_LINES]]
@@ -53,9 +54,9 @@ def _verdict(plan: Plan, mend: str) -> Verdict:
     if unknown := notes("unknown"):
         remedy = unknown[0].remedy or ("Run doctor with sudo." if "only root" in unknown[0].reason else "")
         return Verdict("unknown", "could not be compared with the plan", _told(unknown), remedy)
-    if doubts := notes("overridden", "warning"):
+    if doubts := notes("reboot", "overridden", "warning"):
         return Verdict("warn", "as planned, with something to look at", _told(doubts), doubts[0].remedy)
-    left_out = _told(notes("not_applicable", "held"))
+    left_out = _told(notes("not_applicable", "held", "deferred"))
     if not plan.compared:
         return Verdict("skip", "nothing to compare here", left_out)
     return Verdict("pass", f"{counted(plan.compared, 'setting')} as planned", left_out)

@@ -1,7 +1,7 @@
 """Everything that a topic may consult about one host."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hostprep.config.schema import HostConfig
@@ -21,6 +21,15 @@ _MOST_CONTROLLERS = 8
 
 
 @dataclass(frozen=True)
+class Intent:
+    """What the command line allows."""
+
+    run: str = ""
+    reboot: bool = False
+    pause_jobs: bool = False
+
+
+@dataclass(frozen=True)
 class Host:
     name: str
     config: HostConfig
@@ -29,6 +38,8 @@ class Host:
     is_local: bool = False  # hostprep runs on it, so no new login can be made
     uses_password: bool = False  # Ansible was given an SSH password for it
     only_looking: bool = False  # doctor, whose address is not a controller's
+    intent: Intent = field(default_factory=Intent)
+    awaits: str = ""  # what has to come before a job can start
 
     @property
     def has_peers(self) -> bool:

@@ -20,6 +20,8 @@ from hostprep.node.paths import JobPaths
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import accounts, system
 from hostprep.node.wording import some_of
+from hostprep.topics.archive import archive_reads
+from hostprep.topics.driver import toolkit
 from hostprep.topics.host import Host, Part
 from hostprep.topics.network import NAME_THE_NETWORK
 from hostprep.topics.resources import (
@@ -89,12 +91,15 @@ def _digest(content: bytes) -> str:
 
 def _as_started(host: Host) -> Iterator[Item]:
     """Every started job's unit and description stay as they were deployed, whoever started it."""
-    for name in host.snapshot.get(jobs, {}):
+    for name, status in host.snapshot.get(jobs, {}).items():
+        if status["is_paused"] and host.awaits:
+            yield Note("deferred", f"job {name}", f"it stays paused until after {host.awaits}")
+        elif status["is_paused"]:
+            yield Resource("resume", name, "running", "an apply paused it", "start", found="paused")
         for path in (JobPaths(name).spec, JobPaths(name).unit_file):
             if owned := host.owned.get(key("file", path)):
-                yield Resource(
-                    "file", path, owned["written"], "as the job was started", "job", tuple(owned["reloads"])
-                )
+                reloads = ("systemd",) * path.endswith(".service")
+                yield Resource("file", path, owned["written"], "as the job was started", "job", reloads)
 
 
 PARTS = [Part("job", lambda _: True, lambda _: (), _as_started)]
@@ -113,6 +118,7 @@ def job_part(deployment: Deployment, nodes: list[str], absent: list[str]) -> Par
             *keys("file", job.spec, job.unit_file, job.start_token),
             *unit_keys(job.unit),
             key("secrets", job.secrets),
+            *(archive_reads(config) if deployment.job.settings.deepspeed else ()),
             key("interpreter", layout.python) if layout.python else "environment:*",
         ]
 
@@ -138,11 +144,17 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], absent: list[str]
             f"it failed at once: {status['reason']}",
             f"See `hostprep job logs {deployment.name}`.",
         )
+    elif status and status["is_paused"] and deployment.command == "apply":
+        return
     elif just_started or state not in STARTS_FROM[deployment.command]:
         yield from _left_running(host, deployment, nodes, state)
+    elif host.awaits:
+        yield Note("deferred", subject, f"it starts after {host.awaits}")
     elif obstacles := list(_obstacles(host, deployment, nodes, absent)):
         yield from obstacles
     else:
+        if deployment.job.settings.deepspeed and _gpus(host, deployment.job):
+            yield from toolkit.for_deepspeed(host)
         yield from _installation(host, deployment, nodes)
         yield file(
             job.start_token,
@@ -224,6 +236,11 @@ def _gpus(host: Host, job: Job) -> int:
     )
 
 
+def _proxy_variables(config: HostConfig) -> dict[str, str]:
+    proxy, direct = config.packages.proxy, ",".join(config.packages.no_proxy)
+    return {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": direct} if proxy else {}
+
+
 def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Item]:
     job, settings = JobPaths(deployment.name), deployment.job.settings
     layout, training = Layout.of(deployment.job, host.config), host.config.training
@@ -262,6 +279,7 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         details = {
             "requirements": "".join(f"{line}\n" for line in deployment.job.requirements),
             "marker": paths.ENVIRONMENT_MARKER,
+            "variables": _proxy_variables(host.config),
         }
         yield Resource("environment", environment, "built", "the job's requirements", details=details)
     assert python is not None

@@ -6,7 +6,7 @@ from hostprep.assets import render
 from hostprep.config.schema import HostConfig
 from hostprep.node.probe.system import apt, system
 from hostprep.topics.host import Host, Part, service
-from hostprep.topics.resources import Item, Note, Resource, file, keys, package, unit_keys
+from hostprep.topics.resources import Item, Note, NoteKind, Resource, file, keys, package, unit_keys
 
 _TOOLS = {
     "DeepSpeed, Triton and many wheels compile code on the node": (
@@ -18,6 +18,7 @@ _TOOLS = {
 
 # Sorted after 20auto-upgrades and 50unattended-upgrades, which it has to outrank.
 _UPDATES = "/etc/apt/apt.conf.d/90hostprep-updates"
+_PROXY = "/etc/apt/apt.conf.d/90hostprep-proxy"
 _NEEDRESTART = "/etc/needrestart/conf.d/hostprep.conf"
 _TIMERS = ("apt-daily.timer", "apt-daily-upgrade.timer")
 
@@ -56,7 +57,16 @@ def _tools(host: Host) -> Iterator[Item]:
         waits = f"apply waits {host.config.packages.lock_timeout} s for it (packages.lock_timeout)"
         yield Note("warning", "apt", f"{holder} holds its lock; {waits}")
     if host.snapshot[system]["reboot_required"]:
-        yield Note("warning", "reboot", "an earlier update asks for one", "Reboot when no job is running.")
+        kind: NoteKind = "reboot" if host.intent.reboot else "warning"
+        yield Note(
+            kind, "reboot-required", "an update asks for a reboot", "`hostprep apply --reboot` does it."
+        )
+
+
+def _proxy(host: Host) -> Iterator[Item]:
+    settings = host.config.packages
+    content = render("apt-proxy.conf.j2", proxy=settings.proxy, direct=settings.no_proxy)
+    yield file(_PROXY, content, "set in packages.proxy", stage="early")
 
 
 def _updates(host: Host) -> Iterator[Item]:
@@ -76,6 +86,12 @@ def _updates(host: Host) -> Iterator[Item]:
 
 
 PARTS = [
+    Part(
+        "packages.proxy",
+        lambda config: config.packages.proxy is not None,
+        lambda _: [f"file:{_PROXY}"],
+        _proxy,
+    ),
     Part(
         "packages.tools",
         lambda config: config.packages.enabled,

@@ -1,10 +1,10 @@
 """The difference between what the topics want and what the probe found. Plans and drift are both this."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from hostprep.config.schema import HostConfig
-from hostprep.node.changes import Change, Stage, in_safe_order, split_key
+from hostprep.node.changes import REBOOT, Change, Stage, in_safe_order, split_key
 from hostprep.node.ledger import Owned
 from hostprep.node.machine import UnreadableError, UnsupportedError
 from hostprep.node.probe.records import ledger
@@ -12,12 +12,26 @@ from hostprep.node.probe.ssh import login
 from hostprep.node.probe.system import apt, system
 from hostprep.node.reloads import RELOADS
 from hostprep.node.snapshot import Request
-from hostprep.topics import access, job, kernel, network, packages, storage, training
+from hostprep.topics import (
+    access,
+    containers,
+    driver,
+    job,
+    kernel,
+    network,
+    packages,
+    storage,
+    training,
+    upgrade,
+)
 from hostprep.topics.host import Host, Part
-from hostprep.topics.resources import EVERYTHING, Item, Note, Resource
+from hostprep.topics.resources import EVERYTHING, PROBED, CannotError, Item, Note, Plan, Resource
+from hostprep.topics.running_work import reboot_if_asked, replaces_the_stack, spare_running_work
 
 PARTS = [
-    part for topic in (packages, kernel, storage, network, training, access, job) for part in topic.PARTS
+    part
+    for topic in (packages, kernel, storage, network, training, access, driver, containers, job)
+    for part in topic.PARTS
 ]
 TOPICS = list(dict.fromkeys(part.topic for part in PARTS))
 
@@ -28,15 +42,13 @@ _SUBJECTS = {
     "network.names": "peer names",
     "network.clock": "time synchronisation",
     "packages.updates": "security updates",
+    "driver.stack": "GPU driver",
+    "driver.boot": "next boot",
+    "driver.settings": "GPU settings",
+    "driver.toolkit": "CUDA toolkit",
+    "containers.docker": "Docker",
+    "containers.nvidia": "NVIDIA Container Toolkit",
 }
-
-
-@dataclass
-class Plan:
-    changes: list[Change] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-    forget: list[str] = field(default_factory=list)  # owned, not wanted, and with nothing to restore
-    compared: int = 0
 
 
 def request_for(config: HostConfig, parts: Sequence[Part]) -> Request:
@@ -44,12 +56,40 @@ def request_for(config: HostConfig, parts: Sequence[Part]) -> Request:
 
 
 def plan_host(host: Host, parts: Sequence[Part]) -> Plan:
+    plan = _plan(host, parts)
+    # The simulated upgrade knows nothing of a driver that is about to be replaced.
+    if upgrade.PART in parts and any(replaces_the_stack(c) and c.topic == "driver" for c in plan.changes):
+        parts = [part for part in parts if part is not upgrade.PART]
+        plan = _plan(host, parts)
+        plan.notes.append(Note("deferred", "the upgrade", "it follows the driver's change", topic="packages"))
+    if awaited := _what_jobs_await(host, plan):
+        notes = [note for note in plan.notes if note.subject == "the upgrade"]
+        plan = _plan(replace(host, awaits=awaited), parts)
+        plan.notes += notes
+    if plan.has("refresh"):
+        reason = "they are chosen again once apt's lists are fetched, and may then differ"
+        plan.notes.append(Note("deferred", "the GPU stack's packages", reason, topic="driver"))
+    reboot_if_asked(host, plan)
+    return plan
+
+
+def _plan(host: Host, parts: Sequence[Part]) -> Plan:
     plan = compare(host, parts)
     # Starting a job is no occasion to finish somebody's firewall change.
     if any(part.topic != "job" for part in parts):
         finish_earlier_runs(host, plan)
     hold_what_cannot_be_confirmed(host, plan)
+    spare_running_work(host, plan)
     return plan
+
+
+def _what_jobs_await(host: Host, plan: Plan) -> str:
+    if any(map(replaces_the_stack, plan.changes)):
+        return "the GPU stack's packages"
+    reboots = [note for note in plan.notes if note.kind == "reboot"]
+    if any(host.intent.reboot or note.subject.endswith("driver") for note in reboots):
+        return "the reboot"
+    return "the reboot" if host.intent.reboot and any(c.needs == REBOOT for c in plan.changes) else ""
 
 
 def compare(host: Host, parts: Sequence[Part]) -> Plan:
@@ -86,13 +126,15 @@ def _items(host: Host, part: Part) -> list[Item]:
         return list(part.wants(host)) if part.enabled(host.config) else []
     except UnsupportedError as error:
         return [Note("not_applicable", subject, error.message, keeps=EVERYTHING)]
+    except CannotError as error:
+        return [Note("error", subject, error.message, error.remedy, keeps=EVERYTHING)]
     except UnreadableError as error:
         return [Note("unknown", subject, error.message, error.remedy, keeps=EVERYTHING)]
 
 
 def _compare_one(host: Host, part: Part, resource: Resource, plan: Plan) -> None:
     try:
-        now = host.snapshot.state_of(resource.key)
+        now = host.snapshot.state_of(resource.key) if resource.found is PROBED else resource.found
         unchecked = any(host.snapshot.state_of(key) is None for key in resource.comes_with)
     except UnsupportedError as error:
         plan.notes.append(Note("not_applicable", resource.name, error.message, topic=part.topic))

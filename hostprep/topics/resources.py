@@ -1,9 +1,12 @@
 """What a topic yields: resources that it wants, and notes on what it leaves alone."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from hostprep.node.changes import Stage, State, key
+from hostprep.errors import HostprepError
+from hostprep.node.changes import Change, Stage, State, key
+
+PROBED: State = object()
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Resource:
     comes_with: tuple[str, ...] = ()  # packages or users whose arrival may change its present state
     always: bool = False  # its state does not show whether it is current
     details: dict[str, Any] = field(default_factory=dict)
+    found: State = PROBED  # its present state, where a section of the snapshot has that
 
     @property
     def key(self) -> str:
@@ -26,8 +30,20 @@ class Resource:
 
 # not_applicable: the host cannot have it.  overridden: something else sets it.  held: left as it is for now.
 # unknown: could not be looked at.  error: wanted, and cannot be done.  Those two fail a plan.
-# not_undone: a rollback leaves it.
-NoteKind = Literal["not_applicable", "overridden", "held", "warning", "unknown", "error", "not_undone"]
+# reboot: the host needs one.  waiting: held back for running work.  Those two leave a host pending.
+# deferred: it can be planned only after something else.  not_undone: a rollback leaves it.
+NoteKind = Literal[
+    "not_applicable",
+    "overridden",
+    "held",
+    "warning",
+    "unknown",
+    "error",
+    "reboot",
+    "waiting",
+    "deferred",
+    "not_undone",
+]
 
 
 @dataclass(frozen=True)
@@ -43,11 +59,37 @@ class Note:
     def is_failure(self) -> bool:
         return self.kind in ("unknown", "error")
 
+    @property
+    def is_pending(self) -> bool:
+        return self.kind in ("reboot", "waiting")
+
 
 # In Note.keeps: everything that the part owns.
 EVERYTHING = ("*",)
 
 Item = Resource | Note
+
+
+class CannotError(HostprepError):
+    """Raised by a part that is wanted and cannot be done. None of the part is then planned."""
+
+
+@dataclass
+class Plan:
+    changes: list[Change] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    forget: list[str] = field(default_factory=list)  # owned, not wanted, and with nothing to restore
+    compared: int = 0
+
+    def has(self, kind: str) -> bool:
+        return any(change.kind == kind for change in self.changes)
+
+    def without_forecasts(self) -> "Plan":
+        """What can be done before apt's lists are fetched. The rest is planned again from them."""
+        if not self.has("refresh"):
+            return self
+        first = [c for c in self.changes if c.stage == "sources" or (c.stage != "stack" and c.topic != "job")]
+        return replace(self, changes=first)
 
 
 def file(path: str, content: str, why: str, **options: Any) -> Resource:
@@ -60,6 +102,10 @@ def file_state(content: str, mode: str = "0644", owner: str = "root", group: str
 
 def package(name: str, why: str) -> Resource:
     return Resource("package", name, "installed", why)
+
+
+def membership(user: str, group: str, why: str) -> Resource:
+    return Resource("membership", f"{user} in {group}", "member", why, "stack", needs="a new login")
 
 
 def running(unit: str, why: str, **options: Any) -> list[Resource]:

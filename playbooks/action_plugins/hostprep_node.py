@@ -35,15 +35,16 @@ COMMAND = (
 
 class ActionModule(ActionBase):  # type: ignore[misc]
     _supports_check_mode = False
-    _VALID_ARGS = frozenset({"program", "request", "reply", "step"})
+    _VALID_ARGS = frozenset({"request", "reply", "step"})
 
     def run(self, tmp: None = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
         super().run(tmp, task_vars)
         arguments = self._task.args
-        request = json.loads(Path(arguments["request"]).read_bytes())
+        asked = Path(arguments["request"])
+        request = json.loads(asked.read_bytes())
         if step := arguments.get("step"):
             request = {"action": "write", "step": str(step), "order": request}
-        payload = json.dumps(request).encode() + b"\n" + Path(arguments["program"]).read_bytes()
+        payload = json.dumps(request).encode() + b"\n" + (asked.parents[1] / "node.pyz").read_bytes()
 
         reply = self._ask_over_new_login(payload) if step == "confirm" else self._ask(payload)
         if "error" in reply:
@@ -51,7 +52,7 @@ class ActionModule(ActionBase):  # type: ignore[misc]
         # Through a file: a snapshot would swell the log, and need not be valid UTF-8.
         if "reply" in arguments:
             Path(arguments["reply"]).write_text(json.dumps(reply["result"]))
-        return {"changed": step in ("main", "guarded", "job", "start")}
+        return {"changed": step not in (None, "begin", "confirm", "done", "failed")}
 
     def _ask(self, payload: bytes) -> dict[str, Any]:
         done = self._low_level_execute_command(f"/bin/sh -c {shlex.quote(COMMAND)}", in_data=payload)

@@ -24,6 +24,7 @@
     virtualenv_command: /usr/bin/python3 -m venv
     extra_args: --no-cache-dir
     umask: "0022"
+  environment: "{{ venv.details.variables }}"
 
 - name: Flush the environment to disk
   ansible.builtin.command:

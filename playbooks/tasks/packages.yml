@@ -6,7 +6,7 @@
   changed_when: true
   # A package that was only half unpacked needs apt, which comes next.
   failed_when: false
-  when: host_plan.changes | selectattr('kind', 'eq', 'dpkg') | length > 0
+  when: "'dpkg' in host_kinds"
 
 - name: Mend half-installed packages  # noqa: command-instead-of-module (it cannot reinstall)
   ansible.builtin.command:
@@ -27,14 +27,17 @@
   # debconf is locked while another apt runs; the next task waits for that one, or reports it.
   failed_when: false
 
+- name: Fetch apt's lists
+  hostprep_node: {request: "{{ host_file }}", step: refresh}
+  when: host_packages | length > 0
+
 - name: Install packages
   ansible.builtin.apt:
-    name: "{{ host_plan.changes | selectattr('kind', 'eq', 'package') | map(attribute='name') }}"
-    update_cache: true
+    name: "{{ host_packages | map(attribute='name') }}"
     install_recommends: false
     lock_timeout: "{{ host_plan.apt_lock_timeout }}"
   environment: "{{ apt_environment }}"
-  when: host_plan.changes | selectattr('kind', 'eq', 'package') | length > 0
+  when: host_packages | length > 0
 
 - name: Create the training user
   ansible.builtin.user:

@@ -6,6 +6,8 @@ host_file: "{{ plan_folder }}/hosts/{{ inventory_hostname | urlencode | replace(
 # Read through a lookup, whose result Ansible never evaluates as a template.
 host_plan: "{{ lookup('ansible.builtin.file', host_file) | from_json }}"
 host_stages: "{{ host_plan.changes | map(attribute='stage') | unique }}"
+host_kinds: "{{ host_plan.changes | map(attribute='kind') | unique }}"
+host_packages: "{{ host_plan.changes | selectattr('kind', 'eq', 'package') | selectattr('stage', 'eq', 'main') }}"
 
 become_with: "{{ lookup('ansible.builtin.config', 'DEFAULT_BECOME_METHOD') | regex_replace('^sudo$', 'hostprep_sudo') }}"
 

@@ -1,6 +1,16 @@
 """Every kind of thing that hostprep manages. The names are stored in journals and ledgers."""
 
-from hostprep.node.kinds import filesystem, firewall, kernel, mounts, observed, shared_files, units
+from hostprep.node.kinds import (
+    devices,
+    filesystem,
+    firewall,
+    kernel,
+    mounts,
+    observed,
+    repository,
+    shared_files,
+    units,
+)
 from hostprep.node.kinds.base import Kind, Writable
 
 WRITABLE: dict[str, Writable] = {
@@ -17,6 +27,9 @@ WRITABLE: dict[str, Writable] = {
     "unit": units.Running(),
     "firewall_rule": firewall.FirewallRule(),
     "firewall": firewall.Firewall(),
+    "repository": repository.Repository(),
+    "gpu_setting": devices.GpuSetting(),
+    "membership": devices.Membership(),
 }
 
 KINDS: dict[str, Kind] = {

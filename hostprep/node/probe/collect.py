@@ -8,12 +8,24 @@ from hostprep.errors import HostprepError
 from hostprep.node.changes import key, split_key
 from hostprep.node.kinds import KINDS
 from hostprep.node.machine import Machine, UnsupportedError, describe
-from hostprep.node.probe import hardware, network, nvml, records, rivals, ssh, storage, system
+from hostprep.node.probe import (
+    archive,
+    hardware,
+    kernels,
+    network,
+    nvml,
+    records,
+    rivals,
+    ssh,
+    storage,
+    system,
+    work,
+)
 from hostprep.node.snapshot import Reading, Request, Section, Snapshot
 
 SECTIONS: list[Section[Any]] = [
     value
-    for module in (system, hardware, nvml, storage, network, ssh, rivals, records)
+    for module in (system, hardware, nvml, work, kernels, archive, storage, network, ssh, rivals, records)
     for value in vars(module).values()
     if isinstance(value, Section) and value.read.__module__ == module.__name__
 ]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import TypedDict
 
 from hostprep.node.machine import Machine, UnreadableError
@@ -11,6 +12,7 @@ _PCI = "/sys/bus/pci/devices"
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd"}
 # VGA, 3D and other display controllers, and the "processing accelerator" that an MI300X is.
 _GPU_CLASSES = ("0x0300", "0x0302", "0x0380", "0x1200")
+_CONNECTX_7 = "0x1021"
 
 
 class PciGpu(TypedDict):
@@ -18,6 +20,7 @@ class PciGpu(TypedDict):
     vendor: str
     device: str
     driver: str | None
+    has_display: bool
 
 
 @section
@@ -29,11 +32,19 @@ def pci_gpus(machine: Machine, request: Request) -> list[PciGpu]:
     for address in machine.names(_PCI):
         folder = f"{_PCI}/{address}"
         vendor = _VENDORS.get(machine.text(f"{folder}/vendor") or "")
-        if vendor and (machine.text(f"{folder}/class") or "").startswith(_GPU_CLASSES):
+        if vendor and (kind := machine.text(f"{folder}/class") or "").startswith(_GPU_CLASSES):
             link = machine.path(f"{folder}/driver")
             driver = os.path.basename(os.readlink(link)) if link.is_symlink() else None
             device = machine.text(f"{folder}/device") or ""
-            gpus.append(PciGpu(address=address, vendor=vendor, device=device, driver=driver))
+            gpus.append(
+                PciGpu(
+                    address=address,
+                    vendor=vendor,
+                    device=device,
+                    driver=driver,
+                    has_display=kind.startswith(_GPU_CLASSES[0]),
+                )
+            )
     return gpus
 
 
@@ -42,6 +53,46 @@ def nvidia_module(machine: Machine, request: Request) -> str | None:
     """The version of the loaded kernel module."""
     found = re.search(r"\s(\d{3}\.\d+(?:\.\d+)?)\s", machine.text("/proc/driver/nvidia/version") or "")
     return found[1] if found else None
+
+
+@section
+def has_nvswitch(machine: Machine, request: Request) -> bool:
+    """NVIDIA's bridges on the bus, or the Mellanox device through which a B200 board's are managed."""
+    for folder in machine.glob(f"{_PCI}/*"):
+        vendor, kind = machine.text(f"{folder}/vendor"), machine.text(f"{folder}/class") or ""
+        if vendor == "0x10de" and kind.startswith("0x0680"):
+            return True
+        if vendor == "0x15b3" and machine.text(f"{folder}/device") == _CONNECTX_7:
+            # Only root may read it, and not every device answers.
+            with suppress(OSError):
+                if "SW_MNG" in (machine.text(f"{folder}/vpd") or ""):
+                    return True
+    return False
+
+
+class DriverSigns(TypedDict):
+    open_module: bool  # the loaded NVIDIA module
+    nouveau: bool
+    runfile: bool
+    smi: bool
+    nvcc: bool
+    amdgpu_dkms: bool  # loaded; the kernel's own module has no version
+    kfd: bool
+
+
+@section
+def driver_signs(machine: Machine, request: Request) -> DriverSigns:
+    return DriverSigns(
+        open_module="Open Kernel Module" in (machine.text("/proc/driver/nvidia/version") or ""),
+        nouveau=machine.exists("/sys/module/nouveau") or machine.exists("/sys/module/nova_core"),
+        runfile=any(
+            machine.exists(f"{folder}/nvidia-uninstall") for folder in ("/usr/bin", "/usr/local/bin")
+        ),
+        smi=machine.exists("/usr/bin/nvidia-smi"),
+        nvcc=machine.exists("/usr/local/cuda/bin/nvcc") or machine.exists("/usr/bin/nvcc"),
+        amdgpu_dkms=machine.exists("/sys/module/amdgpu/version"),
+        kfd=machine.exists("/dev/kfd"),
+    )
 
 
 class Cpus(TypedDict):

@@ -1,5 +1,7 @@
 """GPUs as NVIDIA's driver shows them."""
 
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TypedDict
 
 from hostprep.node.machine import Machine
@@ -11,6 +13,7 @@ DEADLINE = 30.0
 
 DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, NO_PERMISSION, VERSION_MISMATCH = 9, 12, 4, 18
 HUNG = -1
+_MODES = ("off", "on")
 
 
 class Fault(TypedDict):
@@ -22,6 +25,9 @@ class NvmlGpu(TypedDict):
     address: str | None
     name: str | None
     fault: Fault | None
+    settings: dict[str, Any]  # those that the card has; "ecc" is the mode from the next boot on
+    power_range: list[int] | None  # watts
+    ecc_now: str | None
 
 
 class Nvml(TypedDict):
@@ -32,10 +38,31 @@ class Nvml(TypedDict):
 
 @section
 def nvml(machine: Machine, request: Request) -> Nvml:
+    return reading(machine)
+
+
+@lru_cache(maxsize=1)
+def reading(machine: Machine) -> Nvml:
     try:
         return within(DEADLINE, "NVML", _ask)
     except HungError as error:
         return Nvml(fault=Fault(code=HUNG, message=error.message), driver=None, gpus=[])
+
+
+def change(address: str, setting: str, value: Any) -> None:
+    def call() -> None:
+        import pynvml
+
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
+        if setting == "power_limit":
+            pynvml.nvmlDeviceSetPowerManagementLimit(handle, value * 1000)
+        else:
+            switch = pynvml.nvmlDeviceSetEccMode if setting == "ecc" else pynvml.nvmlDeviceSetPersistenceMode
+            switch(handle, _MODES.index(value))
+
+    reading.cache_clear()
+    within(DEADLINE, "NVML", call)
 
 
 def _ask() -> Nvml:
@@ -50,10 +77,23 @@ def _ask() -> Nvml:
 
 
 def _gpu(pynvml: Any, index: int) -> NvmlGpu:
+    gpu = NvmlGpu(address=None, name=None, fault=None, settings={}, power_range=None, ecc_now=None)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        pci = pynvml.nvmlDeviceGetPciInfo(handle)
-        address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-        return NvmlGpu(address=address, name=pynvml.nvmlDeviceGetName(handle), fault=None)
+        pci, gpu["name"] = pynvml.nvmlDeviceGetPciInfo(handle), pynvml.nvmlDeviceGetName(handle)
     except pynvml.NVMLError as error:
-        return NvmlGpu(address=None, name=None, fault=Fault(code=error.value, message=str(error)))
+        gpu["fault"] = Fault(code=error.value, message=str(error))
+        return gpu
+    gpu["address"] = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    with suppress(pynvml.NVMLError):
+        gpu["settings"]["persistence"] = _MODES[pynvml.nvmlDeviceGetPersistenceMode(handle)]
+    with suppress(pynvml.NVMLError):
+        gpu["settings"]["power_limit"] = pynvml.nvmlDeviceGetPowerManagementLimit(handle) // 1000
+        gpu["power_range"] = [
+            limit // 1000 for limit in pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)
+        ]
+    with suppress(pynvml.NVMLError):
+        gpu["ecc_now"], gpu["settings"]["ecc"] = (
+            _MODES[mode] for mode in pynvml.nvmlDeviceGetEccMode(handle)
+        )
+    return gpu

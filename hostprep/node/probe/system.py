@@ -14,6 +14,7 @@ from hostprep.node.snapshot import Request, section
 class System(TypedDict):
     distribution: str
     release: str
+    codename: str
     description: str
     architecture: str
     hostname: str
@@ -22,6 +23,7 @@ class System(TypedDict):
     systemd: bool
     container: str | None
     reboot_required: bool
+    desktop: bool
 
 
 @section
@@ -31,6 +33,7 @@ def system(machine: Machine, request: Request) -> System:
     return System(
         distribution=release.get("ID", ""),
         release=release.get("VERSION_ID", ""),
+        codename=release.get("VERSION_CODENAME", ""),
         description=release.get("PRETTY_NAME") or os.uname().sysname,
         architecture=os.uname().machine,
         hostname=os.uname().nodename,
@@ -39,6 +42,8 @@ def system(machine: Machine, request: Request) -> System:
         systemd=machine.has_systemd,
         container=_container(machine),
         reboot_required=machine.exists("/run/reboot-required"),
+        desktop=machine.path("/etc/systemd/system/display-manager.service").is_symlink()
+        or (machine.has_systemd and machine.is_active("display-manager.service")),
     )
 
 

@@ -20,8 +20,12 @@ class Order:
     undoes: list[str] = field(default_factory=list)
     applied: dict[str, Any] | None = None  # the configuration and peers behind the plan
     apt_lock_timeout: int = 0  # seconds
+    apt_runs: dict[str, list[str]] = field(default_factory=dict)  # apt-get's arguments for the GPU stack
     confirm_within: int = 0  # seconds
     revert_unit: str = ""
+
+    def names(self, kind: str) -> list[str]:
+        return [change.name for change in self.changes if change.kind == kind]
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}

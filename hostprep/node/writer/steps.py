@@ -3,7 +3,7 @@
 from typing import cast
 
 from hostprep.errors import HostprepError
-from hostprep.node import applied, journal
+from hostprep.node import applied, apt, jobs, journal
 from hostprep.node.changes import Stage
 from hostprep.node.journal import Journal
 from hostprep.node.kinds import KINDS, WRITABLE
@@ -15,6 +15,16 @@ from hostprep.node.writer.transaction import Transaction, check, sweep_drafts
 
 
 def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
+    # Outside the lock, which the guard may need while apt takes its time.
+    if step in ("refresh", "sources"):
+        apt.wait_for_lock(machine, order.apt_lock_timeout)
+    if step == "refresh":
+        apt.refresh_for(machine, [c.name for c in order.changes if c.kind == "package" and c.stage == "main"])
+        return
+    if step == "pause":
+        for name in order.names("pause"):
+            jobs.pause(machine, name)
+        return
     with exclusively(machine):
         if step in ("done", "failed"):
             _finish(machine, order, step)
@@ -27,6 +37,8 @@ def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
         else:
             take_lease(machine, order)
             _write(machine, order, cast(Stage, step), program)
+    if step == "sources" and order.names("refresh"):
+        apt.refresh(machine, order.run)
 
 
 def _journal(machine: Machine, order: Order) -> Journal:
@@ -71,6 +83,8 @@ def _start_jobs(machine: Machine, order: Order) -> None:
     outcome = "failed"
     try:
         _write(machine, order, "start", b"")
+        for name in order.names("resume"):
+            jobs.resume(machine, name, order.run)
         outcome = "done"
     finally:
         _finish(machine, order, outcome)
@@ -82,6 +96,9 @@ def _finish(machine: Machine, order: Order, outcome: str) -> None:
     try:
         if outcome == "failed":
             guard.give_up(machine, order)
+            # Most failures leave the old stack working, and idle GPUs cost money.
+            for name in order.names("pause"):
+                jobs.resume(machine, name, order.run)
         last = journal.last_run(machine)
         if last and last["id"] == order.run and last["outcome"] != "reverted":
             _journal(machine, order).conclude(outcome)

@@ -46,10 +46,13 @@ class Transaction:
         self._guarded = guarded
         self._witness = witness
         self._ledger = Ledger.load(machine)
+        self._due: set[str] = set()
 
     def carry_out(self, changes: Sequence[Change], forget: Iterable[str] = ()) -> None:
         for change in changes:
+            self._due.update(change.reloads)
             if change.kind == "reload":
+                self._due.add(change.name)
                 self._ledger.queue_reloads([change.name])
                 continue
             if change.switches_on:
@@ -89,7 +92,9 @@ class Transaction:
 
     def _reload(self) -> None:
         for name, reload in RELOADS.items():
-            if name in self._ledger.pending_reloads and reload.guarded == self._guarded:
+            # One that is pending and not in the plan is being held back for running work.
+            is_due = reload.guarded if self._guarded else name in self._due and not reload.guarded
+            if is_due and name in self._ledger.pending_reloads:
                 reload.run(self._machine)
                 self._ledger.pending_reloads.remove(name)
                 self._ledger.save(self._machine)

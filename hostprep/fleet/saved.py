@@ -1,0 +1,93 @@
+"""Snapshots on disk, and a fleet that is made of them and contacts nobody."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from hostprep.config.loading import Settings
+from hostprep.config.schema import HostConfig
+from hostprep.config.textfile import suggest_file
+from hostprep.errors import HostprepError, InputError
+from hostprep.fleet.connection import Connection
+from hostprep.fleet.failures import Failure
+from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.inventory import Inventory, Target
+from hostprep.fleet.runs import Run
+from hostprep.node.formats import parse_versioned
+from hostprep.node.snapshot import VERSION, Request, Snapshot
+
+
+def save_snapshots(
+    folder: Path, inventory: Inventory, snapshots: dict[str, Snapshot], is_local: bool
+) -> None:
+    """Each with what the inventory says of its host, so that it can be planned for alone."""
+    for position, (name, target) in enumerate(inventory.hosts.items()):
+        if name in snapshots:
+            host = {
+                "name": name,
+                "position": position,
+                "groups": [group for group, members in inventory.groups.items() if name in members],
+                "variables": target.variables,
+                "is_local": target.is_local,
+                "uses_password": target.uses_password,
+                "has_inventory": not is_local,
+            }
+            _write_private(
+                folder / f"{quote(name, safe='')}.json", snapshots[name].to_json() | {"host": host}
+            )
+
+
+def _write_private(path: Path, document: dict[str, Any]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as stream:
+            json.dump(document, stream)
+    except OSError as error:
+        raise HostprepError(f"cannot save {path}: {error.strerror}", "Give --save another folder.") from None
+
+
+class SavedFleet(Fleet):
+    def __init__(self, sources: Sequence[Path], settings: Settings, run: Run) -> None:
+        documents = sorted(map(_read, _files(sources)), key=lambda document: document["host"]["position"])
+        self.settings, self.run, self.failures = settings, run, dict[str, Failure]()
+        self.connection = Connection([os.devnull] * any(d["host"]["has_inventory"] for d in documents))
+        self.snapshots, hosts, groups = {}, {}, dict[str, list[str]]()
+        for document in documents:
+            host, name = document["host"], document["host"]["name"]
+            if name in hosts:
+                raise InputError(f"two snapshots are of {name}", "Give --from one for each host.")
+            config = settings.for_host(
+                host["variables"], partial("{} in the snapshot of {host}".format, host=name)
+            )
+            hosts[name] = Target(config, host["variables"], host["is_local"], host["uses_password"])
+            self.snapshots[name] = Snapshot(document["sections"], document["states"])
+            for group in host["groups"]:
+                groups.setdefault(group, []).append(name)
+        self.inventory = Inventory(hosts, list(hosts), groups)
+
+    def probe(self, names: Collection[str], request: Callable[[HostConfig], Request]) -> None:
+        """What a snapshot lacks shows in the plan as unknown."""
+
+
+def _files(sources: Sequence[Path]) -> Iterator[Path]:
+    for source in sources:
+        found = sorted(source.glob("*.json")) if source.is_dir() else [source]
+        if not found:
+            raise InputError(f"{source} holds no snapshot", "`hostprep doctor --save DIR` writes them.")
+        yield from found
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = parse_versioned(path.read_bytes(), str(path), VERSION)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}", suggest_file(path)) from None
+    except HostprepError as error:
+        raise InputError(error.message, "`hostprep doctor --save DIR` writes snapshots.") from None
+    if not all(isinstance(document.get(part), dict) for part in ("host", "sections", "states")):
+        raise InputError(f"{path} is not a snapshot", "`hostprep doctor --save DIR` writes them.")
+    return document

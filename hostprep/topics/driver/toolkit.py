@@ -1,0 +1,78 @@
+"""The CUDA toolkit and GPUDirect Storage, on request or for a job that compiles."""
+
+from collections.abc import Iterator
+
+from hostprep.node.dpkg import numbers
+from hostprep.node.machine import UnsupportedError
+from hostprep.node.probe.archive import installed
+from hostprep.node.probe.hardware import driver_signs
+from hostprep.topics.archive import Archive, archive_reads
+from hostprep.topics.driver.cards import NvidiaCards, vendor_of
+from hostprep.topics.driver.kernel import Kernel
+from hostprep.topics.driver.present import Packaged, branch_of, cuda_pin, family_of, loaded_version
+from hostprep.topics.host import Host, Part
+from hostprep.topics.resources import EVERYTHING, CannotError, Item, Note
+
+
+def for_deepspeed(host: Host) -> list[Item]:
+    settings = host.config.driver
+    if not settings.enabled or settings.cuda_toolkit is False or host.snapshot[driver_signs]["nvcc"]:
+        return []
+    try:
+        return list(_toolkit(host, "DeepSpeed compiles its operators with it"))
+    except UnsupportedError as error:
+        return [Note("warning", "CUDA toolkit", f"DeepSpeed needs one, and {error.message}")]
+
+
+def _toolkit(host: Host, why: str | None = None) -> Iterator[Item]:
+    settings = host.config.driver
+    if why is None and settings.cuda_toolkit not in ("auto", False):
+        is_there = settings.cuda_toolkit is True and host.snapshot[driver_signs]["nvcc"]
+        why = None if is_there else "driver.cuda_toolkit asks for it"
+    archive = Archive(host)
+    if not (why or settings.gds or archive.has_added("cuda")) or vendor_of(host) != "nvidia":
+        return
+    cards, present = NvidiaCards.of(host), Packaged.among(host.snapshot[installed])
+    archive.use("cuda", cuda_pin(family_of(host, cards)))
+    packages = []
+    if why or settings.gds:
+        driver = present.version if present else loaded_version(host)
+        if driver is None or (present and settings.branch not in ("auto", present.branch)):
+            yield Note("deferred", "CUDA toolkit", "its version follows the driver's", keeps=EVERYTHING)
+            return
+        cuda = _version(host, archive, cards, branch_of(driver)).replace(".", "-")
+        packages += archive.installing(archive.absent("cuda", cuda=cuda), why) if why else []
+        if settings.gds and (gds := archive.absent("gds", cuda=cuda)):
+            if present and present.modules != "open":
+                raise CannotError("GPUDirect Storage needs the open modules", "Set driver.modules to open.")
+            packages += archive.installing(gds + Kernel(host, archive).headers(""), "driver.gds asks for it")
+    yield from archive.with_sources(packages)
+
+
+def _version(host: Host, archive: Archive, cards: NvidiaCards, branch: int) -> str:
+    """The major version of torch's usual build for this driver, which is what DeepSpeed insists on."""
+    asked, table = host.config.driver.cuda_toolkit, host.config.catalog.cuda
+    runs = [
+        version for version, oldest in table.items() if oldest <= branch and numbers(version)[0] <= cards.cuda
+    ]
+    if isinstance(asked, str) and asked != "auto":
+        majors = {numbers(version)[0] for version in table}
+        if numbers(asked)[0] in majors - {numbers(version)[0] for version in runs}:
+            raise CannotError(
+                f"CUDA {asked} does not suit {cards.names} on driver {branch}", "Correct driver.cuda_toolkit."
+            )
+        return asked
+    if not runs:
+        raise CannotError(
+            f"no toolkit in catalog.cuda runs on driver {branch}", "Set driver.branch to a newer one."
+        )
+    usual = max(runs, key=numbers)
+    major = numbers(usual)[0]
+    # A newer release's repository starts at a later minor version.
+    for version in (usual, *(f"{major}.{minor}" for minor in range(20))):
+        if all(map(archive.find, archive.entries("cuda", cuda=version.replace(".", "-")))):
+            return version
+    return usual
+
+
+PART = Part("driver.toolkit", lambda config: config.driver.enabled, archive_reads, _toolkit)

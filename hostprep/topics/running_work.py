@@ -1,0 +1,144 @@
+"""Holding back whatever would disturb running work, and deciding whether a host may be rebooted."""
+
+from dataclasses import dataclass, replace
+
+from hostprep.node.changes import REBOOT, Change
+from hostprep.node.probe.records import jobs
+from hostprep.node.probe.work import containers, gpu_processes
+from hostprep.node.wording import some_of
+from hostprep.topics.host import Host
+from hostprep.topics.resources import Note, Plan
+
+# Display servers, the driver's daemons and monitors, as the kernel cuts their names.
+_NOT_WORK = {
+    *("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "kwin_wayland", "kwin_x11"),
+    *("nvidia-persiste", "nvidia-powerd", "nvidia-imex", "nv-fabricmanage"),
+    *("nvidia-smi", "nv-hostengine", "dcgm-exporter", "nvtop"),
+}
+_WAIT = "Apply again once that has ended, or list it in driver.expendable."
+
+
+@dataclass(frozen=True)
+class Work:
+    jobs: list[str]  # hostprep's own
+    on_gpus: list[str]  # everybody else's
+    containers: list[str]
+    fragile: list[str]  # containers that a daemon-reload can rob of their GPUs
+
+    @classmethod
+    def on(cls, host: Host) -> "Work":
+        expendable = {*host.config.driver.expendable, *(name[:15] for name in host.config.driver.expendable)}
+        known = {container["id"]: container for container in host.snapshot[containers]}
+        running = [container for container in known.values() if container["name"] not in expendable]
+        processes = [
+            process
+            for process in host.snapshot[gpu_processes]
+            if not (process["job"] or process["only_draws"] or process["name"] in _NOT_WORK | expendable)
+            and not (process["container"] in known and known[process["container"]]["name"] in expendable)
+        ]
+        named = [f"{process['name']} (pid {process['pid']})" for process in processes]
+        elsewhere = [
+            name for name, p in zip(named, processes, strict=True) if p["container"] not in (None, *known)
+        ]
+        return cls(
+            jobs=[name for name, job in host.snapshot.get(jobs, {}).items() if job["state"] == "running"],
+            on_gpus=named + [f"container {c['name']}" for c in running if c["gpus"]],
+            containers=[f"container {c['name']}" for c in running],
+            fragile=elsewhere + [f"container {c['name']}" for c in running if c["gpus"] == "hook"],
+        )
+
+
+def replaces_the_stack(change: Change) -> bool:
+    is_moving = change.part == "packages.upgrade" or change.needs == REBOOT or change.before is not None
+    return change.kind == "package" and change.stage == "stack" and is_moving
+
+
+def _restarts_docker(change: Change) -> bool:
+    if change.kind == "package":
+        return change.before is not None and change.name.startswith(("docker", "containerd", "moby"))
+    is_stop = change.key == "unit:docker.service" and not change.switches_on
+    return is_stop or "docker" in change.reloads or change.key == "reload:docker"
+
+
+def _reloads_systemd(change: Change) -> bool:
+    """Packages with units do so themselves, and so does enabling a unit that also has an init script."""
+    if change.kind in ("package", "dpkg", "enablement"):
+        return change.topic != "job" and not change.name.startswith("hostprep-")
+    return "systemd" in change.reloads or change.key == "reload:systemd"
+
+
+def spare_running_work(host: Host, plan: Plan) -> None:
+    """A part is held whole, since half of one may be worse than none."""
+    if not any(
+        test(c) for c in plan.changes for test in (replaces_the_stack, _restarts_docker, _reloads_systemd)
+    ):
+        return
+    work = Work.on(host)
+    if work.fragile:
+        # systemd reads a new unit's file when it is first started.
+        plan.changes = [
+            replace(c, reloads=[])
+            if c.before is None and c.name.endswith(".service") and c.kind == "file"
+            else c
+            for c in plan.changes
+        ]
+    held = {change.part: note for change in reversed(plan.changes) if (note := _obstacle(host, work, change))}
+    for part, note in held.items():
+        names = some_of(
+            [change.name for change in plan.changes if change.part == part and change.kind != "refresh"], 3
+        )
+        plan.notes.append(replace(note, subject=names, topic=part.partition(".")[0]))
+    plan.changes = [change for change in plan.changes if change.part not in held]
+    if not any(change.stage == "stack" and change.kind == "package" for change in plan.changes) and held:
+        plan.changes = [change for change in plan.changes if change.kind != "refresh"]
+    if any(map(replaces_the_stack, plan.changes)):
+        plan.changes += _pauses(work)
+
+
+def _obstacle(host: Host, work: Work, change: Change) -> Note | None:
+    if replaces_the_stack(change) and (
+        note := _busy_gpus(host, work, "changing the GPU stack", change.needs == REBOOT)
+    ):
+        return note
+    if work.containers and _restarts_docker(change):
+        return Note("waiting", "", f"restarting Docker would stop {some_of(work.containers, 3)}", _WAIT)
+    if work.fragile and _reloads_systemd(change):
+        return Note(
+            "waiting", "", f"a systemd reload could take the GPUs from {some_of(work.fragile, 3)}", _WAIT
+        )
+    return None
+
+
+def _busy_gpus(host: Host, work: Work, action: str, needs_reboot: bool) -> Note | None:
+    if work.on_gpus:
+        return Note("waiting", "", f"{action} would disturb {some_of(work.on_gpus, 3)}", _WAIT)
+    # Without the reboot, a paused job would have nothing to resume on.
+    if work.jobs and not (host.intent.pause_jobs and (host.intent.reboot or not needs_reboot)):
+        remedy = f"With --pause-jobs{' --reboot' * needs_reboot}, it saves, stops and resumes afterwards."
+        return Note("waiting", "", f"{action} would disturb job {some_of(work.jobs, 3)}", remedy)
+    return None
+
+
+def _pauses(work: Work) -> list[Change]:
+    why = "it saves and stops first, and is resumed afterwards"
+    return [Change("job", "pause", name, "running", "paused", why, "stack") for name in work.jobs]
+
+
+def reboot_if_asked(host: Host, plan: Plan) -> None:
+    """Once nothing else is left to do, and never into a kernel or driver that is known to be wrong."""
+    reasons = [note for note in plan.notes if note.kind == "reboot"]
+    if not (host.intent.reboot and reasons) or plan.changes:
+        return
+    if any(note.is_failure and note.topic == "driver" for note in plan.notes):
+        return
+    work = Work.on(host)
+    if host.is_local:
+        plan.notes.append(
+            Note("waiting", "the reboot", "hostprep runs on this machine", "Reboot it yourself.")
+        )
+        return
+    if obstacle := _busy_gpus(host, work, "it", needs_reboot=True):
+        plan.notes.append(replace(obstacle, subject="the reboot"))
+        return
+    why = "; ".join(f"{note.subject}: {note.reason}" for note in reasons)
+    plan.changes = [*_pauses(work), Change("driver", "reboot", "reboot", "needed", "done", why, "stack")]

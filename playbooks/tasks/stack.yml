@@ -1,0 +1,48 @@
+---
+# apt-get itself, because the apt module cannot install and remove in one transaction.
+- name: Add repositories
+  hostprep_node: {request: "{{ host_file }}", step: sources}
+  when: "'sources' in host_stages"
+
+- name: Change the GPU stack's packages
+  when: host_plan.apt_runs | length > 0
+  environment: "{{ apt_environment }}"
+  block:
+    - name: Pin the driver's branch  # noqa: command-instead-of-module
+      ansible.builtin.command:
+        argv: "{{ apt_get + host_plan.apt_runs.first }}"
+      changed_when: true
+      when: host_plan.apt_runs.first is defined
+
+    # Before any job is paused: it takes longest, and is where most failures show.
+    - name: Download the GPU stack  # noqa: command-instead-of-module
+      ansible.builtin.command:
+        argv: "{{ apt_get + ['--download-only'] + host_plan.apt_runs.main }}"
+      changed_when: true
+
+    - name: Save and pause the jobs
+      hostprep_node: {request: "{{ host_file }}", step: pause}
+      when: "'pause' in host_kinds"
+
+    - name: Install the GPU stack  # noqa: command-instead-of-module
+      ansible.builtin.command:
+        argv: "{{ apt_get + host_plan.apt_runs.main }}"
+      changed_when: true
+
+- name: Set the GPU stack up
+  hostprep_node: {request: "{{ host_file }}", step: stack}
+  when: "'stack' in host_stages"
+
+- name: Reboot the host
+  when: "'reboot' in host_kinds"
+  block:
+    - name: Save and pause the jobs
+      hostprep_node: {request: "{{ host_file }}", step: pause}
+      when: "'pause' in host_kinds"
+
+    - name: Reboot and wait
+      ansible.builtin.reboot:
+        msg: Rebooted by hostprep
+        # A large server spends many minutes in its firmware.
+        reboot_timeout: 1800
+        test_command: timeout 600 systemctl is-system-running --wait; true
