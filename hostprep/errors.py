@@ -12,3 +12,7 @@ class HostprepError(Exception):
 
 class InputError(HostprepError):
     """A file, flag or inventory is wrong. Raised before anything is changed."""
+
+
+class UnreachableError(HostprepError):
+    """The command cannot go on without a host that does not answer."""

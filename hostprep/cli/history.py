@@ -108,7 +108,7 @@ def rollback(
             say("There is no run to roll back.", to=console)
         elif not as_json or (is_interactive() and not yes):
             say((f"Rolling back {some_of(undone) or 'what an interrupted run left'}.\n", "bold"), to=console)
-            print_plan(reports, console)
+            print_plan([report for report in reports if not report.failure], console)
         if work.has_work and not (yes or confirmed("Roll back?")):
             say("Nothing was changed.", to=err)
             raise typer.Exit(Exit.PENDING)

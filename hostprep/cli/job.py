@@ -84,7 +84,7 @@ def status(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a job's state, step and last checkpoint. Exits with 1 if it has failed."""
+    """Show a job's state, step and last checkpoint. Exits with 1 if it has failed or lacks a node."""
     from hostprep.fleet import jobs
 
     with hosts.reach("job status", hosts.settings()) as fleet:
@@ -92,7 +92,11 @@ def status(
         _report(statuses, fleet.failures, as_json)
         if not (as_json or fleet.failures or any(statuses.values())):
             say("No job is installed.")
-    states = [job["state"] for installed in statuses.values() for job in installed.values()]
+    for problem in (split := jobs.split_jobs(statuses)).values():
+        say((problem, "red"), ". `hostprep job start` starts it on all of them.", to=err)
+    states = ["failed"] * len(split) + [
+        job["state"] for installed in statuses.values() for job in installed.values()
+    ]
     leave([state for state in states if state == "failed"] + [f.status for f in fleet.failures.values()])
 
 

@@ -9,7 +9,7 @@ from hostprep import __version__
 from hostprep.cli import doctor, history, job, prepare, starter
 from hostprep.cli.exits import Exit
 from hostprep.cli.terminal import print_error, print_json
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError, InputError, UnreachableError
 
 app = typer.Typer(
     help="Takes plain Ubuntu GPU machines to a training run that keeps going.",
@@ -49,4 +49,6 @@ def main() -> None:
         print_error(error.message, error.remedy)
         if "--json" in sys.argv:
             print_json(error={"message": error.message, "remedy": error.remedy})
-        sys.exit(Exit.BAD_INPUT if isinstance(error, InputError) else Exit.FAILED)
+        sys.exit(
+            {InputError: Exit.BAD_INPUT, UnreachableError: Exit.UNREACHABLE}.get(type(error), Exit.FAILED)
+        )

@@ -36,7 +36,9 @@ def encoding_of(data: bytes) -> str:
 
 
 def did_you_mean(typed: str, choices: list[str]) -> str:
-    close = difflib.get_close_matches(typed, choices, n=1) or [c for c in choices if c == typed.lower()]
+    close = difflib.get_close_matches(typed, choices, n=1, cutoff=0.7) or [
+        c for c in choices if c == typed.lower()
+    ]
     return f"Did you mean {close[0]!r}?" if close else ""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hostprep.config.textfile import did_you_mean
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError, InputError, UnreachableError
 from hostprep.fleet.failures import Failure
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.orders import carry_out, order_for
@@ -12,7 +12,7 @@ from hostprep.fleet.reports import Report
 from hostprep.node.changes import Change
 from hostprep.node.journal import Entry, Run
 from hostprep.node.kinds import WRITABLE
-from hostprep.node.probe.records import journal
+from hostprep.node.probe.records import jobs, journal
 from hostprep.node.snapshot import Request, Snapshot
 from hostprep.node.undo import is_same, reverse
 from hostprep.node.wording import some_of
@@ -55,15 +55,28 @@ def changes_of(run: Run) -> list[Change]:
     return [Change(**entry["change"]) for entry in run["entries"]]
 
 
+def _has_left_something(run: Run) -> bool:
+    stages = {entry["change"]["stage"] for entry in run["entries"]}
+    return run["command"] == "apply" and bool(
+        stages - {"guarded"} if run["outcome"] == "reverted" else stages
+    )
+
+
+def _require_last_rollback_whole(fleet: Fleet, journals: dict[str, list[Run]]) -> None:
+    """Repeating a rollback that missed a host must finish it, not take a further run from the others."""
+    newest = max((runs[-1] for runs in journals.values() if runs), key=lambda run: run["id"], default=None)
+    if fleet.failures and newest and newest["command"] == "rollback" and newest["outcome"] == "done":
+        raise UnreachableError(
+            f"{some_of(list(fleet.failures))} did not answer, and may have missed the last rollback",
+            "Nothing was changed. Repeat this once it answers. To go further back now, use --to or --limit.",
+        )
+
+
 def runs_to_undo(journals: dict[str, list[Run]], to: str | None) -> dict[str, list[Run]]:
     standing = {}
     for name, runs in journals.items():
         undone = undone_numbers(runs)
-        standing[name] = [
-            run
-            for run in runs
-            if run["command"] == "apply" and run["entries"] and run["number"] not in undone
-        ]
+        standing[name] = [run for run in runs if _has_left_something(run) and run["number"] not in undone]
     if to is None:
         # One run, on the hosts that it reached; not each host's own last one.
         last = max((runs[-1]["id"] for runs in standing.values() if runs), default=None)
@@ -93,6 +106,8 @@ class Rollback:
     @classmethod
     def plan(cls, fleet: Fleet, to: str | None) -> "Rollback":
         journals = read_journals(fleet)
+        if to is None:
+            _require_last_rollback_whole(fleet, journals)
         runs = runs_to_undo(journals, to) if journals else {}
         reports = {name: Report(name, failure=fleet.failures.get(name)) for name in fleet.selected}
         for name, host in fleet.hosts().items():
@@ -155,11 +170,25 @@ def plan_undo(host: Host, runs: Sequence[Run], is_pruned: bool) -> Plan:
             Note("not_undone", change.name, f"{reason}, so it is left as it is", topic=change.topic)
         )
     plan.notes += _not_undone([Change(**entry["change"]) for entry in entries if not _is_undone(entry)])
+    _spare_jobs(host, plan)
     if is_pruned:
         plan.notes.append(Note("not_undone", "older runs", "the journal has dropped them to stay small"))
     hold_what_cannot_be_confirmed(host, plan)
     spare_running_work(host, plan)
     return plan
+
+
+def _spare_jobs(host: Host, plan: Plan) -> None:
+    unfinished = [name for name, job in host.snapshot.get(jobs, {}).items() if job["state"] != "finished"]
+    if not unfinished:
+        return
+    for change in [c for c in plan.changes if c.topic == "training" and c.kind == "directory" and c.after]:
+        plan.changes.remove(change)
+        reason = f"job {some_of(unfinished)} could not save if it went back to {change.after['owner']}"
+        plan.notes.append(Note("not_undone", change.name, reason, topic="training"))
+    if any(change.topic in ("training", "network") for change in plan.changes):
+        reason = "it loses the environment and settings that are rolled back"
+        plan.notes.append(Note("warning", f"job {some_of(unfinished)}", reason, topic="job"))
 
 
 def _is_undone(entry: Entry) -> bool:

@@ -34,11 +34,8 @@ def start(fleet: Fleet, job: Job, command: Command) -> tuple[list[Report], Statu
         work.narrow_to(nodes)
 
     running = [host for host, found in _installed(fleet, name).items() if found[name]["state"] == "running"]
-    if (
-        command == "restart"
-        and running
-        and all(report.status != "unreachable" for report in work.reports.values())
-    ):
+    can_go_on = all(report.status not in ("failed", "unreachable") for report in work.reports.values())
+    if command == "restart" and running and can_go_on:
         require_secrets(job)
         fleet.ask({host: {"action": "stop", "job": name} for host in running}, "Saving and stopping")
         work.look()
@@ -66,6 +63,20 @@ def statuses(fleet: Fleet, name: str | None) -> Statuses:
             f"there is no job {name!r} on {some_of(fleet.selected)}", did_you_mean(name, known) or remedy
         )
     return found
+
+
+def split_jobs(statuses: Statuses) -> dict[str, str]:
+    """Jobs that run on some of their nodes while another has given up or been stopped, each in words."""
+    split = {}
+    for name in {name for installed in statuses.values() for name in installed}:
+        found = {host: installed[name] for host, installed in statuses.items() if name in installed}
+        waiting = [host for host, job in found.items() if job["state"] == "running"]
+        peers = {peer for host in waiting for peer in found[host]["hosts"]}
+        if down := [
+            host for host, job in found.items() if host in peers and job["state"] in ("stopped", "failed")
+        ]:
+            split[name] = f"job {name} waits on {some_of(waiting)} for {some_of(down)}, where it does not run"
+    return split
 
 
 def stop(fleet: Fleet, name: str, remove: bool = False) -> Statuses:

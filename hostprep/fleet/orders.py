@@ -47,7 +47,7 @@ def order_for(fleet: Fleet, host: Host, plan: Plan, undoes: Sequence[str] = ()) 
         forget=plan.forget,
         undoes=list(undoes),
         apt_lock_timeout=host.config.packages.lock_timeout,
-        apt_runs=_apt_runs([c for c in plan.changes if c.kind == "package" and c.stage == "stack"]),
+        apt_runs=apt_runs(plan.changes),
     )
     if not any(change.stage == "guarded" for change in plan.changes):
         return order
@@ -55,12 +55,13 @@ def order_for(fleet: Fleet, host: Host, plan: Plan, undoes: Sequence[str] = ()) 
     return replace(order, confirm_within=host.config.access.confirm_within, revert_unit=unit)
 
 
-def _apt_runs(packages: list[Change]) -> dict[str, list[str]]:
+def apt_runs(changes: list[Change]) -> dict[str, list[str]]:
     """One transaction, after one for a pin, which apt reads only when it starts."""
 
     def word(change: Change) -> str:
         return change.name + {None: "-", "installed": ""}.get(change.after, f"={change.after}")
 
+    packages = [change for change in changes if change.kind == "package" and change.stage == "stack"]
     if not packages:
         return {}
     is_upgrade = any(change.details.get("by_upgrade") for change in packages)

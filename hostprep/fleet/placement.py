@@ -1,6 +1,6 @@
 """Which hosts a job runs on. That comes from the whole inventory, never from --limit or from who answered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,10 +11,13 @@ from hostprep.fleet.bundle import node_program
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory_files import files_of
 from hostprep.jobs.folder import pack
+from hostprep.node.jobs import Status
 from hostprep.node.probe.records import jobs
-from hostprep.node.wording import counted
+from hostprep.node.wording import counted, some_of
+from hostprep.topics.cluster import remembered_peers
 from hostprep.topics.host import Part
 from hostprep.topics.job import Command, Deployment, job_part
+from hostprep.topics.resources import Note
 
 
 def deployment_of(fleet: Fleet, job: Job, command: Command) -> Deployment:
@@ -36,20 +39,53 @@ def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
     parts = []
     for deployment in deployments:
         nodes = nodes_of(fleet, deployment)
-        absent = [name for name in nodes if name not in fleet.selected or name in fleet.failures]
-        parts.append(job_part(deployment, nodes, absent if len(nodes) > 1 else []))
+        parts.append(job_part(deployment, nodes, list(_obstacles(fleet, deployment, nodes))))
     return parts
+
+
+def _obstacles(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
+    subject, found = f"job {deployment.name}", _installed(fleet, deployment.name)
+    absent = [name for name in nodes if name not in fleet.selected or name in fleet.failures]
+    if absent and len(nodes) > 1:
+        yield Note(
+            "error",
+            subject,
+            f"it cannot start without {some_of(absent)}",
+            "Run this for all its nodes at once.",
+        )
+    if fleet.connection.is_local:
+        return
+    if elsewhere := [
+        name for name, status in found.items() if status["state"] == "running" and name not in nodes
+    ]:
+        yield Note(
+            "error", subject, f"it is still running on {some_of(elsewhere)}", "`hostprep job stop` it first."
+        )
+    # A host that no apply has reached cannot have it.
+    known = remembered_peers(fleet.snapshots)
+    silent = [
+        name for name in _candidates(fleet, deployment.job) if name in fleet.failures and name not in nodes
+    ]
+    if not found and (unsure := [name for name in silent if name in known]):
+        remedy = "Try again once it answers, or name the job's `hosts:` in its file."
+        yield Note("error", subject, f"{some_of(unsure)} did not answer, and may have it already", remedy)
+
+
+def _installed(fleet: Fleet, name: str) -> dict[str, Status]:
+    found = {}
+    for host, snapshot in fleet.snapshots.items():
+        with suppress(HostprepError, KeyError):
+            found[host] = snapshot[jobs][name]
+    return found
 
 
 def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
     """A job stays where its checkpoints are, even when the inventory is put in another order."""
     if fleet.connection.is_local:
         return [host.name for host in fleet.hosts().values()]
-    for snapshot in fleet.snapshots.values():
-        with suppress(HostprepError):
-            installed = snapshot[jobs].get(deployment.name)
-            if installed and installed["hosts"] and _still_fits(fleet, deployment.job, installed["hosts"]):
-                return installed["hosts"]
+    for installed in _installed(fleet, deployment.name).values():
+        if _still_fits(fleet, deployment.job, installed["hosts"]):
+            return installed["hosts"]
     return _first_nodes(fleet, deployment.job)
 
 

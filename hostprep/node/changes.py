@@ -12,6 +12,9 @@ State = Any
 # for every host before "start".
 Stage = Literal["early", "main", "guarded", "sources", "stack", "job", "start"]
 
+# The state of a service that is up and not doing its job. Undo counts it as on.
+IMPAIRED = "impaired"
+
 # In Change.needs.
 REBOOT = "a reboot"
 

@@ -41,10 +41,17 @@ def status(machine: Machine, name: str) -> Status:
     job = JobPaths(name)
     token = machine.text(job.start_token)
     state_file = f"{job.state_dir}/{jobstate.FILE_NAME}"
-    stored = files.read(machine, state_file)
-    state = JobState.loads(stored.data, state_file) if stored else None
+    state, damage = None, ""
+    try:
+        stored = files.read(machine, state_file)
+        state = JobState.loads(stored.data, state_file) if stored else None
+    except HostprepError as error:
+        damage = f"{error.message}. {error.remedy}"
     spec = _spec(machine, job)
     phase, reason = _phase(machine, job, state if state and state.start_token == token else None)
+    if damage:
+        # Not "pending", or apply would run again a job that may have finished.
+        phase, reason = "running" if phase == "running" else "failed", damage
     return Status(
         state=phase,
         start_token=token,
@@ -71,10 +78,10 @@ def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
 
 def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str, str]:
     """The supervisor's word counts for how a job ended, and systemd's for whether it runs."""
-    unit = machine.unit_properties(job.unit, "ActiveState", "Result")
+    unit = machine.unit_properties(job.unit, "ActiveState", "SubState", "Result")
     if state and state.phase in ("finished", "failed"):
         return state.phase, state.reason
-    if unit["ActiveState"] == "failed":
+    if unit["ActiveState"] == "failed" or (state is None and unit.get("SubState") == "auto-restart"):
         return "failed", f"its supervisor could not run ({unit['Result']})"
     if unit["ActiveState"] != "inactive":
         return "running", state.reason if state else ""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from hostprep.node import paths, store
-from hostprep.node.changes import Change, Stage, State
+from hostprep.node.changes import IMPAIRED, Change, Stage, State
 from hostprep.node.machine import Machine
 
 VERSION = 1
@@ -35,7 +35,8 @@ class Ledger:
         self.queue_reloads(change.reloads)
         if not change.release:
             known = self.owned.get(change.key)
-            original = known["original"] if known else change.before
+            found = "active" if change.is_switch and change.before == IMPAIRED else change.before
+            original = known["original"] if known else found
             self.owned[change.key] = Owned(
                 part=change.part,
                 original=original,

@@ -42,7 +42,7 @@ def _initramfs(machine: Machine) -> None:
 
 
 def _firewall(machine: Machine) -> None:
-    if Firewall().read(machine, "ufw") == "active":
+    if Firewall().read(machine, "ufw") != "inactive":
         Firewall().write(machine, "ufw", "active")
 
 
@@ -51,7 +51,9 @@ def _sshd(machine: Machine) -> None:
     store.make_folder(machine, "/run/sshd")
     machine.output("sshd", "-t")
     if machine.is_active("ssh.service"):
-        machine.output("systemctl", "reload", "ssh.service", timeout=120)
+        # On a reload, an sshd that was handed its socket tries to bind the port itself, and dies.
+        verb = "restart" if machine.is_active("ssh.socket") else "reload"
+        machine.output("systemctl", verb, "ssh.service", timeout=120)
 
 
 # In the order in which they run. The names are stored in ledgers and journals.

@@ -10,6 +10,7 @@ from hostprep.node.machine import Machine, UnreadableError, UnsupportedError
 VERSION = 1
 
 T = TypeVar("T")
+Default = TypeVar("Default")
 
 # {"value": ...}, {"unsupported": reason} or {"error": reason}
 Reading = dict[str, Any]
@@ -45,7 +46,7 @@ class Snapshot:
     def __getitem__(self, wanted: Section[T]) -> T:
         return cast(T, _value(self.sections.get(wanted.name), wanted.name))
 
-    def get(self, wanted: Section[T], default: T) -> T:
+    def get(self, wanted: Section[T], default: Default) -> T | Default:
         """The section, or `default` on a host that cannot have it. An error is still raised."""
         try:
             return self[wanted]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from hostprep.node.changes import Change, Stage, State, in_safe_order
+from hostprep.node.changes import IMPAIRED, Change, Stage, State, in_safe_order
 from hostprep.node.journal import Entry
 from hostprep.node.machine import UnreadableError, UnsupportedError
 
@@ -45,5 +45,7 @@ def reverse(entries: Sequence[Entry], present: Callable[[str], State], why: str)
 
 
 def is_same(step: Change, one: State, other: State) -> bool:
+    if step.is_switch:
+        one, other = ("active" if state == IMPAIRED else state for state in (one, other))
     # A file that others have added to stays when hostprep's block leaves it.
     return bool(one == other or (step.kind == "block" and not one and not other))

@@ -63,14 +63,16 @@ def find_cluster(configs: Mapping[str, HostConfig], snapshots: Mapping[str, Snap
         with suppress(KeyError, HostprepError):
             seen[name] = _interfaces(snapshots[name])
     known = {
-        name: peer for name, peer in _remembered(snapshots).items() if name in members and name not in seen
+        name: peer
+        for name, peer in remembered_peers(snapshots).items()
+        if name in members and name not in seen
     }
     try:
         chosen = _choose_addresses(configs, seen, known)
     except InputError as error:
         return Cluster(members, bad_input=error)
     if chosen is None:
-        return Cluster(members, _remembered(snapshots), no_network="the hosts share no private subnet")
+        return Cluster(members, remembered_peers(snapshots), no_network="the hosts share no private subnet")
 
     peers = {}
     for name in members:
@@ -97,7 +99,7 @@ def _interfaces(snapshot: Snapshot) -> dict[Interface, str]:
     return {ipaddress.ip_interface(entry["address"]): entry["interface"] for entry in snapshot[addresses]}
 
 
-def _remembered(snapshots: Mapping[str, Snapshot]) -> dict[str, Peer]:
+def remembered_peers(snapshots: Mapping[str, Snapshot]) -> dict[str, Peer]:
     records = []
     for snapshot in snapshots.values():
         with suppress(HostprepError):

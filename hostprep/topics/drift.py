@@ -8,7 +8,7 @@ from hostprep.node.probe.system import system
 from hostprep.node.wording import counted
 from hostprep.topics.describe import diff, one_line
 from hostprep.topics.host import Host, Part
-from hostprep.topics.planner import compare, finish_earlier_runs
+from hostprep.topics.planner import compare, finish_earlier_runs, hold_what_cannot_be_confirmed
 from hostprep.topics.resources import Note, Plan
 from hostprep.topics.support import require_supported
 
@@ -24,7 +24,10 @@ def drift(host: Host, parts: Sequence[Part], mend: str) -> Findings:
     findings = {}
     for topic in dict.fromkeys(part.topic for part in parts):
         try:
-            verdict = _verdict(compare(host, [part for part in parts if part.topic == topic]), mend)
+            plan = compare(host, [part for part in parts if part.topic == topic])
+            if not host.snapshot[system]["systemd"]:
+                hold_what_cannot_be_confirmed(host, plan)
+            verdict = _verdict(plan, mend)
         except InputError as error:
             verdict = Verdict("unknown", "there is no plan to compare with", [error.message], error.remedy)
         findings[f"drift.{topic}"] = verdict

@@ -19,7 +19,6 @@ from hostprep.node.machine import UnsupportedError
 from hostprep.node.paths import JobPaths
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import accounts, system
-from hostprep.node.wording import some_of
 from hostprep.topics.archive import archive_reads
 from hostprep.topics.driver import toolkit
 from hostprep.topics.host import Host, Part
@@ -105,8 +104,8 @@ def _as_started(host: Host) -> Iterator[Item]:
 PARTS = [Part("job", lambda _: True, lambda _: (), _as_started)]
 
 
-def job_part(deployment: Deployment, nodes: list[str], absent: list[str]) -> Part:
-    """`nodes` are the job's in rank order; `absent` are those of them that cannot start with the others."""
+def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Part:
+    """`nodes` are the job's in rank order; `elsewhere` is what keeps it from starting on other hosts."""
 
     def reads(config: HostConfig) -> list[str]:
         job, layout = JobPaths(deployment.name), Layout.of(deployment.job, config)
@@ -114,6 +113,7 @@ def job_part(deployment: Deployment, nodes: list[str], absent: list[str]) -> Par
             key("user", layout.user),
             *keys("package", "python3-psutil", "python3-venv", "python3-packaging"),
             *keys("directory", paths.PROGRAMS, job.folder, job.state_dir, layout.workdir, layout.output_dir),
+            key("directory", config.training.runs),
             *keys("upload", job.code, paths.program(_digest(deployment.program))),
             *keys("file", job.spec, job.unit_file, job.start_token),
             *unit_keys(job.unit),
@@ -123,12 +123,12 @@ def job_part(deployment: Deployment, nodes: list[str], absent: list[str]) -> Par
         ]
 
     def wants(host: Host) -> Iterator[Item]:
-        return _job(host, deployment, nodes, absent) if host.name in nodes else iter(())
+        return _job(host, deployment, nodes, elsewhere) if host.name in nodes else iter(())
 
     return Part(f"job.{deployment.name}", lambda _: True, reads, wants)
 
 
-def _job(host: Host, deployment: Deployment, nodes: list[str], absent: list[str]) -> Iterator[Item]:
+def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Iterator[Item]:
     subject, job = f"job {deployment.name}", JobPaths(deployment.name)
     if not host.snapshot[system]["systemd"]:
         raise UnsupportedError(
@@ -150,7 +150,7 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], absent: list[str]
         yield from _left_running(host, deployment, nodes, state)
     elif host.awaits:
         yield Note("deferred", subject, f"it starts after {host.awaits}")
-    elif obstacles := list(_obstacles(host, deployment, nodes, absent)):
+    elif obstacles := [*elsewhere, *_obstacles(host, deployment, nodes)]:
         yield from obstacles
     else:
         if deployment.job.settings.deepspeed and _gpus(host, deployment.job):
@@ -167,7 +167,9 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], absent: list[str]
 
 def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: str) -> Iterator[Item]:
     job = JobPaths(deployment.name)
-    if any(True for _ in _obstacles(host, deployment, nodes, [])):
+    if obstacles := list(_obstacles(host, deployment, nodes)):
+        # A restart has to know before it stops the job.
+        yield from obstacles if deployment.command == "restart" else ()
         return
     wanted = {
         item.key: item.state for item in _installation(host, deployment, nodes) if isinstance(item, Resource)
@@ -187,15 +189,8 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
         yield Note("held", f"job {deployment.name}", f"it is {state}, and apply never restarts a job", remedy)
 
 
-def _obstacles(host: Host, deployment: Deployment, nodes: list[str], absent: list[str]) -> Iterator[Note]:
+def _obstacles(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
     subject, layout = f"job {deployment.name}", Layout.of(deployment.job, host.config)
-    if absent:
-        yield Note(
-            "error",
-            subject,
-            f"it cannot start without {some_of(absent)}",
-            "Run this for all its nodes at once.",
-        )
     is_ours = host.config.training.enabled and layout.user == host.config.training.user
     if not is_ours and layout.user not in host.snapshot[accounts]:
         yield Note(
@@ -208,6 +203,10 @@ def _obstacles(host: Host, deployment: Deployment, nodes: list[str], absent: lis
         remedy = "`python:` names an interpreter on the node; use `requirements:` to have one built."
         yield Note("error", subject, f"there is no {layout.python} on this host", remedy)
     yield from filter(None, (absent_volume(host, path) for path in (layout.workdir, layout.output_dir)))
+    state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
+    if state_dir and state_dir["owner"] != layout.user:
+        remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
+        yield Note("error", subject, f"it has run as {state_dir['owner']}, who owns its files", remedy)
     if len(nodes) > 1:
         host.cluster.require_network()
         if host.cluster.no_network or nodes[0] not in host.cluster.peers:
@@ -251,6 +250,8 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         yield user_resource(layout.user)
     yield package("python3-psutil", "the supervisor keeps track of a job's processes with it")
     yield folder_for(host, layout.workdir, layout.user, "the job's working folder")
+    if layout.output_dir.startswith(f"{training.runs}/") and layout.user == training.user:
+        yield folder_for(host, training.runs, layout.user, "the user's folder for checkpoints and results")
     if not f"{layout.output_dir}/".startswith(f"{layout.workdir}/"):
         yield folder_for(host, layout.output_dir, layout.user, "the job's output")
     for folder in (paths.PROGRAMS, job.folder):

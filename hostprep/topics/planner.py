@@ -8,10 +8,11 @@ from hostprep.node.changes import REBOOT, Change, Stage, in_safe_order, split_ke
 from hostprep.node.ledger import Owned
 from hostprep.node.machine import UnreadableError, UnsupportedError
 from hostprep.node.probe.records import ledger
-from hostprep.node.probe.ssh import login
+from hostprep.node.probe.ssh import login, sshd
 from hostprep.node.probe.system import apt, system
 from hostprep.node.reloads import RELOADS
 from hostprep.node.snapshot import Request
+from hostprep.node.wording import some_of
 from hostprep.topics import (
     access,
     containers,
@@ -42,6 +43,7 @@ _SUBJECTS = {
     "network.names": "peer names",
     "network.clock": "time synchronisation",
     "packages.updates": "security updates",
+    "training.user": "the training user's folders",
     "driver.stack": "GPU driver",
     "driver.boot": "next boot",
     "driver.settings": "GPU settings",
@@ -213,7 +215,20 @@ def unfinished_work(host: Host, planned: Iterable[Change]) -> list[Change]:
     return work
 
 
+def _hold_what_cannot_be_taken_back(host: Host, plan: Plan) -> None:
+    """A reload also loads other people's edits, and reverting hostprep's own file does not unload those."""
+    reloading = [change for change in plan.changes if "sshd" in change.reloads or change.key == "reload:sshd"]
+    if reloading and (running := host.snapshot.get(sshd, None)) and running["unloaded"]:
+        reason = f"a reload would also load what sshd has not read yet: {some_of(running['unloaded'], 3)}"
+        remedy = (
+            "If you mean that, run `sudo systemctl reload ssh` there, check a new login, and apply again."
+        )
+        plan.notes.append(Note("held", "sshd", reason, remedy, topic="access"))
+        plan.changes = [change for change in plan.changes if change not in reloading]
+
+
 def hold_what_cannot_be_confirmed(host: Host, plan: Plan) -> None:
+    _hold_what_cannot_be_taken_back(host, plan)
     if not any(change.stage == "guarded" for change in plan.changes):
         return
     if not host.snapshot[system]["systemd"]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from hostprep.node.changes import REBOOT, Change
+from hostprep.node.machine import UnreadableError
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.work import containers, gpu_processes
 from hostprep.node.wording import some_of
@@ -27,6 +28,14 @@ class Work:
 
     @classmethod
     def on(cls, host: Host) -> "Work":
+        try:
+            return cls._seen_on(host)
+        except UnreadableError as error:
+            unseen = [f"whatever runs ({error.message})"]
+            return cls([], unseen, unseen, [])
+
+    @classmethod
+    def _seen_on(cls, host: Host) -> "Work":
         expendable = {*host.config.driver.expendable, *(name[:15] for name in host.config.driver.expendable)}
         known = {container["id"]: container for container in host.snapshot[containers]}
         running = [container for container in known.values() if container["name"] not in expendable]

@@ -1,12 +1,14 @@
 """The training user: its folders, limits, environment and keys."""
 
+import shlex
 from collections.abc import Iterator
 
 from hostprep.assets import render
 from hostprep.config.schema import HostConfig, Training
 from hostprep.node import paths
-from hostprep.node.changes import key
-from hostprep.node.probe.storage import folders, mounts
+from hostprep.node.changes import Stage, key
+from hostprep.node.probe.ssh import operator
+from hostprep.node.probe.storage import boot_mounts, folders, mounts
 from hostprep.node.probe.system import accounts, system
 from hostprep.node.wording import some_of
 from hostprep.topics.host import Host, Part, overridden
@@ -31,19 +33,28 @@ def folder_for(host: Host, path: str, user: str, why: str) -> Item:
     is_vacant = now is None or (now["owner"] == "root" and host.snapshot[folders][path]["empty"])
     if not (is_vacant or now["owner"] == user or key("directory", path) in host.owned):
         remedy = f"Make sure that {user} may write there, or choose another folder."
-        return Note("held", path, f"it already belongs to {now['owner']}, and stays so", remedy)
+        return Note("warning", path, f"it already belongs to {now['owner']}, and stays so", remedy)
     group = now["group"] if now and now["owner"] == user else host.group_of(user)
     return Resource(
         "directory", path, {"mode": now["mode"] if now else "0755", "owner": user, "group": group}, why
     )
 
 
+def closed_door(host: Host, path: str, user: str) -> Iterator[Note]:
+    account = host.snapshot[accounts].get(user)
+    for door in host.snapshot[folders][path]["private_parents"]:
+        is_let_in = account and (door["uid"] == account["uid"] or door["gid"] in account["gids"])
+        if not is_let_in and user != "root":
+            remedy = f"Run `sudo chmod o+x {shlex.quote(door['path'])}` there, or choose another folder."
+            yield Note("warning", door["path"], f"{user} may not enter it to reach its folders", remedy)
+
+
 def absent_volume(host: Host, path: str) -> Note | None:
     """What is written under a mount point before its volume arrives fills the root disk, then vanishes."""
-    for point in host.config.storage.mounts:
+    for point in [*host.config.storage.mounts, *host.snapshot[boot_mounts]]:
         if f"{path}/".startswith(f"{point}/") and point not in host.snapshot[mounts]:
             reason = f"it belongs on {point}, where nothing is mounted"
-            return Note("error", path, reason, "Mount it, or take it out of storage.mounts.", EVERYTHING)
+            return Note("error", path, reason, "Mount it, or choose another folder.", EVERYTHING)
     return None
 
 
@@ -71,6 +82,8 @@ def _user(host: Host) -> Iterator[Item]:
         yield absent_volume(host, path) or folder_for(
             host, path, training.user, f"the user's folder for {purpose}"
         )
+    doors = (note for path in _folders(training) for note in closed_door(host, path, training.user))
+    yield from dict.fromkeys(doors)
 
 
 def _limits(host: Host) -> Iterator[Item]:
@@ -140,8 +153,12 @@ def _keys(host: Host) -> Iterator[Item]:
     if lines:
         new_user = (key("user", training.user),)
         why = "who may log in as the training user"
+        # Changing or taking back the operator's own keys could lock them out.
+        stage: Stage = "guarded" if training.user == host.snapshot[operator] else "main"
         yield Resource("directory", ssh, {"mode": "0700", **owner}, why, comes_with=new_user)
-        yield Resource("block", f"{ssh}/authorized_keys", "\n".join(lines) + "\n", why, comes_with=new_user)
+        yield Resource(
+            "block", f"{ssh}/authorized_keys", "\n".join(lines) + "\n", why, stage, comes_with=new_user
+        )
 
 
 def _enabled(config: HostConfig) -> bool:

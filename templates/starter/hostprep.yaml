@@ -16,6 +16,10 @@ storage:
 network:
   # cluster_cidr: 10.0.0.0/24       # needed when the hosts share more than one private subnet
 
+driver:
+  # branch: 580                     # by default, a working driver stays
+  # power_limit: 500                # watts for each GPU
+
 training:
   # user: trainer
   # root: /data                     # holds datasets/, runs/, huggingface/ and jobs/

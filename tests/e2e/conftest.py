@@ -1,7 +1,9 @@
 import pytest
 
 from tests.e2e.operator import Operator
+from tests.e2e.ubuntu import Mirror
 from tests.lab import Lab
+from tests.stand_ins.archive import Signer
 
 
 @pytest.fixture
@@ -21,3 +23,9 @@ def node(lab, operator):
     node = lab.container("node1", preinstalled=True)
     operator.manage(node)
     return node
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    with Signer() as signer:
+        yield Mirror(tmp_path / "mirror", signer)

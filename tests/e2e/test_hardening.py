@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.operator import Operator, names
+from tests.e2e.operator import Operator, findings, names
 from tests.lab import Lab, wait_until
 from tests.lab.node import generate_key
 
@@ -103,6 +103,16 @@ class TestAHardenedPair:
             assert wait_until(lambda target=target: banned(target), 30, "a ban") == [site.outsider.address]
             wait_until(lambda target=target: not reaches(site.outsider, target, 22), 10, "the ban's rule")
 
+    def test_a_flushed_firewall_and_a_stopped_jail_show_in_doctor_and_are_mended(self, site):
+        site.node.run("iptables -P INPUT ACCEPT; iptables -F; fail2ban-client stop sshd")
+        drift = findings(site.hosts("doctor --strict", status=1)["node1"])["drift.access"]
+        assert set(drift["evidence"]) == {"ufw: impaired -> active", "fail2ban.service: impaired -> active"}
+
+        site.run("apply --only access")
+        assert reaches(site.peer, site.node, 45000)
+        assert not reaches(site.outsider, site.node, 45000)
+        assert "Currently banned" in site.node.run("fail2ban-client status sshd").stdout
+
     def test_it_all_holds_after_a_reboot(self, site):
         site.node.reboot()
         listen(site.node, 45000)
@@ -144,3 +154,17 @@ def test_a_setting_that_outranks_the_drop_in_fails_the_apply(operator, node):
     node.run("sed -i '1i PasswordAuthentication yes' /etc/ssh/sshd_config")
     operator.configure("access: {firewall: false, fail2ban: false}")
     assert "`sshd -T` gives yes" in operator.run("apply --only access", status=1).stdout
+
+
+def test_a_firewall_of_the_users_own_is_not_widened_and_its_denials_are_named(lab, operator, node):
+    node.run(f"ufw allow from {lab.controller_address} to any app OpenSSH; ufw deny 8888; ufw --force enable")
+    node.run("systemctl disable --now ssh.service; systemctl enable --now ssh.socket")
+    operator.configure("access: {fail2ban: false, firewall: {allow: [8888 from 10.0.0.0/8]}}")
+
+    notes = operator.hosts("apply --only access")["node1"]["notes"]
+
+    assert [note["reason"] for note in notes] == [
+        "your own ufw rule `deny 8888/any from 0.0.0.0/0` comes first"
+    ]
+    assert "22/tcp" not in node.run("ufw status").stdout
+    assert "Cannot bind" not in node.run("journalctl --unit=ssh").stdout

@@ -128,6 +128,31 @@ def test_apply_starts_a_job_once_and_never_restarts_it(operator, node):
     assert "no job 'demo'" in operator.run("job status demo", status=2).stderr
 
 
+def test_a_running_job_is_not_harmed_by_mistakes_around_it(lab, operator):
+    first, second = (lab.container(name, preinstalled=True) for name in ("node1", "node2"))
+    operator.manage(first, second)
+    first.run("install -d -m 750 /data/runs")
+    operator.write("worker.py", WORKER % 1)
+    operator.write("job.yaml", WORKER_JOB)
+    operator.run("apply --only training")
+    operator.run("job start job.yaml")
+    starts(first, 1)
+
+    for text, said in (("hosts: node2", "still running on node1"), ("user: admin", "has run as trainer")):
+        operator.write("job.yaml", WORKER_JOB + text)
+        assert said in operator.run("job restart job.yaml", status=1).stdout
+    assert "job demo could not save" in operator.run("rollback --to start --limit node1").stdout
+    assert first.host.file("/data/runs").user == "trainer"
+    assert (job_state(operator), len(starts(first, 1))) == ("running", 1)
+
+    first.run("truncate -s 9 /var/lib/hostprep/jobs/demo/state/state.json")
+    operator.run("job stop demo")
+    first.power_off()
+    operator.manage(second, first)
+    operator.write("job.yaml", WORKER_JOB)
+    assert "may have it already" in operator.run("job start job.yaml --timeout 2", status=1).stdout
+
+
 def test_a_job_that_cannot_run_is_refused_with_the_reason(lab, operator):
     h100 = {"vendor": "0x10de", "device": "0x2330", "class": "0x030200"}
     node = lab.container("node1", preinstalled=True, pci={"0000:17:00.0": h100})

@@ -81,9 +81,26 @@ def test_a_rollback_that_locks_out_is_reverted_too(operator, node):
         "access: {fail2ban: false, firewall: false, ssh: {options: {PubkeyAuthentication: yes}}}"
     )
     operator.run("apply --only access")
-    node.run("echo 'PubkeyAuthentication no' > /etc/ssh/sshd_config.d/60-later.conf")
+    node.run("echo 'PubkeyAuthentication no' > /etc/ssh/sshd_config.d/60-later.conf; systemctl reload ssh")
 
     assert "a new login failed" in operator.run("rollback", status=1).stdout
 
     assert node.host.file(drop_in).exists
+    assert can_log_in(node)
+
+
+@pytest.mark.parametrize("edit", ["Port 2222", "AllowUsers somebody-else"])
+def test_sshd_is_not_reloaded_over_an_edit_that_no_revert_could_unload(operator, node, edit):
+    node.run(f"echo '{edit}' > /etc/ssh/sshd_config.d/60-forgotten.conf")
+    operator.configure("access: {fail2ban: false}")
+    assert "what sshd has not read yet" in operator.run("apply --only access").stdout
+    assert can_log_in(node)
+
+
+def test_the_operators_own_key_is_not_rolled_back_from_under_them(operator, node):
+    key = operator.lab.key.with_suffix(".pub").read_text().strip()
+    operator.configure(f"training: {{user: admin, authorized_keys: ['{key}']}}")
+    operator.run("apply --only training")
+    node.run("sed -i 1d /home/admin/.ssh/authorized_keys")
+    assert "a new login failed" in operator.run("rollback", status=1).stdout
     assert can_log_in(node)

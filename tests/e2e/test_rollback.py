@@ -67,3 +67,17 @@ def test_rollback_goes_back_run_by_run_and_spares_what_others_did(operator, node
     assert node.host.file("/etc/profile.d/hostprep.sh").contains("# mine")
     assert nccl() == "NCCL_MINE=1\n"
     assert "no host has a run" in operator.run("rollback --to yesterday", status=2).stderr
+
+
+def test_repeating_a_rollback_that_missed_a_host_finishes_it_and_goes_no_further(lab, operator):
+    nodes = [lab.container(name, preinstalled=True) for name in ("node1", "node2")]
+    operator.manage(*nodes)
+    for timeout in (18, 19):
+        operator.configure(f"network: {{nccl: {{NCCL_IB_TIMEOUT: {timeout}}}}}")
+        operator.run("apply --only network")
+    nodes[1].power_off()
+    operator.run("rollback --timeout 2", status=4)
+    assert "may have missed the last rollback" in operator.run("rollback --timeout 2", status=4).stderr
+    nodes[1].power_on()
+    operator.run("rollback")
+    assert all(node.host.file("/etc/nccl.conf").contains("TIMEOUT=18") for node in nodes)

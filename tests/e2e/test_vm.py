@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.operator import Operator, fingerprint
 from tests.lab import Lab
 
-pytestmark = pytest.mark.vm
+pytestmark = [pytest.mark.vm, pytest.mark.full]
 
 READINGS = {
     "swappiness": "cat /proc/sys/vm/swappiness",
@@ -92,7 +92,8 @@ def test_the_firewall_allows_sshds_own_port_behind_a_forwarded_one(site):
 
 def test_a_missing_governor_is_not_applicable(site):
     assert {note["subject"]: note["kind"] for note in site.applied["notes"]} == {
-        "CPU governor": "not_applicable"
+        "CPU governor": "not_applicable",
+        "GPU driver": "not_applicable",
     }
 
 

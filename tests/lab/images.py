@@ -88,12 +88,12 @@ def base(release):
     return cached(f"{release}-base", (command, _source(release), SERVER_SCRIPT), build)
 
 
-def repository(release, packages=None, name="repository"):
+def repository(release, packages=None, name="repository", components=""):
     """A flat apt repository of the packages and of all they need beyond the base image."""
     packages = packages or REPOSITORY_PACKAGES + ONLY_IN.get(release, "")
     below = layers(release)
     script = f"""
-echo '{_source(release)}' > /etc/apt/sources.list
+echo '{_source(release)}{components}' > /etc/apt/sources.list
 apt-get update --error-on=any
 apt-get install -y --download-only --no-install-recommends -o Dir::Cache::archives={REPOSITORY} {packages}
 cd {REPOSITORY}

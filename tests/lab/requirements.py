@@ -9,6 +9,8 @@ from . import cgroups
 
 # Each program, and the Debian package that holds it.
 CONTAINER_TOOLS = {
+    "gpg": "gpg",
+    "gpg-agent": "gpg-agent",
     "ip": "iproute2",
     "mmdebstrap": "mmdebstrap",
     "mount": "mount",

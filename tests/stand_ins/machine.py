@@ -35,6 +35,9 @@ UFW_FILES = {
     "/etc/ufw/user.rules": "*filter\n### RULES ###\nCOMMIT\n",
     "/etc/ufw/user6.rules": "*filter\n### RULES ###\n\n### END RULES ###\nCOMMIT\n",
 }
+UFW_CHAINS = (
+    "-P INPUT DROP\n-N ufw-user-input\n-A INPUT -j ufw-before-input\n-A ufw-before-input -j ufw-user-input\n"
+)
 # The sections that ask the real kernel, NVML or sshd whatever the root is.
 STAND_IN_SECTIONS = {
     "nvml": {"fault": {"code": 12, "message": "NVML Shared Library Not Found"}, "driver": None, "gpus": []},
@@ -47,6 +50,7 @@ STAND_IN_SECTIONS = {
         "effective": {"passwordauthentication": ["yes"], "kbdinteractiveauthentication": ["no"]},
         "reads_drop_ins": True,
         "password_exceptions": [],
+        "unloaded": [],
     },
 }
 
@@ -104,18 +108,22 @@ class StandInMachine(Machine):
         return plan_host(self.host(text, parts, **options), parts)
 
     def run(self, *argv, timeout=30):
-        status, said = 0, ""
+        said = ""
         if argv[0] == "systemctl":
             said = self._systemctl(argv[1], argv[-1])
-        elif argv[0] == "iptables":
-            status = int(self.loaded["firewall"] is None)
+        elif argv[0] in ("iptables", "ip6tables"):
+            said = (
+                UFW_CHAINS + self.loaded["firewall"]["etc/ufw/user.rules"][1].decode()
+                if self.loaded["firewall"]
+                else ""
+            )
         elif argv[0].endswith("ufw-init"):
             self.loaded["firewall"] = self.contents("/etc/ufw") if argv[1] == "force-reload" else None
         elif argv[0] == "findmnt":
             return super().run(*argv)
         else:
             assert argv[0] in ("sync", "sshd", "fail2ban-client"), f"the stand-in does not play {argv}"
-        return subprocess.CompletedProcess(argv, status, said, "")
+        return subprocess.CompletedProcess(argv, 0, said, "")
 
     def _systemctl(self, verb, unit):
         if verb == "is-enabled":

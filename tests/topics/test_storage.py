@@ -69,3 +69,15 @@ def test_no_folder_is_made_under_a_volume_that_is_absent(machine):
     plan = machine.plan("training.user", "storage: {mounts: {/data: noatime}}")
     assert wanted(plan, "directory") == {}
     assert notes(plan, "error")["/data/runs"] == "it belongs on /data, where nothing is mounted"
+
+
+def test_nor_under_one_that_only_fstab_names(machine):
+    machine.put({"/etc/fstab": "UUID=1 /data xfs nofail 0 2\n"})
+    assert "/data/runs" in notes(machine.plan("training.user"), "error")
+
+
+def test_a_parent_that_the_user_may_not_enter_is_named(machine):
+    machine.path("/data").mkdir(mode=0o700)
+    assert notes(machine.plan("training.user"), "warning") == {
+        "/data": "trainer may not enter it to reach its folders"
+    }

@@ -8,10 +8,11 @@ tear and a rollback cannot undo to the byte.
 import ipaddress
 import re
 from dataclasses import dataclass
+from typing import TypedDict
 
 from hostprep.errors import HostprepError
 from hostprep.node import files
-from hostprep.node.changes import State
+from hostprep.node.changes import IMPAIRED, State
 from hostprep.node.kinds.base import Writable
 from hostprep.node.machine import Machine
 
@@ -20,6 +21,7 @@ ANYWHERE = ("0.0.0.0/0", "::/0")
 
 _INIT = "/lib/ufw/ufw-init"
 _FILES = {4: "/etc/ufw/user.rules", 6: "/etc/ufw/user6.rules"}
+_WIRING = ("-A INPUT -j ufw-before-input", "-A ufw-before-input -j ufw-user-input")
 _COMMENT = b"hostprep".hex()
 _PLAIN_ALLOW = re.compile(
     r"\n### tuple ### allow (tcp|udp|any) (\S+) (?:0\.0\.0\.0/0|::/0) any (\S+) in(?: comment=(\w+))?\n"
@@ -59,6 +61,39 @@ class Rule:
             f"\n### tuple ### allow {self.protocol} {self.port} {anywhere} any {self.source} in"
             f" comment={_COMMENT}\n-A {chain}-user-input{match} -j ACCEPT\n"
         )
+
+
+class TheirRule(TypedDict):
+    action: str
+    protocol: str
+    port: str
+    source: str
+    comes_first: bool  # before hostprep's, as every rule does until those are there
+
+
+def their_rules(machine: Machine) -> list[TheirRule]:
+    """The user's rules for incoming traffic. The first that matches a packet decides."""
+    rules = []
+    for path in _FILES.values():
+        is_first = True
+        for fields in (line.split()[3:] for line in machine.lines(path) if line.startswith("### tuple ### ")):
+            if fields[-1] == f"comment={_COMMENT}":
+                is_first = False
+            elif (
+                any(field == "in" or field.startswith("in_") for field in fields[6:])
+                and "route" not in fields[0]
+            ):
+                action, protocol, port, _, _, source = fields[:6]
+                rules.append(
+                    TheirRule(
+                        action=action.partition("_")[0],
+                        protocol=protocol,
+                        port=port,
+                        source=source,
+                        comes_first=is_first,
+                    )
+                )
+    return rules
 
 
 def _rules_in(file: files.File | None) -> dict[str, re.Match[str]]:
@@ -107,15 +142,37 @@ def _end_of_rules(text: str) -> int:
 
 
 class Firewall(Writable):
-    """State: "active" when ufw's rules are in the kernel, else "inactive"."""
+    """State: "active" when ufw's rules are in the kernel and in force, IMPAIRED when only some are."""
 
     def read(self, machine: Machine, name: str) -> State:
-        if not machine.exists(_INIT):
+        loaded = _loaded(machine, "iptables") if machine.exists(_INIT) else []
+        if "-N ufw-user-input" not in loaded:
             return "inactive"
-        listed = machine.run("iptables", "--wait", "5", "--list-rules", "ufw-user-input")
-        if "Permission denied" in listed.stderr:
-            raise PermissionError(0, "Permission denied", "the firewall's state")
-        return "active" if listed.returncode == 0 else "inactive"
+        written = machine.lines(_FILES[4])
+        counts = [sum(line.startswith("-A ufw-user-input ") for line in lines) for lines in (loaded, written)]
+        is_open = re.search(r"^DEFAULT_INPUT_POLICY=.?ACCEPT", machine.text("/etc/default/ufw") or "", re.M)
+        is_whole = set(_WIRING) <= set(loaded) and (is_open or "-P INPUT DROP" in loaded)
+        return "active" if is_whole and counts[0] >= counts[1] else IMPAIRED
 
     def write(self, machine: Machine, name: str, state: State) -> None:
-        machine.output(_INIT, "force-reload" if state == "active" else "force-stop", timeout=120)
+        if state != "inactive" and not set(_WIRING) <= set(_loaded(machine, "iptables")):
+            machine.output(_INIT, "force-stop", timeout=120)
+            _remove_chains(machine)
+        machine.output(_INIT, "force-stop" if state == "inactive" else "force-reload", timeout=120)
+
+
+def _loaded(machine: Machine, tool: str) -> list[str]:
+    listed = machine.run(tool, "--wait", "5", "--list-rules")
+    if "Permission denied" in listed.stderr:
+        raise PermissionError(0, "Permission denied", "the firewall's state")
+    return listed.stdout.splitlines()
+
+
+def _remove_chains(machine: Machine) -> None:
+    """ufw hooks its chains into the kernel's only when it makes them, so after a flush they must go first."""
+    for tool in ("iptables", "ip6tables"):
+        loaded = [line.split() for line in _loaded(machine, tool)]
+        for rule in (rule for rule in loaded if rule[0] == "-A" and rule[-1].startswith("ufw")):
+            machine.run(tool, "--wait", "5", "-D", *rule[1:])
+        for chain in (rule[1] for rule in loaded if rule[0] == "-N" and rule[1].startswith("ufw")):
+            machine.run(tool, "--wait", "5", "-X", chain)

@@ -1,9 +1,10 @@
 """systemd units. Starting at boot and running now are two kinds, so that each changes in one step."""
 
+import os
 import time
 
 from hostprep.errors import HostprepError
-from hostprep.node.changes import State
+from hostprep.node.changes import IMPAIRED, State
 from hostprep.node.kinds.base import Writable
 from hostprep.node.machine import Machine
 
@@ -31,15 +32,19 @@ class Enablement(Writable):
 
 
 class Running(Writable):
-    """State: "active" or "inactive"."""
+    """State: "active", "inactive" or IMPAIRED."""
 
     def read(self, machine: Machine, name: str) -> State:
-        return "active" if machine.is_active(name) else "inactive"
+        if not machine.is_active(name):
+            return "inactive"
+        if name in _READY_WHEN and os.geteuid() != 0:
+            raise PermissionError(0, "Permission denied", f"{name}'s state")
+        return "active" if _is_ready(machine, name) else IMPAIRED
 
     def write(self, machine: Machine, name: str, state: State) -> None:
-        if state == "active":
+        if state != "inactive":
             machine.run("systemctl", "reset-failed", "--", name)
-            start(machine, name, "start")
+            start(machine, name, "restart" if self.read(machine, name) == IMPAIRED else "start")
         else:
             machine.output("systemctl", "stop", "--", name, timeout=_START_TIMEOUT)
 
@@ -53,9 +58,13 @@ def start(machine: Machine, unit: str, verb: str) -> None:
         )
 
 
+def _is_ready(machine: Machine, unit: str) -> bool:
+    return unit not in _READY_WHEN or machine.run(*_READY_WHEN[unit]).returncode == 0
+
+
 def _becomes_ready(machine: Machine, unit: str) -> bool:
     deadline = time.monotonic() + _READY_TIMEOUT
-    while unit in _READY_WHEN and machine.run(*_READY_WHEN[unit]).returncode != 0:
+    while not _is_ready(machine, unit):
         if time.monotonic() > deadline or not machine.is_active(unit):
             return False
         time.sleep(0.2)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypedDict
 
+from hostprep.node.kinds.firewall import TheirRule, their_rules
 from hostprep.node.machine import Machine
 from hostprep.node.snapshot import Request, section
 
@@ -52,6 +53,11 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
         length, kind = header.unpack_from(data)[:2]
         yield kind, data[header.size : length]
         data = data[max(header.size, (length + 3) & ~3) :]
+
+
+@section
+def firewall_rules(machine: Machine, request: Request) -> list[TheirRule]:
+    return their_rules(machine)
 
 
 class Listener(TypedDict):

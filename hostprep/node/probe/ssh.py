@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from typing import TypedDict
 
 from hostprep.node import paths
@@ -12,7 +13,18 @@ from hostprep.node.snapshot import Request, section
 
 _CONFIG = "/etc/ssh/sshd_config"
 _PASSWORDS_ON = re.compile(r"(password|kbdinteractive|challengeresponse)authentication[\s=]+\"?yes", re.I)
+_RESTRICTS = re.compile(
+    r"((allow|deny)(users|groups)|authorizedkeys\w+|authenticationmethods|listenaddress|forcecommand"
+    r"|chrootdirectory|pubkeyaccepted\w+)\b|(pubkeyauthentication|permitrootlogin)[\s=]+\"?(no|forced)",
+    re.I,
+)
 _CAP_NET_ADMIN = 12
+
+
+@section
+def operator(machine: Machine, request: Request) -> str:
+    """The user that hostprep logged in as."""
+    return os.environ.get("SUDO_USER", "root")
 
 
 @section
@@ -25,6 +37,7 @@ class Sshd(TypedDict):
     effective: dict[str, list[str]]  # as `sshd -T` prints them
     reads_drop_ins: bool
     password_exceptions: list[str]  # "file:line" of each Match block that lets passwords in
+    unloaded: list[str]  # what its files say about who gets in that it has not read yet
 
 
 @section
@@ -39,8 +52,14 @@ def sshd(machine: Machine, request: Request) -> Sshd:
     for line in (quick.stdout if quick.returncode == 0 else machine.output("sshd", "-T")).splitlines():
         name, _, value = line.partition(" ")
         effective.setdefault(name.lower(), []).append(value)
+    configured = {
+        int(address.rpartition(":")[2].split()[0]) for address in effective.get("listenaddress", [])
+    }
+    of_socket, of_daemon = _socket_ports(machine), _daemon_ports(machine, request, effective)
+    moved = [f"leaving port {port}" for port in sorted(of_daemon - configured - of_socket)]
     return Sshd(
-        ports=sorted(_ports(machine, request, effective)),
+        ports=sorted(configured | of_socket | of_daemon),
+        unloaded=moved + _unloaded_restrictions(machine),
         effective=effective,
         reads_drop_ins=any(
             re.match(r"\s*include\s.*sshd_config\.d/", x, re.I) for x in machine.lines(_CONFIG)
@@ -49,21 +68,41 @@ def sshd(machine: Machine, request: Request) -> Sshd:
     )
 
 
-def _ports(machine: Machine, request: Request, effective: dict[str, list[str]]) -> set[int]:
-    """Those it listens on now, and those it will at its next start."""
-    ports = {int(address.rpartition(":")[2].split()[0]) for address in effective.get("listenaddress", [])}
-    if machine.has_systemd and machine.is_active("ssh.socket"):
-        listen = machine.output("systemctl", "show", "--property=Listen", "ssh.socket")
-        ports |= {int(port) for port in re.findall(r":(\d+) \(Stream\)", listen)}
-    for listener in listeners.read(machine, request):
-        if listener["process"] == "sshd" and effective.get("gatewayports") == ["no"]:
-            ports.add(listener["port"])
-    return ports
+def _socket_ports(machine: Machine) -> set[int]:
+    if not (machine.has_systemd and machine.is_active("ssh.socket")):
+        return set()
+    listen = machine.output("systemctl", "show", "--property=Listen", "ssh.socket")
+    return {int(port) for port in re.findall(r":(\d+) \(Stream\)", listen)}
+
+
+def _daemon_ports(machine: Machine, request: Request, effective: dict[str, list[str]]) -> set[int]:
+    """With GatewayPorts, a port of sshd's may be somebody's tunnel."""
+    ports = {at["port"] for at in listeners.read(machine, request) if at["process"] == "sshd"}
+    now = ssh_login(machine)
+    return ports if effective.get("gatewayports") == ["no"] else ports & {now["server_port"] if now else 0}
+
+
+def _config_files(machine: Machine) -> list[str]:
+    return [_CONFIG, *machine.glob(f"{_CONFIG}.d/*.conf")]
+
+
+def _unloaded_restrictions(machine: Machine) -> list[str]:
+    """sshd writes its pid file whenever it has read its configuration."""
+    if not machine.exists("/run/sshd.pid"):
+        return []
+    loaded = machine.path("/run/sshd.pid").stat().st_mtime
+    edited = [
+        path for path in _config_files(machine) if loaded < machine.path(path).stat().st_mtime <= time.time()
+    ]
+    lines = [
+        (path, line.strip()) for path in edited if "hostprep" not in path for line in machine.lines(path)
+    ]
+    return [f"{line} in {path}" for path, line in lines if _RESTRICTS.match(line)]
 
 
 def _password_exceptions(machine: Machine) -> list[str]:
     found = []
-    for path in [_CONFIG, *machine.glob(f"{_CONFIG}.d/*.conf")]:
+    for path in _config_files(machine):
         in_match = False
         for number, line in enumerate(machine.path(path).read_text(errors="replace").splitlines(), start=1):
             in_match = in_match or line.strip().lower().startswith("match ")

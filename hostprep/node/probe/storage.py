@@ -2,7 +2,11 @@
 
 import os
 import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from pathlib import PurePosixPath
 from typing import TypedDict
 
 from hostprep.node import mounts as mount_table
@@ -19,6 +23,17 @@ _STORAGE = re.compile(
 @section
 def mounts(machine: Machine, request: Request) -> dict[str, mount_table.Mount]:
     return mount_table.mounts(machine)
+
+
+@section
+def boot_mounts(machine: Machine, request: Request) -> list[str]:
+    """The points that fstab has mounted at every boot."""
+    entries = [line.split() for line in machine.lines("/etc/fstab") if not line.lstrip().startswith("#")]
+    at_boot = [
+        entry for entry in entries if len(entry) > 2 and "noauto" not in "".join(entry[3:4]).split(",")
+    ]
+    points = [mount_table.unescape(entry[1]).rstrip("/") for entry in at_boot]
+    return [point for point in points if point.startswith("/") and not machine.path(point).is_symlink()]
 
 
 class Disk(TypedDict):
@@ -61,9 +76,16 @@ def _rests_on_nvme(machine: Machine, name: str) -> bool:
     return any(lower.startswith("nvme") or _rests_on_nvme(machine, lower) for lower in below)
 
 
+class Door(TypedDict):
+    path: str
+    uid: int
+    gid: int | None  # the group that may pass, if one may
+
+
 class Folder(TypedDict):
     real_path: str
     empty: bool
+    private_parents: list[Door]
 
 
 @section
@@ -81,7 +103,19 @@ def _folder(machine: Machine, path: str) -> Folder:
             empty = all(entry.name == "lost+found" for entry in entries)
     except OSError as error:
         empty = isinstance(error, FileNotFoundError)
-    return Folder(real_path=real, empty=empty)
+    return Folder(real_path=real, empty=empty, private_parents=list(_private_parents(machine, real)))
+
+
+def _private_parents(machine: Machine, path: str) -> Iterator[Door]:
+    for parent in map(str, list(PurePosixPath(path).parents)[:-1]):
+        with suppress(OSError):
+            status = machine.path(parent).stat()
+            if not status.st_mode & stat.S_IXOTH:
+                yield Door(
+                    path=parent,
+                    uid=status.st_uid,
+                    gid=status.st_gid if status.st_mode & stat.S_IXGRP else None,
+                )
 
 
 class Space(TypedDict, total=False):

@@ -57,6 +57,7 @@ class Account(TypedDict):
     uid: int
     group: str
     groups: list[str]
+    gids: list[int]
 
 
 @section
@@ -67,8 +68,10 @@ def accounts(machine: Machine, request: Request) -> dict[str, Account]:
             user = pwd.getpwnam(name)
         except KeyError:
             continue
-        groups = [_group_name(gid) for gid in os.getgrouplist(name, user.pw_gid)]
-        found[name] = Account(uid=user.pw_uid, group=_group_name(user.pw_gid), groups=groups)
+        gids = os.getgrouplist(name, user.pw_gid)
+        found[name] = Account(
+            uid=user.pw_uid, group=_group_name(user.pw_gid), groups=list(map(_group_name, gids)), gids=gids
+        )
     return found
 
 

@@ -1,6 +1,8 @@
 """Unpacks a job's code into its working folder, which also holds files that the job wrote."""
 
 import contextlib
+import hashlib
+import itertools
 import json
 import os
 import tarfile
@@ -8,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from hostprep.errors import HostprepError
 from hostprep.node.formats import parse_versioned
+from hostprep.node.supervisor.output import say
 from hostprep.training.files import replace_file
 from hostprep.training.manifest import fingerprint
 
@@ -16,24 +19,47 @@ _REMEDY = "Deploy the job again."
 
 
 def unpack(archive: Path, workdir: Path, record: Path) -> None:
-    """`record` lists the files of the last deployment; no others are ever removed."""
+    """`record` has the last deployment's files. What was written here since is never replaced or removed."""
     digest = fingerprint(archive).sha256
     last = parse_versioned(record.read_bytes(), str(record), _VERSION) if record.exists() else {}
-    deployed: set[str] = set(last.get("files", []))
+    deployed: dict[str, list[str]] = last.get("files", {})
     if last.get("sha256") == digest and all(os.path.lexists(workdir / name) for name in deployed):
         return
     try:
         with tarfile.open(archive) as tar:
             members = _checked_members(tar, archive)
-            # Recorded first, so that whatever an interrupted unpacking leaves is cleaned up later.
-            _write_record(record, None, deployed | set(members))
-            for name in deployed - set(members):
+            coming = {name: [_digest_in(tar, member)] for name, member in members.items()}
+            # Recorded first, so that whatever an interrupted unpacking leaves is known for hostprep's own.
+            known = {name: deployed.get(name, []) + coming.get(name, []) for name in deployed | coming}
+            _write_record(record, None, known)
+            theirs = {name for name in known if _digest_of(workdir / name) not in (None, *known[name])}
+            for name in deployed.keys() - members.keys() - theirs:
                 _remove(workdir, name)
             for name, member in members.items():
+                if name in theirs and coming[name] == deployed.get(name):
+                    say(f"keeping {name}, which has changed here since it was deployed")
+                    continue
+                if name in theirs:
+                    _set_aside(workdir / name)
                 _extract(tar, member, workdir / name)
     except (tarfile.TarError, EOFError) as error:
         raise HostprepError(f"{archive} is damaged: {error}", _REMEDY) from error
-    _write_record(record, digest, set(members))
+    _write_record(record, digest, coming)
+
+
+def _digest_in(tar: tarfile.TarFile, member: tarfile.TarInfo) -> str:
+    content = None if member.issym() else tar.extractfile(member)
+    return hashlib.sha256(content.read()).hexdigest() if content else member.linkname
+
+
+def _digest_of(path: Path) -> str | None:
+    return os.readlink(path) if path.is_symlink() else fingerprint(path).sha256 if path.is_file() else None
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.replaced-{number}") for number in itertools.count(1))
+    aside = path.rename(next(name for name in names if not os.path.lexists(name)))
+    say(f"WARNING: the deployment replaces a file that was written here; that one is now {aside}")
 
 
 def _checked_members(tar: tarfile.TarFile, archive: Path) -> dict[str, tarfile.TarInfo]:
@@ -64,5 +90,5 @@ def _remove(workdir: Path, name: str) -> None:
             (workdir / parent).rmdir()
 
 
-def _write_record(record: Path, digest: str | None, files: set[str]) -> None:
-    replace_file(record, json.dumps({"version": _VERSION, "sha256": digest, "files": sorted(files)}).encode())
+def _write_record(record: Path, digest: str | None, files: dict[str, list[str]]) -> None:
+    replace_file(record, json.dumps({"version": _VERSION, "sha256": digest, "files": files}).encode())

@@ -18,6 +18,8 @@ from hostprep.node.writer.order import Order
 
 VERSION = 1
 LEASE_SECONDS = 600
+# pip and apt say nothing to the writer while they bring in torch or a driver.
+LONG_LEASE_SECONDS = 3600
 
 
 class Lease(TypedDict):
@@ -61,7 +63,8 @@ def take_lease(machine: Machine, order: Order) -> None:
         command=order.command,
         operator=order.operator,
         boot_id=machine.boot_id,
-        expires=uptime() + LEASE_SECONDS,
+        expires=uptime()
+        + (LONG_LEASE_SECONDS if order.apt_runs or order.names("environment") else LEASE_SECONDS),
     )
     store.save(machine, paths.LEASE, VERSION, dict(lease))
 

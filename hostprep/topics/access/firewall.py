@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from hostprep.node.changes import key
 from hostprep.node.kinds.firewall import ANYWHERE, OURS, THEIRS, Rule
 from hostprep.node.machine import UnsupportedError
-from hostprep.node.probe.network import Listener, listeners
+from hostprep.node.probe.network import Listener, firewall_rules, listeners
 from hostprep.node.probe.ssh import login, may_filter_packets, sshd
 from hostprep.node.wording import some_of
 from hostprep.topics.host import Host, Part
@@ -38,12 +38,26 @@ def require_packet_filter(host: Host) -> None:
         raise UnsupportedError("this container may not filter packets")
 
 
+def _is_open(host: Host) -> bool:
+    return (host.snapshot.state("variable", _POLICY) or "DROP").strip("\"' ") not in ("DROP", "REJECT")
+
+
+def _leaves_ssh_to_them(host: Host) -> bool:
+    """A firewall of the user's own already lets them in, perhaps from few places. That is never widened."""
+    ours = [key("firewall", "ufw"), key("variable", _POLICY)]
+    is_theirs = host.snapshot.state("firewall", "ufw") == "active" and not host.owned.keys() & ours
+    has_our_rule = any(
+        f"firewall_rule:{port}/tcp " in owned for owned in host.owned for port in ssh_ports(host)
+    )
+    return is_theirs and not (_is_open(host) or has_our_rule or host.config.access.firewall.ssh_from)
+
+
 def _rules(host: Host) -> dict[Rule, str]:
     settings = host.config.access.firewall
     without_ipv6 = (host.snapshot.state("variable", _IPV6) or "yes").strip("\"' ").lower() != "yes"
     anywhere = ANYWHERE[:1] if without_ipv6 else ANYWHERE
     rules: dict[Rule, str] = {}
-    for port in ssh_ports(host):
+    for port in [] if _leaves_ssh_to_them(host) else ssh_ports(host):
         rules |= {Rule(source, str(port), "tcp"): "SSH" for source in settings.ssh_from or anywhere}
     # Its own address too, so that every peer has the same rules.
     for peer in host.cluster.peers.values() if host.has_peers else ():
@@ -59,7 +73,7 @@ def _firewall(host: Host) -> Iterator[Item]:
     for unit in _RIVALS:
         if (
             host.snapshot.state("unit", unit) == "active"
-            and host.snapshot.state("firewall", "ufw") != "active"
+            and host.snapshot.state("firewall", "ufw") == "inactive"
         ):
             remedy = "Keep it and set access.firewall to false, or stop it to let hostprep use ufw."
             yield Note("overridden", "firewall", f"{unit} manages it", remedy, EVERYTHING)
@@ -80,7 +94,7 @@ def _firewall(host: Host) -> Iterator[Item]:
     for rule, reason in rules.items():
         if host.snapshot.state("firewall_rule", str(rule)) != THEIRS:
             yield guarded("firewall_rule", str(rule), OURS, reason)
-    is_open = (host.snapshot.state("variable", _POLICY) or "DROP").strip("\"' ") not in ("DROP", "REJECT")
+    is_open = _is_open(host)
     if is_open or key("variable", _POLICY) in host.owned:
         yield guarded("variable", _POLICY, '"DROP"', why)
     yield guarded("variable", _ENABLED, "yes", why)
@@ -88,12 +102,39 @@ def _firewall(host: Host) -> Iterator[Item]:
         yield guarded("enablement", "ufw.service", "enabled", why)
     yield guarded("firewall", "ufw", "active", why)
     yield from _warnings(host, list(rules), is_open or host.snapshot.state("firewall", "ufw") != "active")
+    yield from _overruled(host, list(rules))
+
+
+def _overruled(host: Host, rules: list[Rule]) -> Iterator[Note]:
+    remedy = "`sudo ufw status numbered` lists it, and `sudo ufw delete N` removes it."
+    only_from = host.config.access.firewall.ssh_from
+    for theirs in host.snapshot[firewall_rules]:
+        rule = Rule(theirs["source"], theirs["port"], theirs["protocol"])
+        told = f"your own ufw rule `{theirs['action']} {rule}`"
+        if theirs["action"] in ("deny", "reject") and theirs["comes_first"]:
+            for ours in (ours for ours in rules if _covers(rule, ours)):
+                yield Note("overridden", f"allowing {ours}", f"{told} comes first", remedy)
+        is_ssh = rule.port == "any" or any(_has_port(rule, "tcp", port) for port in ssh_ports(host))
+        is_wider = bool(only_from) and not any(_within(rule.source, network) for network in only_from)
+        if theirs["action"] in ("allow", "limit") and is_ssh and is_wider:
+            yield Note("overridden", "access.firewall.ssh_from", f"{told} lets others in too", remedy)
+
+
+def _within(inner: str, outer: str) -> bool:
+    first, second = ipaddress.ip_network(inner), ipaddress.ip_network(outer)
+    return first.prefixlen >= second.prefixlen and first.network_address in second
+
+
+def _covers(theirs: Rule, ours: Rule) -> bool:
+    is_port = ours.port != "any" and _has_port(theirs, ours.protocol, int(ours.port.partition(":")[0]))
+    return _within(ours.source, theirs.source) and (theirs.port == "any" or is_port)
 
 
 def _warnings(host: Host, rules: list[Rule], is_open_now: bool) -> Iterator[Note]:
     listening = host.snapshot[listeners]
     present = [Rule.parse(name) for name in host.matching("firewall_rule", lambda name: name != "*")]
-    theirs = [rule for rule in present if host.snapshot.state("firewall_rule", str(rule)) == THEIRS]
+    allowing = [rule for rule in host.snapshot[firewall_rules] if rule["action"] in ("allow", "limit")]
+    theirs = [Rule(rule["source"], rule["port"], rule["protocol"]) for rule in allowing]
     for listener in listening:
         reachable = is_open_now or _admits(present, listener)
         if reachable and not _admits(rules + theirs, listener) and not _is_unaffected(listener):
@@ -128,12 +169,14 @@ def _is_unaffected(listener: Listener) -> bool:
 
 
 def _admits(rules: list[Rule], listener: Listener) -> bool:
-    for rule in rules:
-        if rule.port != "any" and rule.protocol in ("any", listener["protocol"]):
-            spans = [[int(port) for port in span.split(":")] for span in rule.port.split(",")]
-            if any(span[0] <= listener["port"] <= span[-1] for span in spans):
-                return True
-    return False
+    return any(_has_port(rule, listener["protocol"], listener["port"]) for rule in rules)
+
+
+def _has_port(rule: Rule, protocol: str, port: int) -> bool:
+    if rule.port == "any" or rule.protocol not in ("any", protocol):
+        return False
+    spans = [[int(end) for end in span.split(":")] for span in rule.port.split(",")]
+    return any(span[0] <= port <= span[-1] for span in spans)
 
 
 PART = Part(

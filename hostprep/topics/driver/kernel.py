@@ -52,7 +52,7 @@ class Kernel:
         if self._host.snapshot[refuses_own_modules]:
             raise CannotError(
                 "Secure Boot is on, and would refuse a module that DKMS builds; nothing was installed",
-                f"{instead}Switch Secure Boot off in the firmware, or enrol DKMS's key with `mokutil --import` "
+                f"{instead}Switch it off in the firmware, or enrol DKMS's key with `mokutil --import` "
                 "and confirm it at the machine's console. Then apply again.",
             )
         found = self._host.snapshot[kernels]

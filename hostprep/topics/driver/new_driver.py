@@ -41,7 +41,8 @@ class NewDriver:
             choices, f"branch {build.branch} with {kind}, for {self._cards.names}", REBOOT
         )
         packages += self._fabric(build, version) + self._pin(build)
-        packages += self._leftovers(build, version, {item.name for item in (*choices, *packages)})
+        named = {choice.name for choice in choices} | {resource.name for resource in packages}
+        packages += self._leftovers(build, version, named)
         return packages + self._kernel.brought_up_to_date()
 
     def _build(self, branch: int) -> Build:

@@ -47,12 +47,19 @@ def test_a_new_deployment_replaces_the_old_code_and_spares_the_jobs_own_files(tm
     }
 
 
-def test_the_same_archive_is_unpacked_again_only_if_a_file_is_gone(tmp_path):
+def test_a_deployed_file_that_the_job_has_advanced_is_never_lost(tmp_path):
+    deploy(tmp_path, {"train.py": "one", "kept": "3", "dropped": "3", "replaced": "3"})
+    for name in ("kept", "dropped", "replaced", "new"):
+        (tmp_path / "work" / name).write_text("900")
+    deploy(tmp_path, {"train.py": "two", "kept": "3", "replaced": "4", "new": "4"})
+    assert tree(tmp_path / "work") == {"train.py": "two", "replaced": "4", "new": "4"} | dict.fromkeys(
+        ["kept", "dropped", "replaced.replaced-1", "new.replaced-1"], "900"
+    )
+
+
+def test_the_same_archive_is_unpacked_again_if_a_file_is_gone(tmp_path):
     deploy(tmp_path, {"train.py": "one"})
     script = tmp_path / "work/train.py"
-    script.write_text("edited")
-    unpack(tmp_path / "code.tar.gz", tmp_path / "work", tmp_path / "code.json")
-    assert script.read_text() == "edited"
     script.unlink()
     unpack(tmp_path / "code.tar.gz", tmp_path / "work", tmp_path / "code.json")
     assert script.read_text() == "one"

@@ -167,7 +167,7 @@ def stopped_at(step, fault, node, action):
     with ExitStack() as patches, suppress(Killed, OSError, HostprepError):
         for name in ("rename", "unlink", "mkdir", "rmdir", "fchmod", "fsync"):
             patches.enter_context(mock.patch.object(os, name, counting(getattr(os, name))))
-        changes_state = lambda *argv: argv[0] != "iptables" and argv[1] not in ("show", "is-enabled")  # noqa: E731
+        changes_state = lambda *argv: "tables" not in argv[0] and argv[1] not in ("show", "is-enabled")  # noqa: E731
         patches.enter_context(mock.patch.object(node, "run", counting(node.run, changes_state)))
         action()
     return bool(calls["faults"])
