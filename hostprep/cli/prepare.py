@@ -43,11 +43,13 @@ def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool
     from hostprep.fleet.placement import deployment_of
     from hostprep.topics import job as job_topic
     from hostprep.topics import upgrade as upgrade_topic
+    from hostprep.topics.driver import next_boot
 
     parts = chosen_parts(only)
     jobs = fleet.settings.jobs() if any(part.topic == "job" for part in parts) else []
-    parts += [upgrade_topic.PART] * upgrade
-    parts += [part for part in job_topic.PARTS if allowed.get("pause_jobs") and part not in parts]
+    # What a flag entails is planned whatever --only says.
+    parts += [upgrade_topic.PART] * upgrade + [next_boot.PART] * (upgrade or allowed.get("reboot", False))
+    parts = list(dict.fromkeys(parts + job_topic.PARTS * allowed.get("pause_jobs", False)))
     work = Convergence(fleet, parts, [deployment_of(fleet, job, "apply") for job in jobs], **allowed)
     work.look()
     return work

@@ -64,19 +64,12 @@ def apt_runs(changes: list[Change]) -> dict[str, list[str]]:
     packages = [change for change in changes if change.kind == "package" and change.stage == "stack"]
     if not packages:
         return {}
-    is_upgrade = any(change.details.get("by_upgrade") for change in packages)
+    named = [word(change) for change in packages if not change.details.get("by_upgrade")]
+    verb = "install" if len(named) == len(packages) else "dist-upgrade"
     # Whatever apt would remove to make room, such as a working driver, is worth more than an addition.
-    is_addition = not any(
-        change.before and change.needs == REBOOT and not change.name.startswith("linux-")
-        for change in packages
-    )
-    main = [
-        "dist-upgrade" if is_upgrade else "install",
-        "--no-remove" if is_addition and not is_upgrade else "--allow-downgrades",
-    ]
-    runs = {
-        "main": [*main, "--", *(word(change) for change in packages if not change.details.get("by_upgrade"))]
-    }
+    replaced = [c for c in packages if c.before and c.needs == REBOOT and not c.name.startswith("linux-")]
+    limit = ["--no-remove"] if verb == "install" and not replaced else []
+    runs = {"main": [verb, "--allow-downgrades", *limit, "--", *named]}
     if first := [word(change) for change in packages if change.details.get("first")]:
         runs["first"] = ["install", "--", *first]
     return runs

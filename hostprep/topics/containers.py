@@ -11,6 +11,7 @@ from hostprep.node.dpkg import numbers, upstream
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.archive import installed, sources
 from hostprep.node.probe.system import accounts, system
+from hostprep.topics.access.firewall import DOCKER_BYPASSES_UFW
 from hostprep.topics.archive import Archive, Choice, archive_reads
 from hostprep.topics.driver.cards import on_bus
 from hostprep.topics.host import Host, Part, service
@@ -80,6 +81,8 @@ def _docker(host: Host) -> Iterator[Item]:
     yield from archive.with_sources(
         archive.installing([Choice(name, None) for name in names if name not in archive.installed], why)
     )
+    if names and host.config.access.enabled and host.config.access.firewall.enabled:
+        yield DOCKER_BYPASSES_UFW
     if names or key("enablement", "docker.service") in host.owned:
         yield from service(
             host, "docker.service", why, stage="stack", comes_with=("package:docker.io",) * bool(names)

@@ -62,6 +62,10 @@ def replaces_the_stack(change: Change) -> bool:
     return change.kind == "package" and change.stage == "stack" and is_moving
 
 
+def _stops_the_fabric(change: Change) -> bool:
+    return change.key == "unit:nvidia-fabricmanager.service" and not change.switches_on
+
+
 def _restarts_docker(change: Change) -> bool:
     if change.kind == "package":
         return change.before is not None and change.name.startswith(("docker", "containerd", "moby"))
@@ -79,7 +83,9 @@ def _reloads_systemd(change: Change) -> bool:
 def spare_running_work(host: Host, plan: Plan) -> None:
     """A part is held whole, since half of one may be worse than none."""
     if not any(
-        test(c) for c in plan.changes for test in (replaces_the_stack, _restarts_docker, _reloads_systemd)
+        test(c)
+        for c in plan.changes
+        for test in (replaces_the_stack, _stops_the_fabric, _restarts_docker, _reloads_systemd)
     ):
         return
     work = Work.on(host)
@@ -109,6 +115,14 @@ def _obstacle(host: Host, work: Work, change: Change) -> Note | None:
         note := _busy_gpus(host, work, "changing the GPU stack", change.needs == REBOOT)
     ):
         return note
+    if _stops_the_fabric(change) and (work.on_gpus or work.jobs):
+        users = some_of([*work.on_gpus, *(f"job {name}" for name in work.jobs)], 3)
+        return Note(
+            "waiting",
+            "",
+            f"stopping Fabric Manager would break {users}",
+            "Run this again once that has ended.",
+        )
     if work.containers and _restarts_docker(change):
         return Note("waiting", "", f"restarting Docker would stop {some_of(work.containers, 3)}", _WAIT)
     if work.fragile and _reloads_systemd(change):

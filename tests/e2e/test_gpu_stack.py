@@ -7,6 +7,7 @@ import pytest
 from tests.e2e.operator import findings, fingerprint, names
 from tests.e2e.ubuntu import MIRROR, configure, installed
 from tests.lab import wait_until
+from tests.stand_ins.archive import Signer
 from tests.stand_ins.hardware import MACHINES
 from tests.stand_ins.packages import NEW_ABI, VERSIONS
 
@@ -138,14 +139,10 @@ def test_a_repository_that_does_not_work_is_named_and_leaves_apt_working(lab, op
     configure(operator)
     before = fingerprint(node, "/etc/apt/sources.list.d")
     toolkit = mirror.folder / "container-toolkit"
-    faults = {
-        "Failed to fetch": lambda: (toolkit / "gpgkey").unlink(),
-        "NO_PUBKEY": lambda: (toolkit / "gpgkey").write_bytes(
-            node.host.file("/usr/share/keyrings/debian-archive-keyring.gpg").content
-        ),
-    }
-    for said, cause in faults.items():
-        cause()
+    with Signer() as stranger:
+        keys = {"NO_PUBKEY": stranger("--export"), "not an OpenPGP key": b"<html>", "Failed to fetch": None}
+    for said, key in keys.items():
+        (toolkit / "gpgkey").write_bytes(key) if key else (toolkit / "gpgkey").unlink()
         error = operator.hosts("apply --only containers", status=1)["node1"]["error"]
         assert error["message"].startswith("the repository container-toolkit cannot be used")
         assert said in error["message"]
@@ -214,3 +211,21 @@ def test_reboots_go_in_batches_and_stop_at_a_host_that_they_do_not_help(lab, ope
     assert hosts["canary"]["error"]["message"].startswith("the reboot did not help")
     assert hosts["second"]["status"] == "skipped"
     assert [boot_id(node) != boot for node, boot in zip(nodes, boots, strict=True)] == [True, False]
+
+
+@pytest.mark.full
+def test_a_deepspeed_job_brings_the_cuda_toolkit(lab, operator, mirror):
+    node = mirror.container(lab, "node1", MACHINES["2xH100"])
+    operator.manage(node)
+    configure(operator)
+    operator.run("apply --only driver --reboot")
+    assert not installed(node, "cuda*")
+    operator.write("job/train.py", "")
+    operator.write(
+        "job/job.yaml", "name: demo\nscript: train.py\npython: /usr/bin/python3\ndeepspeed: zero2\nretries: 9"
+    )
+
+    operator.run("job start job/job.yaml")
+
+    assert list(installed(node, "cuda*")) == ["cuda-toolkit-13-0"]
+    assert operator.hosts("apply --only driver")["node1"]["changes"] == []

@@ -58,7 +58,7 @@ def test_a_list_that_is_there_is_used_and_a_retired_one_is_named(node):
     )
     plan = node.plan("containers")
     assert not wanted(plan, "repository")
-    assert list(notes(plan, "warning")) == ["/etc/apt/sources.list.d/old.list"]
+    assert list(notes(plan, "warning")) == ["Docker", "/etc/apt/sources.list.d/old.list"]
 
 
 @pytest.mark.parametrize("text", ['{"debug": true,}', "[]", '{"runtimes": []}'])

@@ -67,6 +67,13 @@ def test_a_job_is_paused_only_if_it_can_be_resumed(machine, pause_jobs, reboot):
     assert held(machine, pause_jobs=pause_jobs, reboot=reboot) == (set() if pause_jobs and reboot else DRIVER)
 
 
+def test_fabric_manager_is_not_stopped_under_a_job(machine):
+    machine.sections["jobs"] = {"demo": {"state": "running"}}
+    plan = Plan([Change("driver.stack", "unit", "nvidia-fabricmanager.service", "active", "inactive", "")])
+    spare_running_work(machine.host("", []), plan)
+    assert (plan.changes, plan.notes[0].reason) == ([], "stopping Fabric Manager would break job demo")
+
+
 def test_work_that_cannot_be_seen_is_not_taken_for_none(machine):
     host = machine.host("", [])
     host.snapshot.sections["containers"] = {"error": "docker did not answer"}

@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hostprep.node.changes import key
 from hostprep.node.kinds.firewall import ANYWHERE, OURS, THEIRS, Rule
@@ -18,6 +19,13 @@ _IPV6 = "/etc/default/ufw:IPV6"
 _ENABLED = "/etc/ufw/ufw.conf:ENABLED"
 _RIVALS = ("firewalld.service", "nftables.service", "netfilter-persistent.service")
 _WITH_UFW = ("package:ufw",)
+
+DOCKER_BYPASSES_UFW = Note(
+    "warning",
+    "Docker",
+    "ports that Docker publishes bypass ufw",
+    "Publish on 127.0.0.1, as in `-p 127.0.0.1:8888:8888`.",
+)
 
 # ufw's stock rules let these in: DHCP clients, mDNS and UPnP. An NTP client's socket only gets replies.
 _NOT_CUT_OFF = {("udp", 68), ("udp", 546), ("udp", 5353), ("udp", 1900), ("udp", 123)}
@@ -149,8 +157,8 @@ def _warnings(host: Host, rules: list[Rule], is_open_now: bool) -> Iterator[Note
 
     published = [f"{at['port']}/{at['protocol']}" for at in listening if at["process"] == "docker-proxy"]
     if published or (is_open_now and host.snapshot.state("unit", "docker.service") == "active"):
-        reason = "ports that Docker publishes bypass ufw" + (f": {some_of(published)}" if published else "")
-        yield Note("warning", "Docker", reason, "Publish on 127.0.0.1, as in `-p 127.0.0.1:8888:8888`.")
+        reason = DOCKER_BYPASSES_UFW.reason + (f": {some_of(published)}" if published else "")
+        yield replace(DOCKER_BYPASSES_UFW, reason=reason)
 
     now, allowed = host.snapshot[login], host.config.access.firewall.ssh_from
     if (

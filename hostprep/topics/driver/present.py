@@ -23,7 +23,7 @@ _BRANCHED = re.compile(
     r"((lib)?nvidia|(linux|xserver)-[a-z-]+-nvidia|cuda-drivers).*?(?<!\.\d)-(?P<branch>\d{3})\b.*"
 )
 _OPEN_OR_NOT = re.compile(
-    r"nvidia-(driver-\d|headless|kernel-source|open)|cuda-drivers(-\d|$)|linux-objects-nvidia"
+    r"nvidia-(driver-\d|headless|kernel-source|open\b)|cuda-drivers(-\d|$)|linux-objects-nvidia"
 )
 
 
@@ -84,8 +84,17 @@ class Packaged(Build):
             modules="open" if any("-open" in name for name in modules) else "proprietary",
             is_signed=any(map(SIGNED.fullmatch, modules)),
             is_server=library.endswith("-server"),
-            is_nvidias=any(map(_NVIDIAS_OWN.fullmatch, packages)),
+            is_nvidias=any(map(_NVIDIAS_OWN.fullmatch, packages))
+            or _is_likely_nvidias(packages, library, modules),
         )
+
+
+def _is_likely_nvidias(packages: Mapping[str, str], library: str, modules: list[str]) -> bool:
+    """Up to 580 its names are Ubuntu's desktop ones, and its keyring's pin makes it win."""
+    is_ubuntus = (
+        library.endswith("-server") or any(map(SIGNED.fullmatch, modules)) or "ubuntu0." in packages[library]
+    )
+    return "cuda-keyring" in packages and library.startswith("libnvidia-compute") and not is_ubuntus
 
 
 def loaded_version(host: Host) -> str | None:

@@ -8,14 +8,12 @@ from hostprep.node.changes import REBOOT, key
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.archive import installed
 from hostprep.node.probe.hardware import driver_signs
-from hostprep.node.probe.kernels import kernels
 from hostprep.topics.archive import Archive, archive_reads
 from hostprep.topics.driver import fabric
 from hostprep.topics.driver.amd import amd_stack
 from hostprep.topics.driver.cards import on_bus, vendor_of
 from hostprep.topics.driver.kernel import Kernel
 from hostprep.topics.driver.nvidia import nvidia_stack
-from hostprep.topics.driver.present import Packaged
 from hostprep.topics.host import Host, Part
 from hostprep.topics.resources import Item, Note, Resource, file, keys, membership, package
 
@@ -63,17 +61,6 @@ def _without_nouveau(host: Host) -> Iterator[Resource]:
         )
 
 
-def _next_boot(host: Host) -> Iterator[Item]:
-    found, present = host.snapshot[kernels], Packaged.among(host.snapshot[installed])
-    has_driver = present or host.snapshot[driver_signs]["runfile"]
-    if found["newest"] and has_driver and on_bus(host, "nvidia") and not found["newest_has_nvidia"]:
-        reason = f"kernel {found['newest']}, which boots next, has no NVIDIA module"
-        remedy = "Do not reboot yet: see `dkms status`, or run `hostprep apply --upgrade`."
-        yield Note("error", "next boot", reason, remedy)
-    elif found["newest_is_unbooted"]:
-        yield Note("reboot", "kernel", f"{found['newest']} is installed, and {found['running']} still runs")
-
-
 def _rdma(host: Host) -> Iterator[Item]:
     if theirs := next((name for name in host.snapshot[installed] if name.startswith(_VENDOR_RDMA)), None):
         yield Note("overridden", "RDMA packages", f"{theirs} is installed, and its stack has its own")
@@ -87,7 +74,6 @@ def _enabled(config: HostConfig) -> bool:
 
 PARTS = [
     Part("driver.stack", _enabled, _reads, _stack),
-    Part("driver.boot", _enabled, lambda _: (), _next_boot),
     Part(
         "driver.rdma",
         lambda config: config.driver.enabled and config.driver.rdma,
