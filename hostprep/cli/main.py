@@ -1,5 +1,6 @@
 """The `hostprep` command. Commands import what they need when they run, so that --help stays quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -43,6 +44,9 @@ def _options(
 
 
 def main() -> None:
+    # A file's accents must not end a run on a terminal that knows only ASCII.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="hostprep")
     except HostprepError as error:

@@ -64,6 +64,9 @@ def _syntax_error(error: MarkedYAMLError, text: str, source: str) -> InputError:
     remedy = "Check the indentation, and put quotes around a value that holds ': ' or starts with a symbol."
     if error.context_mark and error.context_mark.line != mark.line and "flow" in (error.context or ""):
         remedy = f"Close the bracket that line {error.context_mark.line + 1} opens."
+    if "\xa0" in text:
+        pasted = text.count("\n", 0, text.index("\xa0")) + 1
+        remedy = f"Line {pasted} has a no-break space, as text from a web page may; type a plain one."
     if "\t" in line:
         remedy = "Indent with spaces; YAML does not allow tabs there."
     return InputError(f"{source}:{mark.line + 1}: this is not valid YAML: {error.problem}", remedy)

@@ -68,6 +68,12 @@ def test_openings_have_one_spelling():
         ("access: {ssh: {options: {Port: 2222}}}", "would move sshd"),
         ("network: {cluster_cidr: 10.0.0/24}", "not an address or a network"),
         ("training: {user: !vault x}", "Vaulted values belong"),
+        ("hosts:\xa0gpu\nkernel: {}", "Line 1 has a no-break space"),
+        ("driver: {branch: 58}", "greater than or equal to 100"),
+        ("packages: {proxy: 'http://me:hush@proxy'}", "could read its password"),
+        ("catalog: {repositories: {cuda: {url: 'http://a b'}}}", "is not a URL"),
+        ("catalog: {repositories: {cdua: {url: 'http://a'}}}", "Did you mean 'cuda'?"),
+        ("catalog: {packages: {rocm: 'rocm-{versoin}'}}", "{versoin} is not one of"),
         ("- kernel", ":1: expected keys and values"),
         ("a: " + "[" * 2000 + "]" * 2000, "nested more than"),
         (

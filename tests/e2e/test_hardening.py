@@ -8,7 +8,8 @@ from tests.lab.node import generate_key
 
 pytestmark = pytest.mark.lab
 
-SSH = "ssh -o BatchMode=yes -o ConnectTimeout=2 -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
+# A ban in the middle of a login would leave it hanging.
+SSH = "timeout 5 ssh -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
 
 
 def reaches(source, target, port):
