@@ -35,7 +35,10 @@ def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet
         raise InputError("--from stands for the hosts", "Leave out -i, --local and --limit.")
     else:
         with new_run("apply") as run:
-            yield SavedFleet(snapshots, hosts.settings(), run)
+            try:
+                yield SavedFleet(snapshots, hosts.settings(), run)
+            except (KeyError, TypeError) as error:
+                raise InputError(f"a snapshot is incomplete ({error!r})", "Save it again.") from error
 
 
 def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool) -> "Convergence":
@@ -78,6 +81,8 @@ def plan(
 
     if save_to:
         require_room_for_plan(save_to)
+    if snapshots and upgrade:
+        raise InputError("a snapshot does not hold what an upgrade would do", "Use --upgrade with -i.")
     with _fleet(hosts, snapshots) as fleet:
         work = _look(fleet, only, upgrade)
         reports = list(work.reports.values())

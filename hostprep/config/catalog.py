@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import Count, OneOrMany, Section, Text, Url, Version, matching, merged
@@ -69,7 +69,7 @@ class Catalog(Section):
     rocm: dict[Version, Version]
     rocm_suites: dict[Text, UrlPart]
     repositories: dict[Text, Repository]
-    packages: dict[Text, Annotated[list[Packages], OneOrMany]]
+    packages: dict[Text, Annotated[list[Packages], Field(min_length=1), OneOrMany]]
 
     @model_validator(mode="before")
     @classmethod

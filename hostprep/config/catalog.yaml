@@ -67,6 +67,7 @@ packages:
   debian-desktop: [libcuda1, nvidia-smi, nvidia-driver]
   debian-dkms: ["nvidia{open}-kernel-dkms"]
   debian-smi: [nvidia-smi]
+  debian-cuda: [nvidia-cuda-toolkit]
   nvidia-open: ["nvidia-open-{branch} | nvidia-open"]
   nvidia-proprietary: ["cuda-drivers-{branch} | cuda-drivers"]
   nvidia-pin: ["nvidia-driver-pinning-{branch}"]

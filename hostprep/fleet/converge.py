@@ -1,12 +1,13 @@
 """Probe, plan, apply, and probe again, until nothing is left to do."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hostprep.config.schema import HostConfig
 from hostprep.errors import HostprepError, InputError
+from hostprep.fleet import job_groups
 from hostprep.fleet.failures import Failure
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.orders import carry_out, order_for
@@ -23,7 +24,7 @@ from hostprep.node.writer.order import Order
 from hostprep.topics.host import Host, Intent, Part
 from hostprep.topics.job import Deployment, job_part
 from hostprep.topics.planner import plan_host, request_for
-from hostprep.topics.resources import Plan
+from hostprep.topics.resources import Note, Plan
 from hostprep.topics.support import require_supported
 
 # Some facts appear only after a change, such as a peer's new key or a repository's packages;
@@ -79,12 +80,23 @@ class Convergence:
                 require_secrets(deployment.job)
 
     def save(self, folder: Path) -> None:
-        orders = {name: self._order(name, self.reports[name].plan).to_json() for name in self._unfinished()}
+        """Without a second look, packages cannot be chosen from a repository that is yet to be added."""
+        orders = {}
+        for name in self._unfinished():
+            plan = self.reports[name].plan
+            if plan.has("repository") and plan.has("refresh"):
+                plan = plan.without_forecasts()
+                reason = "it ends before the GPU stack's packages and the jobs"
+                self.reports[name].notes.append(
+                    Note("deferred", "the saved plan", reason, "Run it, then save another.")
+                )
+            orders[name] = self._order(name, plan).to_json()
         save_plan(folder, orders, self._uploads())
 
     def apply(self, serial: int | None = None) -> None:
         """With `serial`, a batch is finished, its reboots included, before the next one is touched."""
-        for batch in _batches(self._unfinished(), serial):
+        for index, batch in enumerate(_batches(self._unfinished(), serial)):
+            self._look_again(batch if index else [])
             self._converge(batch, canary=not serial)
             if serial and self._has_failed(batch):
                 self._skip(self._unfinished())
@@ -105,6 +117,8 @@ class Convergence:
 
     def _reboot(self, batches: list[list[str]]) -> None:
         for index, batch in enumerate(batches):
+            self._look_again(batch if index else [])
+            batch = list(filter(self._is_due_to_reboot, self._unfinished(batch)))
             reasons = {name: self._reboot_reasons(name) for name in batch}
             self._apply_to(batch)
             for name in batch:
@@ -115,6 +129,21 @@ class Convergence:
             if any(self.reports[name].failure for name in batch):
                 self._skip([name for later in batches[index + 1 :] for name in later])
                 return
+
+    def _look_again(self, names: Collection[str]) -> None:
+        """Work may have started there while other hosts had their turn."""
+        if names:
+            self.fleet.probe(names, self.request)
+            self._plan()
+
+    def _pause_on_all_nodes(self, plans: Mapping[str, Plan]) -> set[str]:
+        """At one moment, or a rank would lose its peer before it has saved. Returns those nodes."""
+        groups: dict[str, list[str]] = {}
+        for name in (name for name, plan in plans.items() if plan.has("pause")):
+            groups |= job_groups.to_pause(name, self.reports, self.fleet.snapshots)
+        for job, nodes in groups.items():
+            self.fleet.ask({node: {"action": "pause", "job": job} for node in nodes}, "Saving and pausing")
+        return {node for nodes in groups.values() for node in nodes}
 
     def _reboot_reasons(self, name: str) -> set[str]:
         return {
@@ -142,8 +171,21 @@ class Convergence:
     def _plan(self) -> None:
         self._hosts = {name: replace(host, intent=self.intent) for name, host in self.fleet.hosts().items()}
         parts = [*self.parts, *job_parts(self.fleet, self.deployments)]
-        for name in self.reports.keys() & self._hosts.keys():
-            host = self._hosts[name]
+        names = [name for name in self.reports if name in self._hosts]
+        self._plan_each({name: self._hosts[name] for name in names}, parts)
+        # Then what a host's plan owes to the other nodes of its jobs.
+        known = (self.reports, self.fleet.snapshots)
+        stuck = {name: job_groups.why_not_pause(name, *known) for name in names}
+        self._plan_each(
+            {n: replace(self._hosts[n], cannot_pause=why) for n, why in stuck.items() if why}, parts
+        )
+        awaited = {name: some_of(job_groups.awaited_nodes(name, *known)) for name in names}
+        self._plan_each(
+            {n: replace(self._hosts[n], awaits=f"the work on {on}") for n, on in awaited.items() if on}, parts
+        )
+
+    def _plan_each(self, hosts: Mapping[str, Host], parts: Sequence[Part]) -> None:
+        for name, host in hosts.items():
             try:
                 require_supported(host.snapshot[system])
                 self.reports[name].plan = plan_host(host, parts)
@@ -159,14 +201,13 @@ class Convergence:
         if not names:
             return
         plans = {name: self.reports[name].plan.without_forecasts() for name in names}
+        touched = self._pause_on_all_nodes(plans) | set(names)
         carry_out(
             self.fleet, {name: self._order(name, plan) for name, plan in plans.items()}, self._uploads()
         )
         # Failed hosts too, to learn how far they got.
-        failures = self.fleet.failures
-        self.fleet.probe(
-            [name for name in names if not (name in failures and failures[name].unreachable)], self.request
-        )
+        silent = {name for name, failure in self.fleet.failures.items() if failure.unreachable}
+        self.fleet.probe(touched - silent, self.request)
         self._plan()
         for name, plan in plans.items():
             report, changes = self.reports[name], plan.changes
@@ -175,6 +216,9 @@ class Convergence:
             # A further reboot or refresh is for a new reason; their own limits end those.
             left = [change for change in left if report.failure or change.kind not in ("reboot", "refresh")]
             report.made += [change for change in changes if change not in left]
+            if plan.has("refresh"):
+                # A driver that dpkg cannot finish may be what the next round replaces.
+                left = [change for change in left if change.kind != "dpkg"]
             if left and not report.failure:
                 self._fail_over_leftovers(name, report.plan.changes)
 

@@ -14,6 +14,7 @@ from hostprep.errors import HostprepError
 from hostprep.fleet.bundle import node_program
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory import Inventory, Target
+from hostprep.fleet.job_groups import jobs_on
 from hostprep.fleet.jobs import split_jobs
 from hostprep.fleet.saved import save_snapshots
 from hostprep.node import applied, paths
@@ -48,7 +49,7 @@ def examine_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> 
             findings[name] = {"host.access": verdict}
         else:
             findings[name] = run_checks(hosts[name].snapshot) | drift(hosts[name], parts, mend)
-    statuses = {name: host.snapshot.sections["jobs"].get("value", {}) for name, host in hosts.items()}
+    statuses = {name: jobs_on(host.snapshot) for name, host in hosts.items()}
     for job, problem in split_jobs(statuses).items():
         for name in (name for name in statuses if job in statuses[name]):
             findings[name]["jobs.together"] = Verdict(

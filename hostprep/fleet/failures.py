@@ -109,9 +109,19 @@ _KNOWN = [
         "The kernel may be too new for the driver. Choose another with driver.branch or driver.rocm.",
     ),
     (
+        r"Held packages were changed",
+        "a package that has to move is held, so apt did nothing",
+        "`apt-mark showhold` lists it, and `sudo apt-mark unhold NAME` releases it.",
+    ),
+    (
         r"No space left on device",
         "the host's disk is full",
         "Free some space and run the command again; it goes on where it stopped.",
+    ),
+    (
+        r"((?:.*\n){0,3})dpkg: error processing package (\S+)",
+        r"the package \2 failed to set itself up:\n\1",
+        "Mend the cause and apply again. For a driver, another driver.branch also replaces it.",
     ),
     (
         r"No matching distribution found for (.+)",

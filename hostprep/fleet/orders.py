@@ -15,6 +15,7 @@ from hostprep.node.probe.system import system
 from hostprep.node.writer.order import Order
 from hostprep.topics.host import Host
 from hostprep.topics.resources import Plan
+from hostprep.topics.running_work import must_be_idle
 
 # Ansible announces a task before it knows that it will skip it. Those that take time, and what they are for:
 _TASK_NEEDS = {
@@ -25,7 +26,7 @@ _TASK_NEEDS = {
     "Confirm access over a new login": "guarded",
     "Add repositories": "sources",
     "Download the GPU stack": "stack package",
-    "Save and pause the jobs": "pause",
+    "Make sure that the GPUs are idle, pausing jobs": "pause",
     "Install the GPU stack": "stack package",
     "Set the GPU stack up": "stack",
     "Reboot and wait": "reboot",
@@ -48,6 +49,8 @@ def order_for(fleet: Fleet, host: Host, plan: Plan, undoes: Sequence[str] = ()) 
         undoes=list(undoes),
         apt_lock_timeout=host.config.packages.lock_timeout,
         apt_runs=apt_runs(plan.changes),
+        must_be_idle=must_be_idle(plan.changes),
+        expendable=host.config.driver.expendable,
     )
     if not any(change.stage == "guarded" for change in plan.changes):
         return order
@@ -67,7 +70,9 @@ def apt_runs(changes: list[Change]) -> dict[str, list[str]]:
     named = [word(change) for change in packages if not change.details.get("by_upgrade")]
     verb = "install" if len(named) == len(packages) else "dist-upgrade"
     # Whatever apt would remove to make room, such as a working driver, is worth more than an addition.
-    replaced = [c for c in packages if c.before and c.needs == REBOOT and not c.name.startswith("linux-")]
+    replaced = [
+        c for c in packages if c.after is None or (c.before and c.needs == REBOOT and "linux-" not in c.name)
+    ]
     limit = ["--no-remove"] if verb == "install" and not replaced else []
     runs = {"main": [verb, "--allow-downgrades", *limit, "--", *named]}
     if first := [word(change) for change in packages if change.details.get("first")]:

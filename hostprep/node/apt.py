@@ -12,6 +12,7 @@ from hostprep.node.machine import Machine
 FOLDER = "/etc/apt/sources.list.d"
 MAIN_LIST = "/etc/apt/sources.list"
 _UPDATE_TIMEOUT = 900
+_OF_A_DRIVER = re.compile(r"nvidia(?!-container|-cuda|-docker|-gds)|cuda-drivers|^libcuda|^libnv|^libxnvctrl")
 _SHORT_OPTIONS = {"arch": "architectures"}
 _REPEATED_OPTIONS = ("signed-by", "trusted", "architectures", "check-valid-until")
 
@@ -108,6 +109,17 @@ def refresh(machine: Machine, run: str) -> None:
     store.make_folder(machine, paths.RUNTIME)
     stamp = "".join(f"{line}\n" for line in (run, *complaints))
     files.write(machine, paths.REFRESHED, files.File(stamp.encode(), files.Access.ours(0o644)))
+
+
+def require_no_surprises(machine: Machine, arguments: list[str], planned: list[str]) -> None:
+    """apt also removes whatever depends on a driver that leaves."""
+    done = machine.run("apt-get", "--simulate", "--yes", "--no-install-recommends", *arguments, timeout=300)
+    removed = [name.partition(":")[0] for name in re.findall(r"^Remv (\S+)", done.stdout, re.M)]
+    if others := [name for name in removed if name not in planned and not _OF_A_DRIVER.search(name)]:
+        raise HostprepError(
+            f"apt would also remove {', '.join(others)}, so nothing was installed",
+            "Remove them yourself if they may go, and apply again.",
+        )
 
 
 def _unreachable(complaints: list[str]) -> HostprepError:

@@ -21,7 +21,7 @@ _SETTLED = ("installed", "config-files", "not-installed")
 class Database:
     installed: frozenset[str]  # with the virtual packages that they provide
     versions: dict[str, str]
-    is_unsettled: bool  # some package is still to be configured
+    unsettled: dict[str, str]  # the versions of those that are still to be configured
     half_installed: tuple[str, ...]  # these must be unpacked again
 
 
@@ -32,7 +32,7 @@ def database(machine: Machine) -> Database:
 
 @lru_cache(maxsize=1)
 def _parse(status: Path, _modified: int) -> Database:
-    installed, versions, half_installed, is_unsettled = set(), {}, [], False
+    installed, versions, half_installed, unsettled = set(), {}, [], {}
     for stanza in status.read_text(encoding="utf-8", errors="replace").split("\n\n"):
         fields = dict(
             re.findall(r"^(Package|Status|Provides|Architecture|Version): (.*)", stanza, re.MULTILINE)
@@ -44,10 +44,11 @@ def _parse(status: Path, _modified: int) -> Database:
             versions[fields["Package"]] = fields["Version"]
             installed |= {fields["Package"], f"{fields['Package']}:{fields.get('Architecture')}"}
             installed |= {name.split()[0] for name in fields.get("Provides", "").split(",") if name}
-        is_unsettled |= state not in _SETTLED
+        if state not in _SETTLED:
+            unsettled[fields["Package"]] = fields.get("Version", "")
         if state == "half-installed" or "reinstreq" in fields["Status"]:
             half_installed.append(fields["Package"])
-    return Database(frozenset(installed), versions, is_unsettled, tuple(half_installed))
+    return Database(frozenset(installed), versions, unsettled, tuple(half_installed))
 
 
 def upstream(version: str) -> str:
@@ -61,7 +62,7 @@ def numbers(version: str) -> list[int]:
 
 def was_interrupted(machine: Machine) -> bool:
     logged = any(name.isdigit() for name in machine.names("/var/lib/dpkg/updates"))
-    return (logged or database(machine).is_unsettled) and lock_holder(machine) is None
+    return bool(logged or database(machine).unsettled) and lock_holder(machine) is None
 
 
 def lock_holder(machine: Machine) -> str | None:

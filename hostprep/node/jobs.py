@@ -96,8 +96,9 @@ def stop(machine: Machine, name: str) -> None:
 def pause(machine: Machine, name: str) -> None:
     """The mark comes first, so that whichever apply comes next resumes the job."""
     job = JobPaths(name)
-    _write_line(machine, job.paused, machine.text(job.start_token) or "")
-    _stop_unit(machine, name)
+    if status(machine, name)["state"] == "running":
+        _write_line(machine, job.paused, machine.text(job.start_token) or "")
+        _stop_unit(machine, name)
 
 
 def resume(machine: Machine, name: str, run: str) -> None:

@@ -50,7 +50,7 @@ def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
         return found
     if action == "logs":
         return {name: jobs.log(machine, name, request["lines"], request["cursor"])}
-    jobs.stop(machine, name)
+    (jobs.pause if action == "pause" else jobs.stop)(machine, name)
     found[name] = jobs.status(machine, name)
     if action == "remove":
         jobs.remove(machine, name)

@@ -15,7 +15,7 @@ from hostprep.node import apt
 from hostprep.node.changes import State, key
 from hostprep.node.dpkg import upstream
 from hostprep.node.kinds.repository import KEYRINGS
-from hostprep.node.probe.archive import installed, offers, sources
+from hostprep.node.probe.archive import installed, offers, sources, unsettled
 from hostprep.node.probe.system import system
 from hostprep.topics.host import Host
 from hostprep.topics.resources import CannotError, Item, Resource, file, keys, package
@@ -67,6 +67,7 @@ class Archive:
         self._host = host
         self._setup: list[Resource] = []
         self.installed = host.snapshot[installed]
+        self.on_disk = host.snapshot[unsettled] | self.installed
         self.offers = host.snapshot.get(offers, {})
         about = host.snapshot[system]
         self.blanks = {
@@ -185,7 +186,8 @@ class Archive:
 
     def moving(self, name: str, version: str | None, why: str, needs: str = "") -> Resource:
         """To None removes it."""
-        return Resource("package", name, version, why, "stack", needs=needs, found=self.installed.get(name))
+        found = (self.on_disk if version is None else self.installed).get(name)
+        return Resource("package", name, version, why, "stack", needs=needs, found=found)
 
     def with_sources(self, packages: Sequence[Resource]) -> Iterator[Item]:
         """A repository is added only to install from, and then stays for updates."""

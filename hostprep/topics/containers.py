@@ -13,7 +13,7 @@ from hostprep.node.probe.archive import installed, sources
 from hostprep.node.probe.system import accounts, system
 from hostprep.topics.access.firewall import DOCKER_BYPASSES_UFW
 from hostprep.topics.archive import Archive, Choice, archive_reads
-from hostprep.topics.driver.cards import on_bus
+from hostprep.topics.driver.cards import has_usable, is_guest
 from hostprep.topics.host import Host, Part, service
 from hostprep.topics.resources import (
     CannotError,
@@ -51,10 +51,10 @@ def _has_docker(host: Host) -> bool:
 def _is_wanted(host: Host) -> bool:
     asked, about = host.config.containers.enabled, host.snapshot[system]
     if asked == "auto":
-        asked = bool(on_bus(host, "nvidia") or on_bus(host, "amd")) and (
+        asked = (has_usable(host, "nvidia") or has_usable(host, "amd")) and (
             _has_docker(host) or not about["desktop"]
         )
-    if asked and (about["container"] in ("docker", "podman") or not about["systemd"]):
+    if asked and is_guest(host):
         raise UnsupportedError("this is itself a container, without a systemd to run Docker")
     if asked and host.snapshot.state("directory", _SNAP) and not _has_docker(host):
         raise UnsupportedError("Docker is a snap here, which brings its own GPU support")
@@ -96,7 +96,7 @@ def _docker(host: Host) -> Iterator[Item]:
 
 
 def _nvidia(host: Host) -> Iterator[Item]:
-    if not (_is_wanted(host) and on_bus(host, "nvidia")):
+    if not (_is_wanted(host) and has_usable(host, "nvidia")):
         yield from _daemon_json(host, [])
         return
     archive = Archive(host)

@@ -40,6 +40,7 @@ class Host:
     only_looking: bool = False  # doctor, whose address is not a controller's
     intent: Intent = field(default_factory=Intent)
     awaits: str = ""  # what has to come before a job can start
+    cannot_pause: str = ""  # why --pause-jobs does not help: a job's other nodes are not ready
 
     @property
     def has_peers(self) -> bool:
@@ -103,6 +104,7 @@ class Part:
     enabled: Callable[[HostConfig], bool]
     reads: Callable[[HostConfig], Iterable[str]]  # what the probe must look at, known from configuration
     wants: Callable[[Host], Iterable[Item]]
+    stays_when_off: bool = False  # its packages stay anyway, and would break without the rest
 
     @property
     def topic(self) -> str:

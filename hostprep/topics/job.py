@@ -21,6 +21,7 @@ from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import accounts, system
 from hostprep.topics.archive import archive_reads
 from hostprep.topics.driver import toolkit
+from hostprep.topics.driver.present import is_working, loaded_version
 from hostprep.topics.host import Host, Part
 from hostprep.topics.network import NAME_THE_NETWORK
 from hostprep.topics.resources import (
@@ -93,6 +94,8 @@ def _as_started(host: Host) -> Iterator[Item]:
     for name, status in host.snapshot.get(jobs, {}).items():
         if status["is_paused"] and host.awaits:
             yield Note("deferred", f"job {name}", f"it stays paused until after {host.awaits}")
+        elif status["is_paused"] and loaded_version(host) and not is_working(host):
+            yield Note("waiting", f"job {name}", "it stays paused while the driver does not answer")
         elif status["is_paused"]:
             yield Resource("resume", name, "running", "an apply paused it", "start", found="paused")
         for path in (JobPaths(name).spec, JobPaths(name).unit_file):

@@ -68,6 +68,7 @@ def plan_host(host: Host, parts: Sequence[Part]) -> Plan:
         notes = [note for note in plan.notes if note.subject == "the upgrade"]
         plan = _plan(replace(host, awaits=awaited), parts)
         plan.notes += notes
+        plan.awaited = awaited
     if plan.has("refresh"):
         reason = "they are chosen again once apt's lists are fetched, and may then differ"
         plan.notes.append(Note("deferred", "the GPU stack's packages", reason, topic="driver"))
@@ -112,7 +113,11 @@ def compare(host: Host, parts: Sequence[Part]) -> Plan:
     for part, resource in wanted.values():
         _compare_one(host, part, resource, plan)
     # A job's files go only with `job remove`.
-    planned = {part.name for part in parts if part.topic != "job"}
+    planned = {
+        part.name
+        for part in parts
+        if part.topic != "job" and (part.enabled(host.config) or not part.stays_when_off)
+    }
     for key, owned in host.owned.items():
         if owned["part"] in planned and key not in wanted and key not in kept:
             _clean_up(host, key, owned, plan)

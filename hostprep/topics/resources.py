@@ -80,6 +80,7 @@ class Plan:
     notes: list[Note] = field(default_factory=list)
     forget: list[str] = field(default_factory=list)  # owned, not wanted, and with nothing to restore
     compared: int = 0
+    awaited: str = ""  # what has to happen on this host before a job can start there
 
     def has(self, kind: str) -> bool:
         return any(change.kind == kind for change in self.changes)

@@ -1,60 +1,15 @@
 """Holding back whatever would disturb running work, and deciding whether a host may be rebooted."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from hostprep.node.changes import REBOOT, Change
-from hostprep.node.machine import UnreadableError
-from hostprep.node.probe.records import jobs
-from hostprep.node.probe.work import containers, gpu_processes
 from hostprep.node.wording import some_of
+from hostprep.node.work import Work
 from hostprep.topics.host import Host
 from hostprep.topics.resources import Note, Plan
 
-# Display servers, the driver's daemons and monitors, as the kernel cuts their names.
-_NOT_WORK = {
-    *("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "kwin_wayland", "kwin_x11"),
-    *("nvidia-persiste", "nvidia-powerd", "nvidia-imex", "nv-fabricmanage"),
-    *("nvidia-smi", "nv-hostengine", "dcgm-exporter", "nvtop"),
-}
 _WAIT = "Apply again once that has ended, or list it in driver.expendable."
-
-
-@dataclass(frozen=True)
-class Work:
-    jobs: list[str]  # hostprep's own
-    on_gpus: list[str]  # everybody else's
-    containers: list[str]
-    fragile: list[str]  # containers that a daemon-reload can rob of their GPUs
-
-    @classmethod
-    def on(cls, host: Host) -> "Work":
-        try:
-            return cls._seen_on(host)
-        except UnreadableError as error:
-            unseen = [f"whatever runs ({error.message})"]
-            return cls([], unseen, unseen, [])
-
-    @classmethod
-    def _seen_on(cls, host: Host) -> "Work":
-        expendable = {*host.config.driver.expendable, *(name[:15] for name in host.config.driver.expendable)}
-        known = {container["id"]: container for container in host.snapshot[containers]}
-        running = [container for container in known.values() if container["name"] not in expendable]
-        processes = [
-            process
-            for process in host.snapshot[gpu_processes]
-            if not (process["job"] or process["only_draws"] or process["name"] in _NOT_WORK | expendable)
-            and not (process["container"] in known and known[process["container"]]["name"] in expendable)
-        ]
-        named = [f"{process['name']} (pid {process['pid']})" for process in processes]
-        elsewhere = [
-            name for name, p in zip(named, processes, strict=True) if p["container"] not in (None, *known)
-        ]
-        return cls(
-            jobs=[name for name, job in host.snapshot.get(jobs, {}).items() if job["state"] == "running"],
-            on_gpus=named + [f"container {c['name']}" for c in running if c["gpus"]],
-            containers=[f"container {c['name']}" for c in running],
-            fragile=elsewhere + [f"container {c['name']}" for c in running if c["gpus"] == "hook"],
-        )
 
 
 def replaces_the_stack(change: Change) -> bool:
@@ -80,15 +35,23 @@ def _reloads_systemd(change: Change) -> bool:
     return "systemd" in change.reloads or change.key == "reload:systemd"
 
 
+def must_be_idle(changes: Sequence[Change]) -> list[str]:
+    """The fields of Work that these changes would disturb."""
+    on_gpus = any(replaces_the_stack(c) or _stops_the_fabric(c) or c.kind == "reboot" for c in changes)
+    needed = {
+        "jobs": on_gpus,
+        "on_gpus": on_gpus,
+        "containers": any(map(_restarts_docker, changes)),
+        "fragile": any(map(_reloads_systemd, changes)),
+    }
+    return [field for field, is_needed in needed.items() if is_needed]
+
+
 def spare_running_work(host: Host, plan: Plan) -> None:
     """A part is held whole, since half of one may be worse than none."""
-    if not any(
-        test(c)
-        for c in plan.changes
-        for test in (replaces_the_stack, _stops_the_fabric, _restarts_docker, _reloads_systemd)
-    ):
+    if not must_be_idle(plan.changes):
         return
-    work = Work.on(host)
+    work = Work.on(host.snapshot, host.config.driver.expendable)
     if work.fragile:
         # systemd reads a new unit's file when it is first started.
         plan.changes = [
@@ -102,7 +65,11 @@ def spare_running_work(host: Host, plan: Plan) -> None:
         names = some_of(
             [change.name for change in plan.changes if change.part == part and change.kind != "refresh"], 3
         )
-        plan.notes.append(replace(note, subject=names, topic=part.partition(".")[0]))
+        plan.notes.append(
+            replace(
+                note, subject=names, topic="driver" if part == "packages.upgrade" else part.partition(".")[0]
+            )
+        )
     plan.changes = [change for change in plan.changes if change.part not in held]
     if not any(change.stage == "stack" and change.kind == "package" for change in plan.changes) and held:
         plan.changes = [change for change in plan.changes if change.kind != "refresh"]
@@ -135,6 +102,8 @@ def _obstacle(host: Host, work: Work, change: Change) -> Note | None:
 def _busy_gpus(host: Host, work: Work, action: str, needs_reboot: bool) -> Note | None:
     if work.on_gpus:
         return Note("waiting", "", f"{action} would disturb {some_of(work.on_gpus, 3)}", _WAIT)
+    if work.jobs and host.cannot_pause:
+        return Note("waiting", "", f"{action} would disturb job {some_of(work.jobs, 3)}", host.cannot_pause)
     # Without the reboot, a paused job would have nothing to resume on.
     if work.jobs and not (host.intent.pause_jobs and (host.intent.reboot or not needs_reboot)):
         remedy = f"With --pause-jobs{' --reboot' * needs_reboot}, it saves, stops and resumes afterwards."
@@ -152,16 +121,16 @@ def reboot_if_asked(host: Host, plan: Plan) -> None:
     reasons = [note for note in plan.notes if note.kind == "reboot"]
     if not (host.intent.reboot and reasons) or plan.changes:
         return
-    if any(note.is_failure and note.topic == "driver" for note in plan.notes):
+    if any(note.kind == "error" and note.topic == "driver" for note in plan.notes):
         return
-    work = Work.on(host)
+    work = Work.on(host.snapshot, host.config.driver.expendable)
     if host.is_local:
         plan.notes.append(
             Note("waiting", "the reboot", "hostprep runs on this machine", "Reboot it yourself.")
         )
         return
     if obstacle := _busy_gpus(host, work, "it", needs_reboot=True):
-        plan.notes.append(replace(obstacle, subject="the reboot"))
+        plan.notes.append(replace(obstacle, subject="the reboot", topic="driver"))
         return
     why = "; ".join(f"{note.subject}: {note.reason}" for note in reasons)
     plan.changes = [*_pauses(work), Change("driver", "reboot", "reboot", "needed", "done", why, "stack")]

@@ -10,7 +10,7 @@ from hostprep.node.probe.archive import upgrades
 from hostprep.node.probe.hardware import driver_signs
 from hostprep.topics.archive import REFRESH, Archive
 from hostprep.topics.driver.cards import NvidiaCards, on_bus
-from hostprep.topics.driver.present import FABRIC, SIGNED, Packaged
+from hostprep.topics.driver.present import FABRIC, SIGNED, Packaged, loaded_version
 from hostprep.topics.host import Host, Part
 from hostprep.topics.resources import CannotError, Item
 
@@ -38,6 +38,10 @@ def _harm(host: Host, before: Mapping[str, str], after: Mapping[str, str]) -> st
     kernels = [found[1] for name in after if name not in before and (found := _KERNEL.fullmatch(name))]
     if kernels and host.snapshot[driver_signs]["runfile"]:
         return f"kernel {kernels[0]} might boot without the driver, which came from a runfile"
+    fabric = [upstream(version) for name, version in after.items() if FABRIC.fullmatch(name)]
+    version = new.version if new else loaded_version(host)
+    if version and any(map(FABRIC.fullmatch, before)) and version not in fabric:
+        return f"it would leave the driver at {version} without its Fabric Manager"
     if old is None:
         return None
     if new is None:
@@ -46,9 +50,6 @@ def _harm(host: Host, before: Mapping[str, str], after: Mapping[str, str]) -> st
         host.config.driver.branch == old.branch or not NvidiaCards.of(host).suit(new.branch)
     ):
         return f"it would move the driver from branch {old.branch} to {new.branch}"
-    fabric = [upstream(version) for name, version in after.items() if FABRIC.fullmatch(name)]
-    if any(map(FABRIC.fullmatch, before)) and new.version not in fabric:
-        return f"it would leave the driver at {new.version} without its Fabric Manager"
     for kernel in kernels:
         is_signed = any(SIGNED.fullmatch(name) and name.endswith(f"-{kernel}") for name in after)
         if not (is_signed if new.is_signed else f"linux-headers-{kernel}" in after):

@@ -14,15 +14,17 @@
       changed_when: true
       when: host_plan.apt_runs.first is defined
 
+    - name: Check what apt would remove
+      hostprep_node: {request: "{{ host_file }}", step: simulate}
+
     # Before any job is paused: it takes longest, and is where most failures show.
     - name: Download the GPU stack  # noqa: command-instead-of-module
       ansible.builtin.command:
         argv: "{{ apt_get + ['--download-only'] + host_plan.apt_runs.main }}"
       changed_when: true
 
-    - name: Save and pause the jobs
+    - name: Make sure that the GPUs are idle, pausing jobs
       hostprep_node: {request: "{{ host_file }}", step: pause}
-      when: "'pause' in host_kinds"
 
     - name: Install the GPU stack  # noqa: command-instead-of-module
       ansible.builtin.command:
@@ -36,9 +38,8 @@
 - name: Reboot the host
   when: "'reboot' in host_kinds"
   block:
-    - name: Save and pause the jobs
+    - name: Make sure that the GPUs are idle, pausing jobs
       hostprep_node: {request: "{{ host_file }}", step: pause}
-      when: "'pause' in host_kinds"
 
     - name: Reboot and wait
       ansible.builtin.reboot:

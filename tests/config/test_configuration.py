@@ -74,6 +74,7 @@ def test_openings_have_one_spelling():
         ("catalog: {repositories: {cuda: {url: 'http://a b'}}}", "is not a URL"),
         ("catalog: {repositories: {cdua: {url: 'http://a'}}}", "Did you mean 'cuda'?"),
         ("catalog: {packages: {rocm: 'rocm-{versoin}'}}", "{versoin} is not one of"),
+        ("catalog: {packages: {hwe: null}}", "at least one item"),
         ("- kernel", ":1: expected keys and values"),
         ("a: " + "[" * 2000 + "]" * 2000, "nested more than"),
         (

@@ -20,6 +20,7 @@ python: /usr/bin/python3
 command: [sh, -c, 'echo start $(cat /run/stand-in-gpu/version) >> log; trap "echo saved >> log; exit" TERM;
   exec 3< /dev/nvidia0; while sleep 0.2; do :; done']
 """
+NOTEBOOK = "systemd-run --unit=notebook sh -c 'exec sleep infinity 3< /dev/nvidia-uvm'"
 # Serves every host's paths from the mirror, and notes what it was asked for.
 PROXY = f"""
 import http.server, urllib.parse
@@ -78,7 +79,7 @@ def test_from_a_bare_node_through_a_branch_change_and_an_upgrade_with_a_job_runn
     assert findings(operator.hosts("doctor --only driver")["node1"])["drift.driver"]["status"] == "pass"
 
     configure(operator, driver={"branch": 595}, **usual)
-    node.run("systemd-run --unit=notebook sh -c 'exec sleep infinity 3< /dev/nvidia-uvm'")
+    node.run(NOTEBOOK)
     held = operator.hosts(f"{apply} --reboot --pause-jobs", status=3)["node1"]
     assert "would disturb sleep (pid" in str(notes(held, "waiting"))
     node.run("systemctl stop notebook")
@@ -229,3 +230,55 @@ def test_a_deepspeed_job_brings_the_cuda_toolkit(lab, operator, mirror):
 
     assert list(installed(node, "cuda*")) == ["cuda-toolkit-13-0"]
     assert operator.hosts("apply --only driver")["node1"]["changes"] == []
+
+
+@pytest.mark.full
+def test_a_job_on_two_nodes_through_held_failed_and_finished_driver_changes(lab, operator, mirror):
+    nodes = [mirror.container(lab, name, MACHINES["2xH100"]) for name in ("a", "b")]
+    operator.manage(*nodes)
+    operator.write("job/job.yaml", f"{JOB}nodes: 2")
+    apply = "apply --only driver,job --reboot --pause-jobs"
+    configure(operator, jobs=["job/job.yaml"])
+    operator.run(apply)
+
+    def logs():
+        return [node.run("cat /data/jobs/demo/log").stdout.splitlines() for node in nodes]
+
+    configure(operator, driver={"branch": 595})
+    nodes[1].run(NOTEBOOK)
+    assert "also runs on b" in operator.run(apply, status=3).stdout
+    nodes[1].run("systemctl stop notebook")
+    assert "also runs on b" in operator.run(f"{apply} --limit a", status=3).stdout
+    assert logs() == [[f"start {VERSIONS[580]}"]] * 2
+
+    nodes[0].run("touch /run/break-595")
+    assert "the module does not fit" in operator.run(f"{apply} --serial 1", status=1).stdout
+    assert [log[1:] for log in logs()] == [["saved"]] * 2
+
+    configure(operator, driver={"branch": 570})
+    operator.run(f"{apply} --serial 1")
+    wait_until(lambda: [log[2:] for log in logs()] == [[f"start {VERSIONS[570]}"]] * 2, 20, "the job")
+    assert [driver_versions(node) for node in nodes] == [{VERSIONS[570]}] * 2
+
+    configure(operator, driver=False)
+    operator.run("apply --only driver")
+    assert nodes[0].host.service("nvidia-fabricmanager").is_enabled
+
+
+@pytest.mark.full
+def test_work_that_starts_after_the_plan_is_not_disturbed(lab, operator, mirror):
+    node = mirror.container(lab, "node1", MACHINES["V100"])
+    operator.manage(node)
+    configure(operator)
+    operator.run("apply --only driver --reboot")
+    configure(operator, driver={"branch": 570})
+    operator.run("plan --only driver --out saved")
+    playbook = [operator.program.with_name("ansible-playbook"), "-i", "hosts.ini", "saved/apply.yml"]
+
+    node.run(NOTEBOOK)
+    assert "has started since the plan was made" in lab.run(playbook, cwd=operator.folder).stdout
+    assert driver_versions(node) == {VERSIONS[580]}
+
+    node.run("systemctl stop notebook")
+    lab.run(playbook, cwd=operator.folder, check=True)
+    assert driver_versions(node) == {VERSIONS[570]}

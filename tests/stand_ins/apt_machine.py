@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import replace
 
 from hostprep.fleet.orders import apt_runs
+from hostprep.node.apt import require_no_surprises
 from hostprep.node.probe.system import system
 from hostprep.topics import upgrade
 from hostprep.topics.host import Intent
@@ -42,8 +43,9 @@ class AptMachine(StandInMachine):
         self.install(f"linux-image-{series}")
         self.path("/run/hostprep/refreshed").unlink()
 
-    def publish(self, **archive):
+    def publish(self, more=(), **archive):
         published = packages.repositories(self._codename, self._release.replace(".", ""), **archive)
+        next(iter(published.values()))["main"] += more
         self._known = {(p.name, p.version): p for r in published.values() for c in r.values() for p in c}
         publish(self.path("/mirror"), published)
         self.refresh()
@@ -119,5 +121,7 @@ class AptMachine(StandInMachine):
         runs = apt_runs(plan.changes)
         for step in ("first", "main"):
             if step in runs:
+                names = [change.name for change in plan.changes]
+                require_no_surprises(self, ["--allow-unauthenticated", *runs[step]], names)
                 self._simulate(runs[step])
         return {name: package.version for name, package in self.installed.items()}

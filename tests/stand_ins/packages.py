@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 ABI, NEW_ABI = "6.8.0-90", "6.8.0-100"
 VERSIONS = {570: "570.195.03", 580: "580.95.05", 595: "595.58.03"}
 NVML = "the stand-in NVML library"  # as a file's content
+FAIL = "{ echo the module does not fit >&2; exit 1; }"
 AT_BOOT = "[Install]\nWantedBy=multi-user.target\n"
 
 # At boot it "loads" whichever version is installed then.
@@ -48,8 +49,12 @@ def one_of_its_kind(name, version, kind, depends="", **more):
     return Package(name, version, depends, provides=kind, conflicts=kind, **more)
 
 
-def has_module(kernel):
-    return f"mkdir -p /lib/modules/{kernel}; echo kernel/nvidia.ko: > /lib/modules/{kernel}/modules.dep"
+def has_module(kernel, module="nvidia"):
+    return f"mkdir -p /lib/modules/{kernel}; echo updates/{module}.ko: > /lib/modules/{kernel}/modules.dep"
+
+
+def builds(module):
+    return f"for k in $(ls /boot | sed -n s/^vmlinuz-//p); do {has_module('$k', module)}; done"
 
 
 def kernels(abi, series=("generic",)):
@@ -89,8 +94,7 @@ def _fabric(suffix, version, depends=""):
 
 
 def _dkms(name, version, common):
-    build = f"for k in $(ls /boot | sed -n s/^vmlinuz-//p); do {has_module('$k')}; done"
-    return one_of_its_kind(name, version, "nvidia-dkms-kernel", common, postinst=build)
+    return one_of_its_kind(name, version, "nvidia-dkms-kernel", common, postinst=builds("nvidia"))
 
 
 def ubuntu_driver(branch, upstream, abi, flavours=("generic",)):
@@ -117,7 +121,10 @@ def ubuntu_driver(branch, upstream, abi, flavours=("generic",)):
                 kernel = f"{abi}-{flavour.partition('-hwe')[0]}"
                 modules = f"linux-modules-nvidia{kind}-{kernel}"
                 yield Package(
-                    modules, f"{abi}.1", f"linux-image-{kernel}, {common}", postinst=has_module(kernel)
+                    modules,
+                    f"{abi}.1",
+                    f"linux-image-{kernel}, {common}",
+                    postinst=f"[ ! -e /run/break-{branch} ] || {FAIL}; {has_module(kernel)}",
                 )
                 yield Package(
                     f"linux-modules-nvidia{kind}-{flavour}",
@@ -194,6 +201,10 @@ def rocm(version):
     yield Package("rocm-core", f"{version}.0.70000-1")
 
 
+def amdgpu(version):
+    return Package("amdgpu-dkms", version, postinst=builds("amdgpu"))
+
+
 def repositories(codename="noble", digits="2404", **archive):
     """(path, suite, Release's fields) -> packages by component. The paths are those of the real servers."""
     restricted = {"main": [], "restricted": [], "universe": [], "multiverse": []}
@@ -218,6 +229,6 @@ def repositories(codename="noble", digits="2404", **archive):
             for version in ("7.1", "7.2")
         },
         **{(f"amd/graphics/{version}/ubuntu", codename, amd): {"main": []} for version in ("7.1", "7.2")},
-        ("amd/amdgpu/30.20/ubuntu", codename, amd): {"main": [Package("amdgpu-dkms", "1:6.16.6-1")]},
-        ("amd/amdgpu/30.30/ubuntu", codename, amd): {"main": [Package("amdgpu-dkms", "1:6.16.13-1")]},
+        ("amd/amdgpu/30.20/ubuntu", codename, amd): {"main": [amdgpu("1:6.16.6.30200000-1")]},
+        ("amd/amdgpu/30.30/ubuntu", codename, amd): {"main": [amdgpu("1:6.16.13.30300000-1")]},
     }

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
+from hostprep.errors import HostprepError
 from tests.stand_ins.apt_machine import CODENAMES, AptMachine
 from tests.stand_ins.hardware import MACHINES
-from tests.stand_ins.packages import ABI, NEW_ABI, VERSIONS
+from tests.stand_ins.packages import ABI, NEW_ABI, VERSIONS, Package
 from tests.topics.plans import content, notes, wanted
 
 pytestmark = pytest.mark.skipif(not shutil.which("apt-get"), reason="apt is not installed")
@@ -92,7 +93,7 @@ def test_each_machine_gets_its_stack(node, hardware, release):
 def test_an_unsupported_machine_gets_no_driver(node, release, hardware, said):
     plan = node(hardware, release=release).stack()
     assert said in notes(plan, "error")["GPU driver"]
-    assert [change.name for change in plan.changes if change.topic == "driver"] == []
+    assert {change.topic for change in plan.changes} <= ({"containers"} if "H100" in hardware else set())
 
 
 def test_an_amd_node_gets_nothing_of_the_other_vendors(node):
@@ -109,7 +110,10 @@ def test_rocm_and_its_driver_change_version_together(node):
     machine.carry_out("driver: {rocm: 7.1}")
     assert not wanted(machine.settled(), "package")
     installed = machine.carry_out("driver: {rocm: 7.2}")
-    assert (installed["rocm-core"][:3], installed["amdgpu-dkms"]) == ("7.2", "1:6.16.13-1")
+    assert (installed["rocm-core"][:3], installed["amdgpu-dkms"][:9]) == ("7.2", "1:6.16.13")
+    for loaded, needs_reboot in (("6.16.6", True), ("6.16.13", False)):
+        machine.put({"/sys/module/amdgpu/version": loaded})
+        assert bool(notes(machine.stack("driver: {rocm: 7.2.0}"), "reboot")) is needs_reboot
 
 
 @pytest.mark.parametrize(("hardware", "branch"), [("8xH100", 595), ("V100", 570)])
@@ -193,7 +197,7 @@ def test_a_runfile_driver_is_never_overwritten(node, text, kind):
 
 STEPS = {
     "branch": ["branch: 570", "branch: 595", "branch: 580"],
-    "modules": ["modules: open", "modules: proprietary", "dkms: true, modules: open"],
+    "modules": ["modules: open", "modules: proprietary", "dkms: true", "dkms: true, modules: open"],
     "source": [
         "source: distribution",
         "source: nvidia",
@@ -235,7 +239,10 @@ def test_volta_gets_cuda_12(node):
 
 
 def test_the_hwe_kernel_comes_with_its_modules(node):
-    installed = running(node("8xH100")).carry_out("driver: {hwe_kernel: true}")
+    machine = running(node("8xH100"))
+    machine.publish(versions={580: "580.126.09"}, abi=NEW_ABI)
+    installed = machine.carry_out("driver: {hwe_kernel: true}")
+    assert driver_versions(installed) == {"580.126.09"}
     assert {"linux-image-6.17.0-9-generic", "linux-modules-nvidia-580-server-open-6.17.0-9-generic"} <= set(
         installed
     )
@@ -263,7 +270,7 @@ def test_no_reboot_into_a_kernel_without_the_module(node):
     machine = node("V100")
     machine.carry_out()
     machine.put({f"/boot/vmlinuz-{ABI}-generic": ""})
-    assert "has no NVIDIA module" in notes(machine.stack(reboot=True), "error")["next boot"]
+    assert "has no nvidia module" in notes(machine.stack(reboot=True), "error")["next boot"]
 
 
 def test_nouveau_is_shut_out_after_the_driver_is_there(node):
@@ -293,3 +300,61 @@ def test_a_rented_container_is_left_to_its_host(node):
     machine.put({"/.dockerenv": ""})
     plan = machine.stack()
     assert (plan.changes, "GPU driver" in notes(plan, "not_applicable")) == ([], True)
+
+
+def with_nvidias_repository(machine):
+    source = f"deb file:{machine.root}/mirror/cuda/ubuntu2404/x86_64 /"
+    pin = "Package: *\nPin: release l=NVIDIA CUDA\nPin-Priority: 600\n"
+    machine.put({"/etc/apt/sources.list.d/cuda.list": source, "/etc/apt/preferences.d/cuda": pin})
+    machine.refresh()
+    return machine
+
+
+@pytest.mark.parametrize(("hardware", "version"), [("8xH100", VERSIONS[580]), ("2xRTX4090", "580.126.09")])
+def test_an_image_with_nvidias_repository_gets_a_driver_from_one_source(node, hardware, version):
+    assert driver_versions(with_nvidias_repository(node(hardware)).carry_out()) == {version}
+
+
+def test_a_runfile_drivers_fabric_manager_is_started_and_never_upgraded_away(node):
+    machine = with_nvidias_repository(node("8xH100"))
+    machine.install("nvidia-fabricmanager=580.126.09-1ubuntu1")
+    machine.put({"/usr/bin/nvidia-uninstall": "", "/usr/share/stand-in-gpu/version": "580.126.09"})
+    machine.load_driver()
+    plan = machine.settled(with_upgrade=True)
+    assert "without its Fabric Manager" in notes(plan, "error")["upgrade"]
+    assert wanted(plan, "unit")["nvidia-fabricmanager.service"] == "active"
+
+
+def test_what_depends_on_the_old_driver_is_not_removed_unasked(node):
+    machine = running(node("V100"))
+    machine.publish(more=[Package("their-tool", "1", "libnvidia-compute-580-server")])
+    machine.install("their-tool")
+    with pytest.raises(HostprepError, match="would also remove their-tool"):
+        machine.carry_out("driver: {branch: 570}")
+
+
+def test_a_driver_that_is_loaded_and_hangs_is_not_passed_over(node):
+    machine = running(node("V100"))
+    machine.sections["nvml"] = {"fault": {"code": -1, "message": "hung"}, "driver": None, "gpus": []}
+    assert notes(machine.stack(), "unknown") == {"NVIDIA driver": "it does not answer: hung"}
+
+
+def test_a_purged_driver_whose_module_is_still_loaded_is_installed_again(node):
+    machine = node("V100")
+    machine.put({"/proc/driver/nvidia/version": "NVRM version: NVIDIA 570.195.03 Release"})
+    assert driver_versions(machine.carry_out()) == {VERSIONS[580]}
+
+
+def test_a_mismatch_asks_for_a_reboot_even_with_the_driver_switched_off(node):
+    machine = running(node("V100"))
+    machine.carry_out("driver: {branch: 570}")
+    assert "NVIDIA driver" in notes(machine.stack("driver: false"), "reboot")
+
+
+def test_a_desktop_on_an_old_card_keeps_its_screen(node):
+    machine = node("2xRTX4090")
+    machine.put({"/sys/bus/pci/devices/0000:01:00.0/device": "0x128b"})
+    machine.path("/sys/bus/pci/devices/0000:01:00.0/driver").symlink_to("nouveau")
+    plan = machine.stack()
+    assert "cannot itself drive the old card" in notes(plan, "error")["GPU driver"]
+    assert not any("nouveau" in change.name for change in plan.changes)

@@ -79,5 +79,5 @@ def test_work_that_cannot_be_seen_is_not_taken_for_none(machine):
     host.snapshot.sections["containers"] = {"error": "docker did not answer"}
     plan = Plan(list(CHANGES))
     spare_running_work(host, plan)
-    assert "driver" not in {change.name for change in plan.changes}
+    assert {change.name for change in plan.changes} == {"vm.swappiness", "new.service"}
     assert "docker did not answer" in plan.notes[0].reason

@@ -19,6 +19,12 @@ def installed(machine: Machine, request: Request) -> dict[str, str]:
     return dpkg.database(machine).versions
 
 
+@section
+def unsettled(machine: Machine, request: Request) -> dict[str, str]:
+    """Unpacked, and not configured."""
+    return dpkg.database(machine).unsettled
+
+
 class Sources(TypedDict):
     entries: list[apt.Source]
     refreshed_by: str | None  # a run

@@ -76,7 +76,7 @@ class DriverSigns(TypedDict):
     runfile: bool
     smi: bool
     nvcc: bool
-    amdgpu_dkms: bool  # loaded; the kernel's own module has no version
+    amdgpu: str | None  # the loaded module's version; the kernel's own has none
     kfd: bool
 
 
@@ -90,7 +90,7 @@ def driver_signs(machine: Machine, request: Request) -> DriverSigns:
         ),
         smi=machine.exists("/usr/bin/nvidia-smi"),
         nvcc=machine.exists("/usr/local/cuda/bin/nvcc") or machine.exists("/usr/bin/nvcc"),
-        amdgpu_dkms=machine.exists("/sys/module/amdgpu/version"),
+        amdgpu=machine.text("/sys/module/amdgpu/version"),
         kfd=machine.exists("/dev/kfd"),
     )
 

@@ -10,6 +10,7 @@ from hostprep.node.machine import Machine
 from hostprep.node.snapshot import Request, section
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+_MODULES = {"nvidia": r"/nvidia(-current|-tesla)?(-open)?\.ko", "amdgpu": r"(updates|extra)/\S*amdgpu\.ko"}
 _DKMS_KEYS = ("/var/lib/shim-signed/mok/MOK.der", "/var/lib/dkms/mok.pub")
 
 
@@ -20,7 +21,7 @@ class Kernels(TypedDict):
     flavour: str | None  # what its modules are called, such as "generic"
     newest: str | None
     newest_is_unbooted: bool  # it was installed since this boot
-    newest_has_nvidia: bool
+    newest_has: list[str]  # of "nvidia" and AMD's own "amdgpu"
 
 
 @section
@@ -41,7 +42,7 @@ def kernels(machine: Machine, request: Request) -> Kernels:
         newest=newest,
         newest_is_unbooted=newest not in (None, running)
         and _is_since_boot(machine, f"/boot/vmlinuz-{newest}"),
-        newest_has_nvidia=re.search(r"/nvidia(-current|-tesla)?(-open)?\.ko", modules) is not None,
+        newest_has=[name for name, pattern in _MODULES.items() if re.search(pattern, modules)],
     )
 
 

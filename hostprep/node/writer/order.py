@@ -21,6 +21,8 @@ class Order:
     applied: dict[str, Any] | None = None  # the configuration and peers behind the plan
     apt_lock_timeout: int = 0  # seconds
     apt_runs: dict[str, list[str]] = field(default_factory=dict)  # apt-get's arguments for the GPU stack
+    must_be_idle: list[str] = field(default_factory=list)  # fields of Work
+    expendable: list[str] = field(default_factory=list)
     confirm_within: int = 0  # seconds
     revert_unit: str = ""
 

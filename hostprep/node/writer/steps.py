@@ -1,13 +1,18 @@
 """The steps of a run, as the playbook calls them: begin, a stage at a time, confirm, finish."""
 
+from dataclasses import replace
 from typing import cast
 
 from hostprep.errors import HostprepError
-from hostprep.node import applied, apt, jobs, journal
+from hostprep.node import applied, apt, jobs, journal, work
 from hostprep.node.changes import Stage
 from hostprep.node.journal import Journal
 from hostprep.node.kinds import KINDS, WRITABLE
 from hostprep.node.machine import Machine
+from hostprep.node.probe import nvml
+from hostprep.node.probe.collect import take_snapshot
+from hostprep.node.snapshot import Request
+from hostprep.node.wording import some_of
 from hostprep.node.writer import guard
 from hostprep.node.writer.locking import exclusively, holds_lease, release_lease, take_lease
 from hostprep.node.writer.order import Order
@@ -21,6 +26,10 @@ def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
     if step == "refresh":
         apt.refresh_for(machine, [c.name for c in order.changes if c.kind == "package" and c.stage == "main"])
         return
+    if step == "simulate":
+        apt.require_no_surprises(machine, order.apt_runs["main"], order.names("package"))
+        return
+    _require_idle(machine, order, step)
     if step == "pause":
         for name in order.names("pause"):
             jobs.pause(machine, name)
@@ -39,6 +48,19 @@ def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
             _write(machine, order, cast(Stage, step), program)
     if step == "sources" and order.names("refresh"):
         apt.refresh(machine, order.run)
+
+
+def _require_idle(machine: Machine, order: Order, step: str) -> None:
+    """Hours may lie between a plan and a step that would disturb work."""
+    fields = {"begin": order.must_be_idle, "pause": order.must_be_idle, "stack": ["containers"]}.get(step, [])
+    if fields := [field for field in fields if field in order.must_be_idle]:
+        now = work.Work.on(take_snapshot(machine, Request(), work.SECTIONS), order.expendable)
+        now = replace(now, jobs=[f"job {name}" for name in now.jobs if name not in order.names("pause")])
+        if started := list(dict.fromkeys(name for field in fields for name in getattr(now, field))):
+            raise HostprepError(
+                f"{some_of(started, 3)} has started since the plan was made, and was left undisturbed",
+                "Run the command again once that has ended.",
+            )
 
 
 def _journal(machine: Machine, order: Order) -> Journal:
@@ -97,10 +119,14 @@ def _finish(machine: Machine, order: Order, outcome: str) -> None:
         if outcome == "failed":
             guard.give_up(machine, order)
             # Most failures leave the old stack working, and idle GPUs cost money.
-            for name in order.names("pause"):
+            for name in order.names("pause") if _could_train(machine) else ():
                 jobs.resume(machine, name, order.run)
         last = journal.last_run(machine)
         if last and last["id"] == order.run and last["outcome"] != "reverted":
             _journal(machine, order).conclude(outcome)
     finally:
         release_lease(machine)
+
+
+def _could_train(machine: Machine) -> bool:
+    return not machine.exists("/proc/driver/nvidia/version") or nvml.reading(machine)["fault"] is None

@@ -12,13 +12,13 @@ from hostprep.topics.archive import Archive
 from hostprep.topics.driver.cards import on_bus
 from hostprep.topics.driver.kernel import Kernel
 from hostprep.topics.host import Host
-from hostprep.topics.resources import CannotError, Item, Note, Resource
+from hostprep.topics.resources import CannotError, Item, Resource
 
 _PIN = ("o=repo.radeon.com", 600)
 
 
 def amd_stack(host: Host, archive: Archive, kernel: Kernel) -> Iterator[Item]:
-    about, signs = host.snapshot[system], host.snapshot[driver_signs]
+    about = host.snapshot[system]
     if about["architecture"] != "x86_64":
         raise CannotError("ROCm is built for amd64 only", "Set driver to false for this host.")
     suite = host.config.catalog.rocm_suites[about["release"]]
@@ -28,16 +28,12 @@ def amd_stack(host: Host, archive: Archive, kernel: Kernel) -> Iterator[Item]:
     else:
         packages = _from_amd(host, archive, kernel, suite)
     yield from archive.with_sources([*packages, *kernel.new_series()])
-    has_module = all(name in archive.installed for name in archive.entries("amdgpu"))
-    if has_module and not packages and not signs["amdgpu_dkms"]:
-        remedy = "If the host has been rebooted since, see `dkms status` and `sudo dmesg | grep amdgpu`."
-        yield Note("reboot", "AMD driver", "amdgpu-dkms is installed, and not yet loaded", remedy)
 
 
 def _from_amd(host: Host, archive: Archive, kernel: Kernel, suite: str) -> list[Resource]:
     settings, pairs = host.config.driver, host.config.catalog.rocm
     present = _installed_rocm(archive)
-    version = settings.rocm if settings.rocm != "auto" else present or max(pairs, key=numbers)
+    version = _as_in_urls(settings.rocm) if settings.rocm != "auto" else present or max(pairs, key=numbers)
     is_moving = present is not None and version != present
     is_working = host.snapshot[driver_signs]["kfd"] and all(gpu["driver"] for gpu in on_bus(host, "amd"))
     has_module = all(name in archive.installed for name in archive.entries("amdgpu"))
@@ -68,9 +64,14 @@ def _from_amd(host: Host, archive: Archive, kernel: Kernel, suite: str) -> list[
 
 
 def _installed_rocm(archive: Archive) -> str | None:
-    """As AMD's URLs have it: 7.2 for 7.2.0.70200-43, and 7.0.1 for 7.0.1.70001-42."""
     version = archive.installed.get("rocm-core")
-    return version and ".".join(map(str, numbers(version)[:3])).removesuffix(".0")
+    return version and _as_in_urls(version)
+
+
+def _as_in_urls(version: str) -> str:
+    """7.2 for 7.2.0.70200-43, and 7.0.1 for 7.0.1.70001-42."""
+    major, minor, patch = [*numbers(version), 0][:3]
+    return f"{major}.{minor}.{patch}" if patch else f"{major}.{minor}"
 
 
 def _newest(archive: Archive, group: str, why: str, needs: str) -> list[Resource]:

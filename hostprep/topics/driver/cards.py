@@ -24,11 +24,23 @@ def on_bus(host: Host, vendor: str) -> list[PciGpu]:
     return [gpu for gpu in gpus if vendor == "nvidia" or _id(gpu) in host.config.catalog.amd]
 
 
+def is_guest(host: Host) -> bool:
+    """A container of the kind that GPU clouds rent out."""
+    about = host.snapshot[system]
+    return about["container"] in ("docker", "podman") or not about["systemd"]
+
+
+def has_usable(host: Host, vendor: str) -> bool:
+    try:
+        return bool(on_bus(host, vendor) and (vendor != "nvidia" or NvidiaCards.of(host)))
+    except CannotError:
+        return False
+
+
 def vendor_of(host: Host) -> str | None:
     """Raises on a machine whose GPU stack is not its own to change."""
     vendors = [vendor for vendor in ("nvidia", "amd") if on_bus(host, vendor)]
-    about = host.snapshot[system]
-    if vendors and (about["container"] in ("docker", "podman") or not about["systemd"]):
+    if vendors and is_guest(host):
         raise UnsupportedError("a container gets its GPUs and their driver from its host")
     if len(vendors) > 1:
         raise CannotError("this machine has both NVIDIA and AMD GPUs", "Choose with driver.vendor.")

@@ -55,7 +55,7 @@ def fabric_service(host: Host, archive: Archive, planned: list[Resource]) -> Ite
         )
     yield Resource("enablement", _UNIT, "enabled", why, "stack")
     present = Packaged.among(archive.installed)
-    is_loaded = present and present.version == loaded_version(host) and is_working(host)
+    is_loaded = is_working(host) and (present is None or present.version == loaded_version(host))
     if is_loaded and not any(resource.needs == REBOOT for resource in planned):
         yield Resource("unit", _UNIT, "active", why, "stack")
     else:

@@ -11,7 +11,7 @@ from hostprep.topics.archive import Archive, Choice
 from hostprep.topics.driver.cards import NvidiaCards
 from hostprep.topics.driver.fabric import fabric_packages
 from hostprep.topics.driver.kernel import Kernel
-from hostprep.topics.driver.present import Build, Packaged, branch_of, family_of
+from hostprep.topics.driver.present import Build, Packaged, branch_of, family_of, has_foreign_cuda_repository
 from hostprep.topics.host import Host
 from hostprep.topics.resources import CannotError, Resource
 
@@ -22,6 +22,7 @@ class NewDriver:
         self._settings, self._catalog = host.config.driver, host.config.catalog
         self._old = Packaged.among(archive.installed)
         self._family = family_of(host, cards)
+        self._is_outranked = has_foreign_cuda_repository(host)
         self._is_desktop = host.snapshot[system]["desktop"]
 
     def packages(self) -> list[Resource]:
@@ -29,6 +30,11 @@ class NewDriver:
         if not self._cards.suit(build.branch, build.modules):
             problem = f"{self._cards.names} takes only the {self._cards.modules[0]} modules"
             raise CannotError(problem, "Correct driver.modules.")
+        if not (build.is_nvidias or build.is_server) and self._is_outranked:
+            raise CannotError(
+                "NVIDIA's repository is on this host, and outranks the distribution's driver",
+                "Set driver.source to nvidia, or remove that repository.",
+            )
         offer = self._offer(build)
         version = upstream(offer.version) if offer and offer.version else None
         signed = self._entries("signed", build) if self._kernel.series and not self._settings.dkms else []
@@ -46,7 +52,13 @@ class NewDriver:
         return packages + self._kernel.brought_up_to_date()
 
     def _build(self, branch: int) -> Build:
-        is_server = self._family == "ubuntu" and (self._cards.needs_fabric or not self._is_desktop)
+        was_server = (
+            self._old.is_server
+            if self._old and self._old.branch == branch and not self._old.is_nvidias
+            else None
+        )
+        is_server = self._cards.needs_fabric or (not self._is_desktop if was_server is None else was_server)
+        is_server &= self._family == "ubuntu"
         return Build(
             branch, self._modules(branch), is_server, is_signed=False, is_nvidias=self._family == "nvidia"
         )
@@ -54,6 +66,8 @@ class NewDriver:
     def _modules(self, branch: int) -> Modules:
         if self._settings.modules != "auto":
             return self._settings.modules
+        if self._old and self._old.branch == branch and self._old.modules in self._cards.modules:
+            return self._old.modules
         is_early = self._cards.has_display and branch < self._catalog.open_from
         return "proprietary" if is_early and "proprietary" in self._cards.modules else self._cards.modules[0]
 
@@ -61,8 +75,9 @@ class NewDriver:
         return self._archive.entries(f"{self._family}-{group}", **build.blanks, flavour=self._kernel.flavour)
 
     def _user_space(self, build: Build) -> list[str]:
+        is_headless = not self._is_desktop and (build.is_server or self._family != "ubuntu")
         return self._entries(
-            build.modules if build.is_nvidias else "desktop" if self._is_desktop else "server", build
+            build.modules if build.is_nvidias else "server" if is_headless else "desktop", build
         )
 
     def _offer(self, build: Build) -> Choice | None:
@@ -117,7 +132,7 @@ class NewDriver:
     def _leftovers(self, build: Build, version: str | None, named: set[str]) -> Iterator[Resource]:
         """Each of the old driver's packages moves or goes, so that no mixture is ever installed."""
         archive = self._archive
-        for name, at in archive.installed.items():
+        for name, at in archive.on_disk.items():
             is_stale = bool(self._old and version and upstream(at) == self._old.version != version)
             if name in named or not (is_stale or build.excludes(name)):
                 continue

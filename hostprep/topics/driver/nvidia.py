@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from hostprep.node.changes import REBOOT
-from hostprep.node.probe.hardware import driver_signs, nvidia_module
+from hostprep.node.probe.hardware import driver_signs
+from hostprep.node.probe.system import system
 from hostprep.topics.archive import Archive
-from hostprep.topics.driver.cards import NvidiaCards
+from hostprep.topics.driver.cards import NvidiaCards, on_bus
 from hostprep.topics.driver.fabric import UPGRADE_BOTH, fabric_packages, has_fabric_manager
 from hostprep.topics.driver.kernel import Kernel
 from hostprep.topics.driver.new_driver import NewDriver
@@ -25,19 +25,41 @@ def nvidia_stack(host: Host, archive: Archive, kernel: Kernel) -> Iterator[Item]
     cards, present = NvidiaCards.of(host), Packaged.among(archive.installed)
     for address in cards.too_old:
         yield Note("warning", address, "this card is too old for the driver, which will ignore it")
-    if host.snapshot[driver_signs]["runfile"] or (loaded_version(host) and not present):
+    # A module that is still loaded after its packages have gone is nobody's, unless it is a container host's.
+    is_foreign = is_working(host) or (
+        loaded_version(host) and "lxc" in str(host.snapshot[system]["container"])
+    )
+    if host.snapshot[driver_signs]["runfile"] or (
+        is_foreign and not (present or Packaged.among(archive.on_disk))
+    ):
         yield _unpackaged(host, kernel)
         return
 
     _use_repositories(host, archive, cards)
-    if present is None or not _may_stay(host, archive, cards, present):
+    # Signed modules for a new kernel exist only at the driver's newest version.
+    if (
+        present is None
+        or not _may_stay(host, archive, cards, present)
+        or (kernel.is_new_series and present.is_signed)
+    ):
+        _require_display_survives(host, cards)
         packages = NewDriver(host, archive, kernel, cards).packages()
     else:
         packages = _additions(host, archive, kernel, cards, present)
-        if reason := _why_reboot(host, present):
-            remedy = "If the host has been rebooted since, `hostprep doctor` says what keeps the driver out."
-            yield Note("reboot", "NVIDIA driver", reason, remedy)
     yield from archive.with_sources([*packages, *kernel.new_series()])
+
+
+def _require_display_survives(host: Host, cards: NvidiaCards) -> None:
+    shown = [
+        gpu["address"]
+        for gpu in on_bus(host, "nvidia")
+        if gpu["driver"] == "nouveau" and gpu["address"] in cards.too_old
+    ]
+    if shown and host.snapshot[system]["desktop"]:
+        raise CannotError(
+            f"the driver shuts nouveau out, and cannot itself drive the old card at {shown[0]}",
+            "Move the screen to another card and take that one out, or the desktop would go dark.",
+        )
 
 
 def _unpackaged(host: Host, kernel: Kernel) -> Note:
@@ -93,17 +115,4 @@ def _additions(
         entries = archive.entries(f"{family}-smi", **blanks)
         smi = [archive.require(entry, present.version, UPGRADE_BOTH) for entry in entries]
         packages += archive.installing(smi, "nvidia-smi, at the driver's version")
-    if kernel.is_new_series and present.is_signed:
-        modules = archive.absent(f"{family}-signed", **blanks)
-        packages += archive.installing(modules, "the driver's modules for the new kernel", REBOOT)
     return packages
-
-
-def _why_reboot(host: Host, present: Packaged) -> str | None:
-    loaded = loaded_version(host)
-    if loaded != present.version:
-        return f"{present.version} is installed, and {f'{loaded} is still' if loaded else 'not yet'} loaded"
-    is_open = host.snapshot[driver_signs]["open_module"]
-    if host.snapshot[nvidia_module] and host.config.driver.modules == ("proprietary" if is_open else "open"):
-        return f"the {present.modules} modules are installed, and the others are still loaded"
-    return None

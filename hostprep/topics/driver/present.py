@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hostprep.config.catalog import Modules
+from hostprep.node import apt
 from hostprep.node.dpkg import numbers, upstream
-from hostprep.node.probe.archive import installed
+from hostprep.node.probe.archive import installed, sources
 from hostprep.node.probe.hardware import nvidia_module
 from hostprep.node.probe.nvml import nvml
 from hostprep.node.probe.system import system
@@ -17,7 +18,10 @@ SIGNED = re.compile(r"linux-modules-nvidia-\d{3}-.*")
 DKMS = re.compile(r"nvidia-dkms.*|nvidia-.*kernel.*-dkms")
 FABRIC = re.compile(r"nvidia-fabricmanager(-\d{3})?")
 _LIBRARY = re.compile(r"libnvidia-compute(-\d{3})?(-server)?|libnvidia-(tesla.*-)?ml1")
-_NVIDIAS_OWN = re.compile(r"nvidia-driver-pinning-.*|(nvidia-open|cuda-drivers)(-\d{3})?|libnvidia-compute")
+_NVIDIAS_OWN = re.compile(
+    r"nvidia-driver-pinning-.*|(nvidia-open|cuda-drivers)(-\d{3})?|libnvidia-compute"
+    r"|nvidia-driver-cuda|nvidia-kernel-open-dkms"
+)
 # The look-behind passes over a kernel's build number, as in 6.8.0-100.
 _BRANCHED = re.compile(
     r"((lib)?nvidia|(linux|xserver)-[a-z-]+-nvidia|cuda-drivers).*?(?<!\.\d)-(?P<branch>\d{3})\b.*"
@@ -114,9 +118,19 @@ def family_of(host: Host, cards: NvidiaCards) -> str:
         return "nvidia" if source == "nvidia" else distribution
     if present and present.is_nvidias:
         return "nvidia"
+    # Only Ubuntu's server packages have names that NVIDIA's repository does not outrank.
+    shares_names = distribution == "debian" or (host.snapshot[system]["desktop"] and not cards.needs_fabric)
+    if shares_names and not present and has_foreign_cuda_repository(host):
+        return "nvidia"
     # Debian has no Fabric Manager, and its driver is older than Blackwell.
     is_beyond_debian = cards.needs_fabric or cards.oldest >= host.config.catalog.open_from
     return "nvidia" if distribution == "debian" and is_beyond_debian else distribution
+
+
+def has_foreign_cuda_repository(host: Host) -> bool:
+    places = ("/compute/cuda/repos/", f"{host.config.catalog.repositories['cuda'].url}/")
+    theirs = [source["uri"] for source in host.snapshot[sources]["entries"] if not apt.is_ours(source)]
+    return any(place in uri for uri in theirs for place in places)
 
 
 def cuda_pin(family: str) -> tuple[str, int]:

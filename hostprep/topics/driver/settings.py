@@ -6,7 +6,7 @@ from hostprep.assets import render
 from hostprep.node import paths
 from hostprep.node.changes import REBOOT, State, key
 from hostprep.node.probe.nvml import NvmlGpu, nvml
-from hostprep.topics.driver.cards import NvidiaCards, vendor_of
+from hostprep.topics.driver.cards import has_usable, vendor_of
 from hostprep.topics.driver.present import is_working
 from hostprep.topics.host import Host, Part
 from hostprep.topics.resources import EVERYTHING, CannotError, Item, Note, Resource, file, unit_keys
@@ -21,7 +21,7 @@ def _settings(host: Host) -> Iterator[Item]:
         if on_request := [name for name in ("power_limit", "require_ecc") if getattr(wanted, name)]:
             yield Note("not_applicable", " and ".join(on_request), "there is no NVIDIA GPU", keeps=EVERYTHING)
         return
-    if not (is_working(host) or _can_have_a_driver(host)):
+    if not (is_working(host) or has_usable(host, "nvidia")):
         return
     if is_working(host):
         for gpu in host.snapshot[nvml]["gpus"]:
@@ -44,13 +44,6 @@ def _settings(host: Host) -> Iterator[Item]:
         yield Resource("enablement", _UNIT, "enabled", why, "stack")
         if is_working(host):
             yield Resource("unit", _UNIT, "active", why, "stack")
-
-
-def _can_have_a_driver(host: Host) -> bool:
-    try:
-        return bool(NvidiaCards.of(host))
-    except CannotError:
-        return False
 
 
 def _of_one(host: Host, gpu: NvmlGpu) -> Iterator[Item]:

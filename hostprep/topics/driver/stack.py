@@ -73,7 +73,7 @@ def _enabled(config: HostConfig) -> bool:
 
 
 PARTS = [
-    Part("driver.stack", _enabled, _reads, _stack),
+    Part("driver.stack", _enabled, _reads, _stack, stays_when_off=True),
     Part(
         "driver.rdma",
         lambda config: config.driver.enabled and config.driver.rdma,

@@ -6,7 +6,7 @@ from hostprep.node.dpkg import numbers
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.archive import installed
 from hostprep.node.probe.hardware import driver_signs
-from hostprep.topics.archive import Archive, archive_reads
+from hostprep.topics.archive import Archive, Choice, archive_reads
 from hostprep.topics.driver.cards import NvidiaCards, vendor_of
 from hostprep.topics.driver.kernel import Kernel
 from hostprep.topics.driver.present import Packaged, branch_of, cuda_pin, family_of, loaded_version
@@ -41,12 +41,21 @@ def _toolkit(host: Host, why: str | None = None) -> Iterator[Item]:
             yield Note("deferred", "CUDA toolkit", "its version follows the driver's", keeps=EVERYTHING)
             return
         cuda = _version(host, archive, cards, branch_of(driver)).replace(".", "-")
-        packages += archive.installing(archive.absent("cuda", cuda=cuda), why) if why else []
+        packages += archive.installing(_toolkit_packages(archive, cuda), why) if why else []
         if settings.gds and (gds := archive.absent("gds", cuda=cuda)):
             if present and present.modules != "open":
                 raise CannotError("GPUDirect Storage needs the open modules", "Set driver.modules to open.")
             packages += archive.installing(gds + Kernel(host, archive).headers(""), "driver.gds asks for it")
     yield from archive.with_sources(packages)
+
+
+def _toolkit_packages(archive: Archive, cuda: str) -> list[Choice]:
+    """NVIDIA's repository for a new Debian may lack the older toolkit that Debian's driver runs."""
+    if archive.is_current and not all(map(archive.find, archive.entries("cuda", cuda=cuda))):
+        entries = archive.entries(f"{archive.blanks['distribution']}-cuda")
+        if found := [archive.find(entry, lambda at: numbers(at)[0] == numbers(cuda)[0]) for entry in entries]:
+            return list(filter(None, found)) or archive.absent("cuda", cuda=cuda)
+    return archive.absent("cuda", cuda=cuda)
 
 
 def _version(host: Host, archive: Archive, cards: NvidiaCards, branch: int) -> str:
@@ -61,7 +70,7 @@ def _version(host: Host, archive: Archive, cards: NvidiaCards, branch: int) -> s
             raise CannotError(
                 f"CUDA {asked} does not suit {cards.names} on driver {branch}", "Correct driver.cuda_toolkit."
             )
-        return asked
+        return ".".join(asked.split(".")[:2])
     if not runs:
         raise CannotError(
             f"no toolkit in catalog.cuda runs on driver {branch}", "Set driver.branch to a newer one."
@@ -75,4 +84,6 @@ def _version(host: Host, archive: Archive, cards: NvidiaCards, branch: int) -> s
     return usual
 
 
-PART = Part("driver.toolkit", lambda config: config.driver.enabled, archive_reads, _toolkit)
+PART = Part(
+    "driver.toolkit", lambda config: config.driver.enabled, archive_reads, _toolkit, stays_when_off=True
+)
