@@ -81,5 +81,6 @@ packages:
   amdgpu: [amdgpu-dkms]
   rocm: [rocm]
   docker.io: [docker.io]
+  docker.io-debian13: [docker.io, docker-cli]
   docker-ce: [docker-ce, docker-ce-cli, containerd.io]
   container-toolkit: [nvidia-container-toolkit]

@@ -60,15 +60,14 @@ def request_for(config: HostConfig, parts: Sequence[Part]) -> Request:
 def plan_host(host: Host, parts: Sequence[Part]) -> Plan:
     plan = _plan(host, parts)
     # The simulated upgrade knows nothing of a driver that is about to be replaced.
-    if upgrade.PART in parts and any(replaces_the_stack(c) and c.topic == "driver" for c in plan.changes):
-        parts = [part for part in parts if part is not upgrade.PART]
-        plan = _plan(host, parts)
-        plan.notes.append(Note("deferred", "the upgrade", "it follows the driver's change", topic="packages"))
+    is_driver_first = upgrade.PART in parts and any(
+        replaces_the_stack(c) and c.topic == "driver" for c in plan.changes
+    )
     if awaited := _what_jobs_await(host, plan):
-        notes = [note for note in plan.notes if note.subject == "the upgrade"]
-        plan = _plan(replace(host, awaits=awaited), parts)
-        plan.notes += notes
-        plan.awaited = awaited
+        now = [part for part in parts if not (is_driver_first and part is upgrade.PART)]
+        plan = replace(_plan(replace(host, awaits=awaited), now), awaited=awaited)
+    if is_driver_first:
+        plan.notes.append(Note("deferred", "the upgrade", "it follows the driver's change", topic="packages"))
     if plan.has("refresh"):
         reason = "they are chosen again once apt's lists are fetched, and may then differ"
         plan.notes.append(Note("deferred", "the GPU stack's packages", reason, topic="driver"))

@@ -53,62 +53,53 @@ def spare_running_work(host: Host, plan: Plan) -> None:
         return
     work = Work.on(host.snapshot, host.config.driver.expendable)
     if work.fragile:
-        # systemd reads a new unit's file when it is first started.
-        plan.changes = [
-            replace(c, reloads=[])
-            if c.before is None and c.name.endswith(".service") and c.kind == "file"
-            else c
-            for c in plan.changes
-        ]
+        plan.changes = list(map(_without_needless_reload, plan.changes))
     held = {change.part: note for change in reversed(plan.changes) if (note := _obstacle(host, work, change))}
+    refresh = [change for change in plan.changes if change.kind == "refresh"]
     for part, note in held.items():
-        names = some_of(
-            [change.name for change in plan.changes if change.part == part and change.kind != "refresh"], 3
-        )
-        plan.notes.append(
-            replace(
-                note, subject=names, topic="driver" if part == "packages.upgrade" else part.partition(".")[0]
-            )
-        )
-    plan.changes = [change for change in plan.changes if change.part not in held]
-    if not any(change.stage == "stack" and change.kind == "package" for change in plan.changes) and held:
-        plan.changes = [change for change in plan.changes if change.kind != "refresh"]
+        names = [change.name for change in plan.changes if change.part == part and change not in refresh]
+        topic = "driver" if part == "packages.upgrade" else part.partition(".")[0]
+        plan.notes.append(replace(note, subject=some_of(names, 3), topic=topic))
+    if held:
+        # One refresh serves every part, whichever asked first.
+        plan.changes = [c for c in plan.changes if c.part not in held and c not in refresh]
+        plan.changes += refresh * any(c.stage == "stack" and c.kind == "package" for c in plan.changes)
     if any(map(replaces_the_stack, plan.changes)):
         plan.changes += _pauses(work)
 
 
+def _without_needless_reload(change: Change) -> Change:
+    """systemd reads a new unit's file when it is first started."""
+    is_new_unit = change.kind == "file" and change.before is None and change.name.endswith(".service")
+    return replace(change, reloads=[]) if is_new_unit else change
+
+
+def _waiting(action: str, disturbed: list[str], remedy: str = _WAIT) -> Note | None:
+    return Note("waiting", "", f"{action} {some_of(disturbed, 3)}", remedy) if disturbed else None
+
+
 def _obstacle(host: Host, work: Work, change: Change) -> Note | None:
-    if replaces_the_stack(change) and (
-        note := _busy_gpus(host, work, "changing the GPU stack", change.needs == REBOOT)
-    ):
-        return note
-    if _stops_the_fabric(change) and (work.on_gpus or work.jobs):
-        users = some_of([*work.on_gpus, *(f"job {name}" for name in work.jobs)], 3)
-        return Note(
-            "waiting",
-            "",
-            f"stopping Fabric Manager would break {users}",
-            "Run this again once that has ended.",
-        )
-    if work.containers and _restarts_docker(change):
-        return Note("waiting", "", f"restarting Docker would stop {some_of(work.containers, 3)}", _WAIT)
-    if work.fragile and _reloads_systemd(change):
-        return Note(
-            "waiting", "", f"a systemd reload could take the GPUs from {some_of(work.fragile, 3)}", _WAIT
-        )
-    return None
+    obstacles = []
+    if replaces_the_stack(change):
+        obstacles.append(_busy_gpus(host, work, "changing the GPU stack", change.needs == REBOOT))
+    if _stops_the_fabric(change):
+        users = [*work.on_gpus, *(f"job {name}" for name in work.jobs)]
+        obstacles.append(_waiting("stopping Fabric Manager would break", users, "Wait until that has ended."))
+    if _restarts_docker(change):
+        obstacles.append(_waiting("restarting Docker would stop", work.containers))
+    if _reloads_systemd(change):
+        obstacles.append(_waiting("a systemd reload could take the GPUs from", work.fragile))
+    return next(filter(None, obstacles), None)
 
 
 def _busy_gpus(host: Host, work: Work, action: str, needs_reboot: bool) -> Note | None:
     if work.on_gpus:
-        return Note("waiting", "", f"{action} would disturb {some_of(work.on_gpus, 3)}", _WAIT)
-    if work.jobs and host.cannot_pause:
-        return Note("waiting", "", f"{action} would disturb job {some_of(work.jobs, 3)}", host.cannot_pause)
+        return _waiting(f"{action} would disturb", work.on_gpus)
     # Without the reboot, a paused job would have nothing to resume on.
-    if work.jobs and not (host.intent.pause_jobs and (host.intent.reboot or not needs_reboot)):
-        remedy = f"With --pause-jobs{' --reboot' * needs_reboot}, it saves, stops and resumes afterwards."
-        return Note("waiting", "", f"{action} would disturb job {some_of(work.jobs, 3)}", remedy)
-    return None
+    if host.intent.pause_jobs and (host.intent.reboot or not needs_reboot) and not host.cannot_pause:
+        return None
+    remedy = f"With --pause-jobs{' --reboot' * needs_reboot}, it saves, stops and resumes afterwards."
+    return _waiting(f"{action} would disturb job", work.jobs, host.cannot_pause or remedy)
 
 
 def _pauses(work: Work) -> list[Change]:

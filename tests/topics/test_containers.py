@@ -94,3 +94,10 @@ def test_debians_non_free_comes_from_the_hosts_own_mirror(node):
     (ours,) = wanted(plan, "repository").values()
     assert ours.endswith(theirs.replace("main contrib", "non-free non-free-firmware"))
     assert {"nvidia-open-kernel-dkms", "libcuda1"} <= set(wanted(plan, "package"))
+
+
+@pytest.mark.parametrize(("docker", "restarts"), [("5:27.5.1-1", True), ("5:28.2.0-1", False)])
+def test_docker_is_not_restarted_to_switch_on_what_is_already_on(node, docker, restarts):
+    status = f"Package: docker-ce\nStatus: install ok installed\nVersion: {docker}\n"
+    node.put({"/var/lib/dpkg/status": status, DAEMON: json.dumps({"runtimes": OURS["runtimes"]})})
+    assert (DAEMON in wanted(node.plan("containers"), "file")) is restarts

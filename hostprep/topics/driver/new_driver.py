@@ -52,22 +52,22 @@ class NewDriver:
         return packages + self._kernel.brought_up_to_date()
 
     def _build(self, branch: int) -> Build:
-        was_server = (
-            self._old.is_server
-            if self._old and self._old.branch == branch and not self._old.is_nvidias
-            else None
-        )
-        is_server = self._cards.needs_fabric or (not self._is_desktop if was_server is None else was_server)
-        is_server &= self._family == "ubuntu"
+        # Within a branch, whatever was not asked to change stays as it is.
+        old = self._old if self._old and self._old.branch == branch else None
+        is_server = old.is_server if old and not old.is_nvidias else not self._is_desktop
         return Build(
-            branch, self._modules(branch), is_server, is_signed=False, is_nvidias=self._family == "nvidia"
+            branch,
+            self._modules(branch, old),
+            is_server=self._family == "ubuntu" and (is_server or self._cards.needs_fabric),
+            is_signed=False,
+            is_nvidias=self._family == "nvidia",
         )
 
-    def _modules(self, branch: int) -> Modules:
+    def _modules(self, branch: int, old: Packaged | None) -> Modules:
         if self._settings.modules != "auto":
             return self._settings.modules
-        if self._old and self._old.branch == branch and self._old.modules in self._cards.modules:
-            return self._old.modules
+        if old and old.modules in self._cards.modules:
+            return old.modules
         is_early = self._cards.has_display and branch < self._catalog.open_from
         return "proprietary" if is_early and "proprietary" in self._cards.modules else self._cards.modules[0]
 
