@@ -160,6 +160,33 @@ def remove(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     leave([failure.status for failure in fleet.failures.values()])
 
 
+@app.command(epilog="Example: hostprep job logs example -i hosts.ini -n 2000 | hostprep job explain -")
+def explain(
+    log: Annotated[
+        Path, typer.Argument(metavar="LOGFILE", help="Any training log; - for stdin.", show_default=False)
+    ],
+    as_json: Json = False,
+) -> None:
+    """Say why a run died, and whether to retry it, repair the node or change the job."""
+    from hostprep.jobs.logs import last_failure
+    from hostprep.node import causes
+
+    cause = causes.explain(last_failure(Path("/dev/stdin") if str(log) == "-" else log))
+    if as_json:
+        print_json(
+            cause=cause.name,
+            action=cause.action,
+            summary=cause.summary,
+            evidence=cause.evidence,
+            remedy=cause.remedy,
+        )
+        return
+    say((f"{cause.action}: ", "bold"), cause.summary)
+    for line in cause.evidence:
+        say((f"| {line}", "dim"), indent=2)
+    say(cause.remedy, indent=2)
+
+
 def _report(statuses: "Statuses", failures: dict[str, "Failure"], as_json: bool) -> None:
     from hostprep.cli.reports import failure_json, print_failures
 

@@ -10,6 +10,7 @@ from hostprep.config.values import (
     Count,
     Line,
     NoneAsEmpty,
+    OffAsNone,
     OneOrMany,
     Port,
     Seconds,
@@ -24,6 +25,18 @@ from hostprep.config.values import (
 
 DEEPSPEED_PRESETS = ("zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
 JOB_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+
+
+Deadline = Annotated[Seconds | None, OffAsNone]
+
+
+class Deadlines(Section):
+    start: Deadline = 2 * 3600
+    """How long `train()` may be silent before its first step has ended, and in an evaluation."""
+    step: Deadline = 1800
+    """How long a batch may take, with the callbacks after it."""
+    save: Deadline = 3600
+    """How long writing a checkpoint may take, and how long sealing it."""
 
 
 class JobFile(Section):
@@ -66,6 +79,7 @@ class JobFile(Section):
     """Restarts in a row without a new checkpoint before the job counts as failed."""
     stop_timeout: Seconds = 600
     """How long a stop waits for the job to save."""
+    deadlines: Annotated[Deadlines, NoneAsEmpty] = Deadlines()
     max_upload: Size = 100 * 2**20
     """The most that the job's folder may hold after ignore files are applied."""
 

@@ -76,6 +76,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         retries=settings.retries,
         stop_timeout=settings.stop_timeout,
         runtime=settings.runtime,
+        deadlines=settings.deadlines.model_dump(),
         code_archive=placement.code_archive,
         secrets_file=placement.secrets_file,
     )

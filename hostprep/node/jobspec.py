@@ -1,7 +1,7 @@
 """What the supervisor is told about a job: job.json, written when the job is deployed."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from hostprep.node.formats import parse_versioned
 
@@ -25,6 +25,7 @@ class JobSpec:
     retries: int  # failures in a row, with no new checkpoint between them, before giving up
     stop_timeout: int  # seconds that a stop may take to save
     runtime: bool  # whether to hook into transformers.Trainer
+    deadlines: dict[str, int | None] = field(default_factory=dict)  # activity -> seconds without progress
     code_archive: str | None = None  # a .tar.gz to unpack into workdir
     secrets_file: str | None = None  # a JSON object of further environment variables
 

@@ -222,10 +222,15 @@ def unfinished_work(host: Host, planned: Iterable[Change]) -> list[Change]:
 def _hold_what_cannot_be_taken_back(host: Host, plan: Plan) -> None:
     """A reload also loads other people's edits, and reverting hostprep's own file does not unload those."""
     reloading = [change for change in plan.changes if "sshd" in change.reloads or change.key == "reload:sshd"]
-    if reloading and (running := host.snapshot.get(sshd, None)) and running["unloaded"]:
-        reason = f"a reload would also load what sshd has not read yet: {some_of(running['unloaded'], 3)}"
+    try:
+        running = host.snapshot.get(sshd, None) if reloading else None
+        unloaded = running["unloaded"] if running else []
+    except UnreadableError as error:
+        unloaded = [error.message]
+    if unloaded:
+        reason = f"a reload would also load what sshd has not read yet: {some_of(unloaded, 3)}"
         remedy = (
-            "If you mean that, run `sudo systemctl reload ssh` there, check a new login, and apply again."
+            "If you mean that, run `sudo systemctl reload ssh` there, check a new login, and repeat this."
         )
         plan.notes.append(Note("held", "sshd", reason, remedy, topic="access"))
         plan.changes = [change for change in plan.changes if change not in reloading]

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
 
+from .channel import Activity
 from .checkpoints import Checkpoints, step_of
 from .ranks import TorchRanks
 from .reporter import Reporter
@@ -24,6 +25,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._trainer = trainer
         self._save = trainer._save_checkpoint
+        self._evaluate = trainer.evaluate
         self._ranks = TorchRanks(trainer.args.device)
         self._checkpoints = checkpoints
         self._reporter = reporter
@@ -34,10 +36,12 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     def attach(self) -> None:
         self._trainer.add_callback(self)
         self._trainer._save_checkpoint = self._save_without_pruning
+        self._trainer.evaluate = self._evaluate_at_leisure
 
     def detach(self) -> None:
         self._trainer.remove_callback(self)
         self._trainer._save_checkpoint = self._save
+        self._trainer.evaluate = self._evaluate
         if vars(self._trainer).get("get_batch_samples") is _no_batches:
             del self._trainer.get_batch_samples
 
@@ -51,7 +55,13 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             )
         self._report(state)
 
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._reporter.beat(self._reporter.report.activity or "start")
+
+    on_prediction_step = on_substep_end
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._reporter.beat(_between_steps(state))
         self._report(state)
         self._stopping = self._stop_agreed()
         # At the end of an epoch the save waits for on_epoch_end, so that its evaluation is not skipped.
@@ -70,6 +80,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step = state.global_step
         if step != self._sealed_step:
+            self._reporter.beat("save")
             self._checkpoints.seal(step, self._train_call)
             self._sealed_step = step
             self._report(state)
@@ -79,11 +90,17 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         # A request that came during a full save need not wait for another step.
         if self._stopping or (not args.save_only_model and self._stop_agreed()):
             self._reporter.end("stopped")
+        self._reporter.beat(_between_steps(state))
+
+    def _evaluate_at_leisure(self, *positional: Any, **named: Any) -> Any:
+        with self._reporter.during("start"):
+            return self._evaluate(*positional, **named)
 
     def _save_without_pruning(self, *positional: Any, **named: Any) -> None:
         args, step = self._trainer.args, self._trainer.state.global_step
         if step == self._sealed_step:
             return  # writing it again would put a good checkpoint at risk
+        self._reporter.beat("save")
         self._checkpoints.begin_save(step)
         limit, only_model = args.save_total_limit, args.save_only_model
         args.save_total_limit, args.save_only_model = None, only_model and not self._stopping
@@ -101,6 +118,11 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         if self._sealed_step is not None:
             report.checkpoint = str(self._checkpoints.path(self._sealed_step))
         self._reporter.send()
+
+
+def _between_steps(state: Any) -> Activity:
+    """Before the first step's end it compiles and skips data; after the last it may load the best model."""
+    return "step" if state.global_step < state.max_steps else "start"
 
 
 def _no_batches(*_: Any, **__: Any) -> tuple[list[Any], None]:

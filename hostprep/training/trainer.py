@@ -1,6 +1,7 @@
 """The hook around transformers.Trainer.train(): checks the launch and decides where to resume."""
 
 import functools
+import multiprocessing
 import os
 from collections import Counter
 from pathlib import Path
@@ -23,6 +24,9 @@ def hook_trainer(module: Any) -> None:
         if not hasattr(module.Trainer, needed):
             raise AttributeError(f"this version of Trainer has no {needed}()")
     original = module.Trainer.train
+    # A data loader's worker may import Trainer too.
+    if multiprocessing.parent_process() is None:
+        Reporter().offer_stacks()
 
     @functools.wraps(original)
     def train(
@@ -34,6 +38,7 @@ def hook_trainer(module: Any) -> None:
                 "WARNING: the trials of a hyperparameter search are not sealed, resumed or saved on stop"
             )
             return original(self, resume_from_checkpoint, trial, *more, **named)
+        reporter.beat("start")
         try:
             callback, start = _prepare(self, resume_from_checkpoint, reporter)
         except RefusalError as refusal:
@@ -44,7 +49,7 @@ def hook_trainer(module: Any) -> None:
             return original(self, start, trial, *more, **named)
         finally:
             callback.detach()
-            reporter.report.stage = "trained"
+            reporter.report.stage, reporter.report.activity = "trained", None
             reporter.send()
 
     module.Trainer.train = train

@@ -227,7 +227,7 @@ def test_apt_trouble_is_named(operator, node):
     assert missing["error"]["message"] == "apt has no package named no-such-thing"
 
 
-@pytest.mark.parametrize("sudo", ["sudo", "sudo-rs"])
+@pytest.mark.parametrize("sudo", [pytest.param("sudo", marks=pytest.mark.full), "sudo-rs"])
 def test_a_sudo_password_works_and_is_never_logged(lab, operator, sudo):
     node = lab.container("node1", release="trixie")
     operator.manage(node)
@@ -246,6 +246,7 @@ def test_a_sudo_password_works_and_is_never_logged(lab, operator, sudo):
     assert not any("open-sesame" in log.read_text() for log in operator.folder.rglob("ansible.log"))
 
 
+@pytest.mark.full
 def test_two_shared_subnets_are_an_error_until_one_is_named(lab, operator):
     nodes = [lab.container(name, preinstalled=True, networks=("cluster", "storage")) for name in ("a", "b")]
     subnets = {name: address.rpartition(".")[0] + ".0/24" for name, address in nodes[0].addresses.items()}

@@ -157,6 +157,7 @@ def test_a_setting_that_outranks_the_drop_in_fails_the_apply(operator, node):
     assert "`sshd -T` gives yes" in operator.run("apply --only access", status=1).stdout
 
 
+@pytest.mark.full
 def test_a_firewall_of_the_users_own_is_not_widened_and_its_denials_are_named(lab, operator, node):
     node.run(f"ufw allow from {lab.controller_address} to any app OpenSSH; ufw deny 8888; ufw --force enable")
     node.run("systemctl disable --now ssh.service; systemctl enable --now ssh.socket")

@@ -61,6 +61,7 @@ def test_an_installed_copy_applies(lab, tmp_path, repository, wheelhouse, source
     assert (operator.folder / "job/train.py").is_file()
 
 
+@pytest.mark.full
 def test_on_the_machine_itself(lab, wheelhouse):
     node = lab.container("node1", preinstalled=True, binds={wheelhouse: "/opt/wheels"})
     node.run(

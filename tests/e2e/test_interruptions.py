@@ -43,7 +43,7 @@ def test_of_two_applies_at_once_one_is_told_who_holds_the_lock(lab, operator, no
     assert first.returncode == 0, said
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "kill"])
+@pytest.mark.parametrize("how", [pytest.param("ctrl-c", marks=pytest.mark.full), "kill"])
 def test_the_next_apply_finishes_after_the_controller_is_stopped(operator, node, how):
     operator.configure("packages: {install: [tree]}")
     release = stall_apt(node)
@@ -65,6 +65,7 @@ def test_the_next_apply_finishes_after_the_controller_is_stopped(operator, node,
     assert [run["outcome"] for run in operator.hosts("history")["node1"]["runs"]] == ["done", "unfinished"]
 
 
+@pytest.mark.full
 def test_apply_finishes_what_a_power_cut_leaves_of_a_dpkg_run(operator, node):
     operator.configure("packages: {install: [tree]}")
     node.run("apt-get update && apt-get download tree && dpkg --unpack tree_*.deb")
@@ -78,6 +79,7 @@ def test_apply_finishes_what_a_power_cut_leaves_of_a_dpkg_run(operator, node):
     assert node.host.package("tree").is_installed
 
 
+@pytest.mark.full
 def test_the_next_apply_finishes_after_a_dropped_link(operator, node):
     operator.configure("packages: {install: [tree]}")
     operator.env["ANSIBLE_SSH_EXTRA_ARGS"] = "-o ServerAliveInterval=1"
@@ -111,6 +113,7 @@ def test_a_full_disk_tears_no_file_and_the_next_apply_finishes(operator, node):
     assert node.host.file(path).contains('A="b"')
 
 
+@pytest.mark.full
 def test_serial_stops_after_a_failed_batch(lab, operator):
     nodes = [lab.container(name, preinstalled=True) for name in ("first", "second", "third")]
     operator.manage(*nodes)

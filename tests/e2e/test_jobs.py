@@ -128,6 +128,7 @@ def test_apply_starts_a_job_once_and_never_restarts_it(operator, node):
     assert "no job 'demo'" in operator.run("job status demo", status=2).stderr
 
 
+@pytest.mark.full
 def test_a_running_job_is_not_harmed_by_mistakes_around_it(lab, operator):
     first, second = (lab.container(name, preinstalled=True) for name in ("node1", "node2"))
     operator.manage(first, second)
@@ -239,6 +240,7 @@ class TestRealTraining:
         ).stdout.split()
         assert len(shards) == (2 if strategy else 0)
 
+    @pytest.mark.full
     def test_a_job_on_two_nodes_resumes_after_one_reboots(self, site):
         first, second = site.nodes
         self.start(site, "pair-calm", "nodes: 2")

@@ -75,6 +75,7 @@ def test_a_setting_that_sshd_rejects_never_stays(operator, node):
     assert "Status: inactive" in node.run("ufw status").stdout
 
 
+@pytest.mark.full
 def test_a_rollback_that_locks_out_is_reverted_too(operator, node):
     drop_in = "/etc/ssh/sshd_config.d/00-hostprep.conf"
     operator.configure(
@@ -97,6 +98,7 @@ def test_sshd_is_not_reloaded_over_an_edit_that_no_revert_could_unload(operator,
     assert can_log_in(node)
 
 
+@pytest.mark.full
 def test_the_operators_own_key_is_not_rolled_back_from_under_them(operator, node):
     key = operator.lab.key.with_suffix(".pub").read_text().strip()
     operator.configure(f"training: {{user: admin, authorized_keys: ['{key}']}}")

@@ -33,6 +33,7 @@ def test_rollback_leaves_every_path_byte_identical(lab, operator):
     assert "no run to roll back" in operator.run("rollback").stdout
 
 
+@pytest.mark.full
 def test_rollback_goes_back_run_by_run_and_spares_what_others_did(operator, node):
     def nccl():
         return node.host.file("/etc/nccl.conf").content_string
@@ -69,6 +70,7 @@ def test_rollback_goes_back_run_by_run_and_spares_what_others_did(operator, node
     assert "no host has a run" in operator.run("rollback --to yesterday", status=2).stderr
 
 
+@pytest.mark.full
 def test_repeating_a_rollback_that_missed_a_host_finishes_it_and_goes_no_further(lab, operator):
     nodes = [lab.container(name, preinstalled=True) for name in ("node1", "node2")]
     operator.manage(*nodes)

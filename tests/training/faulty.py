@@ -30,6 +30,8 @@ class Faults(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         if strikes("kill", state.global_step):
             os.kill(os.getpid(), signal.SIGKILL)
+        if strikes("freeze", state.global_step):
+            os.kill(os.getpid(), signal.SIGSTOP)
         if strikes("hold", state.global_step):
             print("holding until a stop is requested", flush=True)
             while not (STATE_DIR / "stop-request").exists():
@@ -58,6 +60,8 @@ def init(trainer, *, args, original=Trainer.__init__, **options):
     if "BY_EPOCH" in os.environ:
         args.save_strategy = args.eval_strategy = "epoch"
         args.max_steps, options["eval_dataset"] = 70, options["train_dataset"][:16]
+    if seconds := os.environ.get("EVALUATE_FOR"):
+        options["compute_metrics"] = lambda _: time.sleep(int(seconds)) or {}
     original(trainer, args=args, **options)
 
 

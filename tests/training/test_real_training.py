@@ -107,7 +107,7 @@ def slow(*values):
 
 @pytest.mark.training
 @pytest.mark.parametrize(
-    ("deepspeed", "resume"), [(None, "last"), ("zero2", "nothing"), slow("zero3", "true")]
+    ("deepspeed", "resume"), [(None, "last"), slow("zero2", "nothing"), slow("zero3", "true")]
 )
 def test_kills_damage_and_a_stop_leave_the_final_weights_unchanged(
     tmp_path, supervisors, undisturbed, deepspeed, resume
@@ -136,6 +136,29 @@ def test_kills_damage_and_a_stop_leave_the_final_weights_unchanged(
     assert f"{ENGINES[deepspeed]}, 2 ranks" in killed.output
     assert (killed.state.phase, killed.state.step) == ("finished", 18)
     assert weights(killed) == undisturbed(deepspeed)
+
+
+@pytest.mark.training
+@pytest.mark.full
+@pytest.mark.parametrize("deepspeed", [None, "zero2", "zero3"])
+def test_a_frozen_rank_is_found_and_the_final_weights_are_unchanged(
+    tmp_path, supervisors, undisturbed, deepspeed
+):
+    run = supervisors.start(
+        make_spec(tmp_path, deepspeed, {"FAULTS": "freeze:10"}, deadlines={"step": 15})
+    ).wait()
+    assert re.search(r"rank 1 \(pid \d+\) was stopped:", run.output)
+    assert re.search(r"rank 0 \(pid \d+\) was \w+:", run.output)
+    assert "in _stop_agreed" in run.output
+    assert (resumed_steps(run), weights(run)) == ([8], undisturbed(deepspeed))
+
+
+@pytest.mark.training
+@pytest.mark.full
+def test_a_long_evaluation_is_not_taken_for_a_hang(tmp_path, supervisors):
+    env = {"FAULTS": "none", "BY_EPOCH": "1", "EVALUATE_FOR": "12"}
+    run = supervisors.start(make_spec(tmp_path, None, env, deadlines={"step": 8}, retries=0)).wait()
+    assert "eval_loss" in run.output
 
 
 @pytest.mark.training

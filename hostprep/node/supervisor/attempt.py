@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostprep.errors import HostprepError
+from hostprep.node import causes
 from hostprep.node.jobspec import JobSpec
-from hostprep.node.supervisor import processes, workspace
+from hostprep.node.supervisor import hangs, processes, workspace
 from hostprep.node.supervisor.output import Relay, say
 from hostprep.node.supervisor.record import Record
 from hostprep.node.supervisor.signals import StopRequest
@@ -19,18 +20,28 @@ from hostprep.training.channel import Channel, Report
 
 _LEFTOVER_GRACE_SECONDS = 5
 _REAP_SECONDS = 10
+_KEPT_LINES = 80
 
 
 @dataclass(frozen=True)
 class Ending:
     status: int  # negative for a signal
     report: Report | None
-    last_output: list[str]
+    output: list[str]
+    hang: str | None = None
+
+    @property
+    def last_output(self) -> list[str]:
+        return self.output[-_KEPT_LINES:]
 
     def describe(self) -> str:
-        if self.status >= 0:
-            return f"the command exited with status {self.status}"
-        return f"the command died of signal {-self.status} ({signal.strsignal(-self.status)})"
+        if self.hang:
+            return self.hang
+        how = f"the command exited with status {self.status}"
+        if self.status < 0:
+            how = f"the command died of signal {-self.status} ({signal.strsignal(-self.status)})"
+        cause = causes.explain(self.output)
+        return how if cause.name == causes.UNKNOWN.name else f"{cause.summary}, and {how}"
 
 
 class Attempt:
@@ -44,6 +55,8 @@ class Attempt:
         self._report: Report | None = None
         self._next_reap = 0.0
         self._deadline: float | None = None
+        self._watch_for_hangs = hangs.HangWatch(spec.deadlines)
+        self._hang: str | None = None
 
     def run(self) -> Ending:
         secrets = workspace.read_secrets(self._spec)
@@ -51,15 +64,15 @@ class Attempt:
         self._channel.clear()
         child = self._launch(workspace.environment(self._spec, secrets))
         assert child.stdout is not None
-        relay = Relay(child.stdout, secrets.values())
+        self._relay = relay = Relay(child.stdout, secrets.values())
         try:
             self._watch(child)
         finally:
             processes.kill_all(self._descendants.alive)
             self._descendants.reap(except_pid=child.pid)
-            last_output = relay.finish()
+            output = relay.finish()
         self._read_report()
-        return Ending(child.wait(), self._report, last_output)
+        return Ending(child.wait(), self._report, output, self._hang)
 
     def _launch(self, env: dict[str, str]) -> "subprocess.Popen[bytes]":
         try:
@@ -115,6 +128,11 @@ class Attempt:
             self._descendants.reap(except_pid=child.pid)
             self._next_reap = now + _REAP_SECONDS
         if self._report is not None and self._report.stage in ("stopped", "refused"):
+            return False
+        if hang := self._watch_for_hangs.overdue(self._report, self._relay.last_heard):
+            self._hang = hang
+            for line in [f"{hang}; its ranks:", *hangs.stacks(self._channel, self._descendants.alive())]:
+                say(line)
             return False
         if self._stop.made:
             self._deadline = self._deadline or now + self._spec.stop_timeout

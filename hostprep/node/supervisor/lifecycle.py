@@ -92,7 +92,7 @@ class _Lifecycle:
             if stage == "stopped":
                 self._state.reason = f"another node stopped the job at step {self._state.step}"
                 say(f"{self._state.reason}; restarting to wait for it")
-            elif ending.status == 0:
+            elif ending.status == 0 and not ending.hang:
                 return "finished", ""
             elif not self._may_retry(ending):
                 return "failed", self._why_giving_up()

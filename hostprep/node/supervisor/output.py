@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import IO
 
+from hostprep.node.causes import LINES_READ
+
 _MASK = "***"
-_KEPT_LINES = 80
 _KEPT_LINE_LENGTH = 500
 _LONGEST_LINE = 32 * 1024
 _PROGRESS_BAR_SECONDS = 30
@@ -71,9 +72,10 @@ class Relay:
         self._source = source
         self._masker = Masker(secrets)
         self._to_terminal = sys.stdout.isatty()
-        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._lines: deque[str] = deque(maxlen=LINES_READ)
         self._partial = ""
         self._next_bar = 0.0
+        self.last_heard = time.monotonic()
         self._thread = threading.Thread(target=self._pump, daemon=True)
         self._thread.start()
 
@@ -86,6 +88,7 @@ class Relay:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with self._source:
             while chunk := os.read(self._source.fileno(), 64 * 1024):
+                self.last_heard = time.monotonic()
                 self._relay(self._masker.feed(decoder.decode(chunk)))
         self._relay(self._masker.feed(decoder.decode(b"", final=True), last=True))
         if self._partial:

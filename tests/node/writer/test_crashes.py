@@ -105,6 +105,8 @@ class Node(StandInMachine):
 
     def look(self, keys=()):
         snapshot = take_snapshot(self, Request(list(keys), journal=True), SECTIONS)
+        quiet = {"sshd": self.sections["sshd"], "jobs": {}, "containers": [], "gpu_processes": []}
+        snapshot.sections.update({name: {"value": value} for name, value in quiet.items()})
         return Host("node1", CONFIG, snapshot, Cluster())
 
     def plan_for(self, wanted):

@@ -1,0 +1,50 @@
+import pytest
+
+from hostprep.node.jobspec import EXIT_GAVE_UP
+
+RANK = """
+from _hostprep_runtime.reporter import Reporter
+reporter = Reporter()
+reporter.offer_stacks()
+
+def wait_for_a_peer():
+    %s
+
+reporter.beat("%s")
+wait_for_a_peer()
+"""
+DEADLINES = {"start": 2, "step": 2, "save": None}
+
+
+@pytest.mark.parametrize(
+    ("stuck", "state"),
+    [("time.sleep(600)", "sleeping"), ("os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)", "stopped")],
+)
+def test_a_hang_shows_its_stack_and_spends_a_retry(supervisors, job, stuck, state):
+    run = supervisors.start(job(RANK % (stuck, "step"), deadlines=DEADLINES)).wait(EXIT_GAVE_UP)
+    assert run.output.count(f"was {state}:") == run.output.count("in wait_for_a_peer") == 2
+    assert run.state.reason.startswith("it hung in a step for 2 s (deadlines.step)")
+
+
+@pytest.mark.parametrize(
+    ("activity", "sign", "is_life"),
+    [
+        ("step", "reporter.beat('step')", True),
+        ("step", "print('chatter')", False),
+        ("start", "print('loading')", True),
+        ("save", "None", True),
+    ],
+)
+def test_what_counts_as_life(supervisors, job, activity, sign, is_life):
+    code = RANK % (f"[({sign}, time.sleep(0.2)) for _ in range(25)]", activity)
+    run = supervisors.start(job(code, deadlines=DEADLINES, retries=0)).wait(0 if is_life else EXIT_GAVE_UP)
+    assert ("it hung" in run.output) is not is_life
+
+
+def test_a_job_without_heartbeats_is_never_taken_for_hung(supervisors, job):
+    assert supervisors.start(job("time.sleep(3)", deadlines=DEADLINES)).wait().state.phase == "finished"
+
+
+def test_the_reason_names_a_known_cause(supervisors, job):
+    run = supervisors.start(job("{}['labels']", retries=0)).wait(EXIT_GAVE_UP)
+    assert run.state.reason == "the script raised an error, and the command exited with status 1"
