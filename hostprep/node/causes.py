@@ -255,7 +255,7 @@ CAUSES = [
         "SIGHUP comes from a closed terminal. For SIGKILL, look for the OOM killer in `sudo dmesg`.",
         (
             r"SignalException|closing signal SIGHUP",
-            r"Signal (1|9|15) \(SIG\w+\) received|exitcode ?: -(1|9|15)\b|<Signals\.SIGKILL",
+            r"Signal (1|9) \(SIG\w+\) received|exitcode ?: -(1|9)\b|<Signals\.SIGKILL",
         ),
     ),
 ]

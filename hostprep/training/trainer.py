@@ -1,8 +1,10 @@
 """The hook around transformers.Trainer.train(): checks the launch and decides where to resume."""
 
+import atexit
 import functools
 import multiprocessing
 import os
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from .ranks import TorchRanks
 from .reporter import Reporter
 from .resume import choose_step
 
+_GLOO_SETTLES_SECONDS = 1
 _train_calls: Counter[Path] = Counter()
 
 
@@ -58,6 +61,10 @@ def hook_trainer(module: Any) -> None:
 def _prepare(trainer: Any, asked: Any, reporter: Reporter) -> tuple[HostprepCallback, Any]:
     """The callback for this call, and what to pass as resume_from_checkpoint."""
     _check_launch(trainer, reporter)
+    if trainer.args.device.type == "cpu" and trainer.args.world_size > 1 and not _train_calls:
+        # gloo's threads need the GIL to let go of the last collective's tensors, and abort the process
+        # if Python has begun to shut down by then.
+        atexit.register(time.sleep, _GLOO_SETTLES_SECONDS)
     folder = Path(trainer.args.output_dir).resolve()
     checkpoints = Checkpoints(folder, TorchRanks(trainer.args.device))
     if len(checkpoints.sharers) < checkpoints.ranks.size:

@@ -1,10 +1,9 @@
 """Telling a job that hangs from one that is slow, and finding out where its ranks are stuck."""
 
 import contextlib
-import os
-import signal
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import psutil
 
@@ -36,20 +35,28 @@ class HangWatch:
 
 
 def stacks(channel: Channel, alive: list[psutil.Process]) -> Iterator[str]:
-    """Each rank's Python stacks, as lines for the log."""
-    ranks = [(process, path) for process in alive if (path := channel.stack_file(process.pid)).exists()]
-    states, sizes = {}, {path: path.stat().st_size for _, path in ranks}
-    for process, _ in ranks:
-        with contextlib.suppress(psutil.Error, ProcessLookupError):
-            states[process] = process.status()
-            os.kill(process.pid, STACK_SIGNAL)
-            os.kill(process.pid, signal.SIGCONT)
-    deadline = time.monotonic() + _DUMP_SECONDS
-    while time.monotonic() < deadline and any(path.stat().st_size == size for path, size in sizes.items()):
-        time.sleep(0.1)
-    time.sleep(0.2)  # for the rest of a dump that has begun
-    for process, path in ranks:
+    """Each rank's Python stacks, as lines for the log. It leaves the ranks stopped, to be killed."""
+    states = {}
+    for process in alive:
+        with contextlib.suppress(psutil.Error):
+            if channel.stack_file(process.pid).exists():
+                states[process] = process.status()
+                process.suspend()
+    for process, state in states.items():
+        path = channel.stack_file(process.pid)
+        with contextlib.suppress(psutil.Error):
+            _dump(process, path)
         rank, *frames = path.read_text(errors="replace").splitlines() or ["a rank"]
-        ending = ":" if frames else ", and gave no stack"
-        yield f"{rank} (pid {process.pid}) was {states.get(process, 'gone')}{ending}"
+        yield f"{rank} (pid {process.pid}) was {state}{':' if frames else ', and gave no stack'}"
         yield from (f"  {frame}" for frame in frames if frame)
+
+
+def _dump(process: psutil.Process, path: Path) -> None:
+    """One rank runs at a time, or waking a frozen one would set the job going again."""
+    size, deadline = path.stat().st_size, time.monotonic() + _DUMP_SECONDS
+    process.send_signal(STACK_SIGNAL)
+    process.resume()
+    while path.stat().st_size == size and time.monotonic() < deadline:
+        time.sleep(0.05)
+    time.sleep(0.2)  # for the rest of a dump that has begun
+    process.suspend()
