@@ -10,7 +10,7 @@ open_from: 560
 generations:
   Kepler or older: {devices: 0000-133f, modules: []}
   Maxwell to Volta: {devices: 1340-1dff, modules: proprietary, oldest: 470, newest: 580, cuda: 12}
-  Turing to Ada: {devices: 1e00-28ff, modules: [open, proprietary], oldest: 525}
+  Turing, Ampere, Hopper or Ada: {devices: 1e00-28ff, modules: [open, proprietary], oldest: 525}
   GH200: {devices: [2342, 2348], modules: open, oldest: 535}
   Blackwell or newer: {devices: 2900-ffff, modules: open, oldest: 570}
 

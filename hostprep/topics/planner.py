@@ -82,7 +82,19 @@ def _plan(host: Host, parts: Sequence[Part]) -> Plan:
         finish_earlier_runs(host, plan)
     hold_what_cannot_be_confirmed(host, plan)
     spare_running_work(host, plan)
+    _defer_what_needs_the_driver(plan)
     return plan
+
+
+def _defer_what_needs_the_driver(plan: Plan) -> None:
+    """From the moment that its packages move until the reboot, the loaded driver answers nobody."""
+    if not any(replaces_the_stack(change) and change.needs == REBOOT for change in plan.changes):
+        return
+    ours = [change for change in plan.changes if change.topic == "driver" and change.stage == "stack"]
+    if live := [c for c in ours if c.kind == "gpu_setting" or (c.kind == "unit" and c.switches_on)]:
+        plan.changes = [change for change in plan.changes if change not in live]
+        subject = some_of([change.name for change in live], 3)
+        plan.notes.append(Note("deferred", subject, "it needs the new driver loaded", topic="driver"))
 
 
 def _what_jobs_await(host: Host, plan: Plan) -> str:

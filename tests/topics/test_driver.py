@@ -358,3 +358,12 @@ def test_a_desktop_on_an_old_card_keeps_its_screen(node):
     plan = machine.stack()
     assert "cannot itself drive the old card" in notes(plan, "error")["GPU driver"]
     assert not any("nouveau" in change.name for change in plan.changes)
+
+
+@pytest.mark.parametrize("options", [{"text": "driver: {branch: 595}"}, {"with_upgrade": True}])
+def test_nothing_is_asked_of_a_driver_whose_libraries_have_just_been_replaced(node, options):
+    machine = running(node("8xH100"))
+    machine.publish(versions=VERSIONS | {580: "580.126.09"}, abi=NEW_ABI)
+    assert wanted(machine.stack(), "gpu_setting")
+    plan = machine.settled(**options)
+    assert [c.name for c in plan.changes if c.topic == "driver" and c.kind in ("gpu_setting", "unit")] == []
