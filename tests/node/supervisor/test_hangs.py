@@ -46,5 +46,6 @@ def test_a_job_without_heartbeats_is_never_taken_for_hung(supervisors, job):
 
 
 def test_the_reason_names_a_known_cause(supervisors, job):
-    run = supervisors.start(job("{}['labels']", retries=0)).wait(EXIT_GAVE_UP)
+    run = supervisors.start(job("print('line\\n' * 200); {}['labels']", retries=0)).wait(EXIT_GAVE_UP)
+    assert len(run.state.last_output) == 80
     assert run.state.reason == "the script raised an error, and the command exited with status 1"

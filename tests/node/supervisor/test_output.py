@@ -30,6 +30,6 @@ def test_a_log_gets_lines_and_few_redraws_of_a_progress_bar(tmp_path, capsys):
 
 
 def test_all_output_is_relayed_but_little_is_kept(tmp_path, capsys):
-    lines = relay(tmp_path, b"".join(b"%d\n" % number for number in range(1000)) + b"x" * 2**20 + b"\nend\n")
-    assert (len(lines), max(map(len, lines)), lines[-1]) == (80, 500, "end")
+    lines = relay(tmp_path, b"".join(b"%d\n" % number for number in range(5000)) + b"x" * 2**20 + b"\nend\n")
+    assert (len(lines), max(map(len, lines)), lines[-1]) == (2000, 500, "end")
     assert capsys.readouterr().out.count("x") == 2**20
