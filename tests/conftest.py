@@ -44,6 +44,8 @@ def pytest_runtest_setup(item):
         missing += missing_requirements(vm=bool(item.get_closest_marker("vm")))
     if item.get_closest_marker("training") and importlib.util.find_spec("deepspeed") is None:
         missing.append("the `train` extra is not installed")
+    if item.get_closest_marker("rclone") and shutil.which("rclone") is None:
+        missing.append("rclone is not installed")
     if missing:
         (pytest.fail if item.config.getoption("--require-lab") else pytest.skip)("; ".join(missing))
 

@@ -25,7 +25,7 @@ def no_failed_units(snapshot: Snapshot) -> Verdict:
 
 
 def no_failed_jobs(snapshot: Snapshot) -> Verdict:
-    """No job has given up."""
+    """No job has given up, or waits."""
     installed = snapshot[jobs]
     if not installed:
         raise UnsupportedError("no job is installed")
@@ -33,6 +33,10 @@ def no_failed_jobs(snapshot: Snapshot) -> Verdict:
         remedy = f"see why with `hostprep job logs {next(iter(failed))}`; `hostprep job start` resumes it"
         evidence = [f"{name}: {reason}" for name, reason in failed.items()]
         return Verdict("fail", f"{counted(len(failed), 'job')} failed", evidence, remedy)
+    if waiting := {name: job["reason"] for name, job in installed.items() if job["state"] == "waiting"}:
+        evidence = [f"{name}: {reason}" for name, reason in waiting.items()]
+        remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is mended."
+        return Verdict("warn", f"{counted(len(waiting), 'job')} waiting", evidence, remedy)
     return Verdict(
         "pass", "no job has failed", [f"{name}: {job['state']}" for name, job in installed.items()]
     )

@@ -1,5 +1,6 @@
 """`job ...`."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,47 +9,60 @@ import typer
 from hostprep.cli.exits import leave
 from hostprep.cli.options import Hosts, Json, on_hosts
 from hostprep.cli.terminal import err, out, print_json, printable, say
+from hostprep.errors import InputError
 
 if TYPE_CHECKING:
-    from hostprep.fleet.failures import Failure
+    from hostprep.fleet.fleet import Fleet
     from hostprep.fleet.jobs import Statuses
-    from hostprep.node.jobs import Status
     from hostprep.topics.job import Command
 
 app = typer.Typer(help="Run training jobs that resume by themselves.", no_args_is_help=True)
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOBFILE", help="The job's YAML file.", show_default=False)]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", show_default=False)]
+FromStep = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="STEP",
+        help="Go back to this step's checkpoint, setting later ones aside. 0 begins again.",
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Launch now, even though a health check fails.")]
 
-_STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
+_WATCH_EVERY_SECONDS = 3
 _STOPS_A_START = ("error", "unknown", "not_applicable", "waiting")
-_JSON_FIELDS = ("state", "step", "max_steps", "loss", "checkpoint", "restarts", "reason", "output_dir")
 
 
 @app.command(epilog="Example: hostprep job run job/job.yaml")
-def run(job_file: JobFile) -> None:
+def run(job_file: JobFile, from_step: FromStep = None, force: Force = False) -> None:
     """Run a job on this machine, in the foreground, without root or systemd. Ctrl-C saves and stops."""
     from hostprep.config.job_loading import load_job
     from hostprep.jobs.foreground import run_here
 
-    leave([] if run_here(load_job(job_file)) else ["failed"])
+    leave([] if run_here(load_job(job_file), from_step, force) else ["failed"])
 
 
 @app.command(epilog="Example: hostprep job start job/job.yaml -i hosts.ini")
 @on_hosts
-def start(hosts: Hosts, job_file: JobFile, as_json: Json = False) -> None:
+def start(hosts: Hosts, job_file: JobFile, force: Force = False, as_json: Json = False) -> None:
     """Copy a job to its nodes and start it, or resume it if it has stopped or failed."""
-    _deploy(hosts, job_file, "start", as_json)
+    _deploy(hosts, job_file, "start", None, force, as_json)
 
 
 @app.command(epilog="Example: hostprep job restart job/job.yaml -i hosts.ini")
 @on_hosts
-def restart(hosts: Hosts, job_file: JobFile, as_json: Json = False) -> None:
+def restart(
+    hosts: Hosts, job_file: JobFile, from_step: FromStep = None, force: Force = False, as_json: Json = False
+) -> None:
     """Have a job save and stop, copy its files again, and go on from the last checkpoint."""
-    _deploy(hosts, job_file, "restart", as_json)
+    _deploy(hosts, job_file, "restart", from_step, force, as_json)
 
 
-def _deploy(hosts: Hosts, job_file: Path, command: "Command", as_json: bool) -> None:
+def _deploy(
+    hosts: Hosts, job_file: Path, command: "Command", from_step: int | None, force: bool, as_json: bool
+) -> None:
+    from hostprep.cli.job_reports import report_statuses
     from hostprep.cli.reports import print_notes
     from hostprep.config.job_loading import load_job
     from hostprep.fleet import jobs
@@ -56,7 +70,7 @@ def _deploy(hosts: Hosts, job_file: Path, command: "Command", as_json: bool) -> 
 
     job = load_job(job_file)
     with hosts.reach(f"job {command}", hosts.settings()) as fleet:
-        reports, statuses = jobs.start(fleet, job, command)
+        reports, statuses = jobs.start(fleet, job, command, from_step, force)
         print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
         failures = {report.name: report.failure for report in reports if report.failure}
         for report in reports:
@@ -67,11 +81,12 @@ def _deploy(hosts: Hosts, job_file: Path, command: "Command", as_json: bool) -> 
                 )
         if not failures and not any(report.made for report in reports):
             state = next(iter(statuses.values()))[job.settings.name]["state"]
-            hint = (
-                " `hostprep job restart` would go on from its last checkpoint." if state == "finished" else ""
-            )
+            hint = {
+                "finished": " `hostprep job restart` would go on from its last checkpoint.",
+                "waiting": " It goes on by itself; --force would not wait for the health checks.",
+            }.get(state, "")
             say(f"Job {job.settings.name} is {state}, so nothing was started.{hint}", to=err)
-        _report(statuses, failures, as_json)
+        report_statuses(statuses, failures, as_json)
     leave([failure.status for failure in failures.values()])
 
 
@@ -82,14 +97,20 @@ def status(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Default: every job.", show_default=False)
     ] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it current until the job ends.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show a job's state, step and last checkpoint. Exits with 1 if it has failed or lacks a node."""
+    """Show a job's state, progress and restarts. Exits with 1 if it has failed or lacks a node."""
+    from hostprep.cli.job_reports import report_statuses
     from hostprep.fleet import jobs
 
+    if watch and as_json:
+        raise InputError("--json prints one document, so it cannot watch", "Give one of the two.")
     with hosts.reach("job status", hosts.settings()) as fleet:
         statuses = jobs.statuses(fleet, name)
-        _report(statuses, fleet.failures, as_json)
+        report_statuses(statuses, fleet.failures, as_json)
+        if watch:
+            statuses = _watch(fleet, name, statuses)
         if not (as_json or fleet.failures or any(statuses.values())):
             say("No job is installed.")
     for problem in (split := jobs.split_jobs(statuses)).values():
@@ -98,6 +119,63 @@ def status(
         job["state"] for installed in statuses.values() for job in installed.values()
     ]
     leave([state for state in states if state == "failed"] + [f.status for f in fleet.failures.values()])
+
+
+def _watch(fleet: "Fleet", name: str | None, statuses: "Statuses") -> "Statuses":
+    from hostprep.cli.job_reports import report_statuses
+    from hostprep.fleet import jobs
+
+    busy: set[str] = set()
+    # A node that goes silent under a job is waited for, since it may be rebooting.
+    while busy := jobs.busy_hosts(statuses) | (busy & fleet.failures.keys()):
+        time.sleep(_WATCH_EVERY_SECONDS)
+        fleet.failures.clear()
+        statuses = jobs.statuses(fleet, name, activity=None)
+        with out:  # in one piece, or it would flicker
+            out.clear()
+            say((time.strftime("\n%H:%M:%S"), "dim"))
+            report_statuses(statuses, fleet.failures, as_json=False)
+    return statuses
+
+
+@app.command(epilog="Example: hostprep job checkpoints example -i hosts.ini")
+@on_hosts
+def checkpoints(hosts: Hosts, name: Name, as_json: Json = False) -> None:
+    """List a job's checkpoints on each of its nodes, those that were set aside too."""
+    from hostprep.cli.job_reports import print_checkpoints, print_hosts_json
+    from hostprep.cli.reports import print_failures
+    from hostprep.fleet import jobs
+
+    with hosts.reach("job checkpoints", hosts.settings()) as fleet:
+        found = jobs.checkpoints(fleet, name, list(jobs.statuses(fleet, name)))
+        if as_json:
+            print_hosts_json(found, fleet.failures, lambda listed: {"checkpoints": listed or []})
+        else:
+            print_checkpoints(name, found)
+            print_failures(fleet.failures, out)
+    leave([failure.status for failure in fleet.failures.values()])
+
+
+@app.command(epilog="Example: hostprep job fetch example results -i hosts.ini")
+@on_hosts
+def fetch(
+    hosts: Hosts,
+    name: Name,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="Default: NAME.", show_default=False)
+    ] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="This step's checkpoint instead.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Bring a job's output folder here, without its checkpoints. Run again, it brings only what is new."""
+    from hostprep.cli.job_reports import report_fetch
+    from hostprep.fleet import fetching
+
+    with hosts.reach("job fetch", hosts.settings()) as fleet:
+        fetched = fetching.fetch(fleet, name, folder or Path(name), step)
+        report_fetch(fetched, fleet.failures, as_json)
+    pending = ["pending" for each in fetched.values() if each.changing]
+    leave(pending + [failure.status for failure in fleet.failures.values()])
 
 
 @app.command(epilog="Example: hostprep job logs example -i hosts.ini -f")
@@ -110,8 +188,8 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print a job's output, from each of its nodes or from those in --limit."""
-    from hostprep.cli.reports import failure_json, print_failures
-    from hostprep.errors import InputError
+    from hostprep.cli.job_reports import print_hosts_json
+    from hostprep.cli.reports import print_failures
     from hostprep.fleet import jobs
 
     if follow and as_json:
@@ -124,13 +202,7 @@ def logs(
             else:
                 print(printable(f"{host}: {line}" if len(said) > 1 else line), flush=True)
         if as_json:
-            names = dict.fromkeys([*said, *fleet.failures])
-            print_json(
-                hosts=[
-                    {"name": n, "lines": said.get(n, []), "error": failure_json(fleet.failures.get(n))}
-                    for n in names
-                ]
-            )
+            print_hosts_json(said, fleet.failures, lambda lines: {"lines": lines or []})
         print_failures(fleet.failures, err)
     leave([failure.status for failure in fleet.failures.values()])
 
@@ -139,10 +211,11 @@ def logs(
 @on_hosts
 def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     """Have a job save and stop. It stays stopped, across reboots too, until `job start`."""
+    from hostprep.cli.job_reports import report_statuses
     from hostprep.fleet import jobs
 
     with hosts.reach("job stop", hosts.settings()) as fleet:
-        _report(jobs.stop(fleet, name), fleet.failures, as_json)
+        report_statuses(jobs.stop(fleet, name), fleet.failures, as_json)
     leave([failure.status for failure in fleet.failures.values()])
 
 
@@ -150,13 +223,14 @@ def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
 @on_hosts
 def remove(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     """Stop a job and take its unit and secrets away. Its working folder and outputs stay."""
+    from hostprep.cli.job_reports import report_statuses
     from hostprep.fleet import jobs
 
     with hosts.reach("job remove", hosts.settings()) as fleet:
         removed = jobs.stop(fleet, name, remove=True)
         for installed in removed.values():
             installed[name]["state"] = "removed"
-        _report(removed, fleet.failures, as_json)
+        report_statuses(removed, fleet.failures, as_json)
     leave([failure.status for failure in fleet.failures.values()])
 
 
@@ -185,43 +259,3 @@ def explain(
     for line in cause.evidence:
         say((f"| {line}", "dim"), indent=2)
     say(cause.remedy, indent=2)
-
-
-def _report(statuses: "Statuses", failures: dict[str, "Failure"], as_json: bool) -> None:
-    from hostprep.cli.reports import failure_json, print_failures
-
-    if not as_json:
-        for host, installed in statuses.items():
-            for name, job in installed.items():
-                _print_status(host, name, job)
-        print_failures(failures, out)
-        return
-    hosts = [
-        {
-            "name": host,
-            "jobs": [
-                {"name": name, **{field: value for field, value in job.items() if field in _JSON_FIELDS}}
-                for name, job in statuses.get(host, {}).items()
-            ],
-            "error": failure_json(failures.get(host)),
-        }
-        for host in dict.fromkeys([*statuses, *failures])
-    ]
-    print_json(hosts=hosts)
-
-
-def _print_status(host: str, name: str, job: "Status") -> None:
-    say((f"{name} on {host}", "bold"), ": ", (job["state"], _STYLES.get(job["state"], "yellow")))
-    rows = {
-        "step": None if job["step"] is None else f"{job['step']} of {job['max_steps'] or '?'}",
-        "loss": None if job["loss"] is None else f"{job['loss']:.4g}",
-        "checkpoint": job["checkpoint"],
-        "output": job["output_dir"],
-        "restarts": job["restarts"] or None,
-        "reason": job["reason"] or None,
-    }
-    for label, value in rows.items():
-        if value is not None:
-            say((f"{label:<12}", "dim"), str(value), indent=2)
-    for line in job["last_output"][-10:]:
-        say((f"| {line}", "dim"), indent=2)

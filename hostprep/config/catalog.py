@@ -49,6 +49,14 @@ class Generation(Section):
     oldest: Count = 0
     newest: Count = 9999
     cuda: Count = 99
+    torch: UrlPart = ""
+
+
+class TorchBuilds(Section):
+    url: Url
+    cuda: Count
+    driver: Count
+    rocm: UrlPart
 
 
 class Repository(Section):
@@ -68,8 +76,19 @@ class Catalog(Section):
     cuda: dict[Version, Count]
     rocm: dict[Version, Version]
     rocm_suites: dict[Text, UrlPart]
+    torch: TorchBuilds
     repositories: dict[Text, Repository]
     packages: dict[Text, Annotated[list[Packages], Field(min_length=1), OneOrMany]]
+
+    def generation_of(self, device: str) -> str | None:
+        """`device` is a PCI id, such as 0x2330."""
+        spans = [
+            (int(devices[-4:], 16) - int(devices[:4], 16), name)
+            for name, generation in self.generations.items()
+            for devices in generation.devices
+            if devices[:4] <= device.removeprefix("0x") <= devices[-4:]
+        ]
+        return min(spans)[1] if spans else None
 
     @model_validator(mode="before")
     @classmethod

@@ -6,13 +6,13 @@ branch: 580
 open_from: 560
 
 # By PCI device id; the narrowest range wins. `modules` are in order of preference, and `cuda` is the newest
-# major version that can compile for the card.
+# major version that can compile for the card. `torch` is the build for it where PyPI's will not do.
 generations:
   Kepler or older: {devices: 0000-133f, modules: []}
-  Maxwell to Volta: {devices: 1340-1dff, modules: proprietary, oldest: 470, newest: 580, cuda: 12}
-  Turing, Ampere, Hopper or Ada: {devices: 1e00-28ff, modules: [open, proprietary], oldest: 525}
-  GH200: {devices: [2342, 2348], modules: open, oldest: 535}
-  Blackwell or newer: {devices: 2900-ffff, modules: open, oldest: 570}
+  Maxwell to Volta: {devices: 1340-1dff, modules: proprietary, oldest: 470, newest: 580, cuda: 12, torch: cu126}
+  Turing, Ampere, Hopper or Ada: {devices: 1e00-28ff, modules: [open, proprietary], oldest: 525, torch: cu126}
+  GH200: {devices: [2342, 2348], modules: open, oldest: 535, torch: cu126}
+  Blackwell or newer: {devices: 2900-ffff, modules: open, oldest: 570, torch: cu128}
 
 # B200 and B300, whose NVLink switches do not show on the PCI bus.
 nvlink5: [2901, 3182]
@@ -22,6 +22,9 @@ amd: [738c, 7408, 740c, 740f, 74a0, 74a1, 74a2, 74a5, 74a9, 74b5, 74b9, 75a0, 75
 
 # CUDA toolkit -> the oldest driver branch that runs it.
 cuda: {13.0: 580, 12.8: 525}
+
+# PyPI's torch is for this CUDA and needs this driver branch. The other builds are under `url`.
+torch: {url: "https://download.pytorch.org/whl", cuda: 13, driver: 580, rocm: rocm7.2}
 
 # ROCm -> the amdgpu driver that goes with it. In 6.x the two are equal.
 rocm: {7.2: 30.30, 7.1: 30.20, 7.0.1: 30.10.1}

@@ -1,14 +1,18 @@
 """The schema of a job file."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from hostprep.checks.start_gate import GATING
+from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import (
     Count,
     Line,
+    NodePath,
     NoneAsEmpty,
     OffAsNone,
     OneOrMany,
@@ -22,49 +26,121 @@ from hostprep.config.values import (
     Word,
     matching,
 )
+from hostprep.node.causes import CAUSES, UNKNOWN, Action
+from hostprep.node.gate import OWN_CHECKS
 
 DEEPSPEED_PRESETS = ("zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
+PEER_PORT_OFFSET = 1000
 JOB_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+_BUCKETS = {"s3": ":s3,env_auth=true:", "gs": ":gcs,env_auth=true:"}
+
+
+def _one_of(names: list[str], what: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names:
+            hint = did_you_mean(value, names) or f"They are {', '.join(names)}."
+            raise ValueError(f"{value!r} is not {what}. {hint}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _copy_target(value: str) -> str:
+    if re.search(r"://[^/]*@|,\w*(secret|pass|key|token)\w*=", value):
+        raise ValueError("it holds a credential; list rclone's variables for that in `secrets` instead")
+    if url := re.fullmatch(r"(\w+)://(.*)", value):
+        if url[1] not in _BUCKETS:
+            raise ValueError(
+                f"rclone has no {url[1]}:// addresses; name a remote of its own, as in remote:path"
+            )
+        return _BUCKETS[url[1]] + url[2]
+    if value.startswith("~"):
+        raise ValueError("write the home folder out in full")
+    return value
+
+
+def _index(value: str) -> str:
+    if re.match(r"\w+://[^/]*@", value):
+        raise ValueError("its password would show in plans; put it in root's ~/.netrc on the nodes")
+    if not re.fullmatch(r"(https?|file)://\S+", value):
+        raise ValueError(f"{value!r} is not a URL such as https://pypi.example/simple")
+    return value
+
+
+def _names_a_secret(value: str) -> str:
+    if not re.fullmatch(r"\$?[A-Za-z_][A-Za-z0-9_]*", value):
+        raise ValueError("its address is a secret: export it as SLACK_WEBHOOK, and write that name here")
+    return value.removeprefix("$")
 
 
 Deadline = Annotated[Seconds | None, OffAsNone]
+Positive = Annotated[Count, Field(ge=1)]
+CauseName = Annotated[Text, _one_of([cause.name for cause in (*CAUSES, UNKNOWN)], "a cause")]
+GateCheck = Annotated[Text, _one_of([*GATING, *OWN_CHECKS, "all"], "a check that holds a job back")]
 
 
 class Deadlines(Section):
     start: Deadline = 2 * 3600
-    """How long `train()` may be silent before its first step has ended, and in an evaluation."""
+    """How long the job may be silent while it loads or evaluates. Once set, it holds for any command."""
     step: Deadline = 1800
     """How long a batch may take, with the callbacks after it."""
     save: Deadline = 3600
-    """How long writing a checkpoint may take, and how long sealing it."""
+    """How long writing a checkpoint may take, and how long the wait for the last one's seal or copy."""
+    peer: Deadline = 120
+    """How long another node may be silent while no step ends here."""
+
+
+class Checkpoints(Section):
+    every: Annotated[Literal["auto"] | Seconds | None, OffAsNone] = None
+    """Also save this long after the last save. `auto` sets it from what a save costs."""
+    keep: Positive | None = None
+    """How many to keep. Default: the script's `save_total_limit`."""
+    copy_to: Annotated[Word, AfterValidator(_copy_target)] | None = None
+    """A folder on another volume, `s3://BUCKET/PATH`, `gs://BUCKET/PATH` or an rclone `remote:path`."""
+
+
+class Pip(Section):
+    index: Annotated[Text, AfterValidator(_index)] | None = None
+    """A package index in place of PyPI."""
+    wheelhouse: NodePath | None = None
+    """A folder of wheels on the node. Without `index`, nothing else is used."""
 
 
 class JobFile(Section):
     name: Annotated[Text, matching(JOB_NAME, "a job name: up to 64 letters, digits, '.', '_' or '-'")]
     """Names the unit, `hostprep-job@NAME.service`."""
     script: Word | None = None
-    """A Python file for accelerate to launch. Give one of `script`, `module` and `command`."""
+    """A Python file to launch on every rank. Give one of `script`, `module` and `command`."""
     module: Annotated[Text, matching(r"\w+(\.\w+)*", "a module name")] | None = None
-    """A module for accelerate to launch, as with `python -m`."""
+    """A module to launch on every rank, as with `python -m`."""
     command: Annotated[list[Text], Field(min_length=1)] | None = None
-    """A program and its arguments, run once on each node, without accelerate or a shell."""
+    """A program and its arguments, run once on each node, without a launcher or a shell."""
     args: Annotated[list[Text], Field(default_factory=list)]
     """Arguments, each passed exactly as written."""
     output_dir: Word | None = None
     """Where the job writes; it arrives as `$HOSTPREP_OUTPUT_DIR`. Default: NAME under `training.runs_dir`."""
     python: Word | None = None
-    """The interpreter of an environment that is already on the node."""
+    """A virtual environment or conda prefix on the node, or its interpreter. With `image`, the image's."""
     requirements: list[Line] | Word | None = None
     """pip requirements to build an environment from, or a file of them. Default: the folder's
     `requirements.txt`, else torch, transformers and accelerate."""
-    nodes: Annotated[Count, Field(ge=1)] = 1
+    pip: Annotated[Pip, NoneAsEmpty] = Pip()
+    image: Annotated[Text, matching(r"\w[\w.:/@-]*", "an image such as pytorch/pytorch:latest")] | None = None
+    """A Docker image to run in, in place of an environment."""
+    volumes: Annotated[list[NodePath], OneOrMany, Field(default_factory=list)]
+    """More of the node's folders for the container, each at the same path."""
+    launcher: Literal["accelerate", "torchrun"] = "accelerate"
+    """What starts the ranks of a `script` or `module`."""
+    accelerate: Word | None = None
+    """An accelerate configuration of your own. The job's nodes, processes and port replace the file's."""
+    nodes: Positive = 1
     """How many hosts run the job."""
     hosts: Annotated[list[Word], OneOrMany, Field(default_factory=list)]
     """Hosts or groups to take the nodes from, in rank order. Default: the inventory's first."""
-    processes: Literal["auto"] | Annotated[Count, Field(ge=1)] = "auto"
+    processes: Literal["auto"] | Positive = "auto"
     """Processes on each node; `auto` is one for each GPU, or one without any."""
-    port: Port = 29500
-    """The port on the first node where the ranks meet."""
+    port: Annotated[Port, Field(le=65535 - PEER_PORT_OFFSET)] = 29500
+    """The port on the first node where the ranks meet. Their supervisors meet 1000 above it."""
     deepspeed: Word | None = None
     """`zero1`, `zero2`, `zero2-offload`, `zero3`, `zero3-offload` or a JSON file. Leave out for DDP."""
     user: UserName | None = None
@@ -75,8 +151,21 @@ class JobFile(Section):
     """Variables whose values come from your own environment and stay out of plans and logs."""
     runtime: bool = True
     """Whether `transformers.Trainer` is hooked for sealed checkpoints, a clean stop and resume."""
+    pin: bool = True
+    """Whether the runtime pins each rank to the cores and memory of its GPU's NUMA node."""
+    checkpoints: Annotated[Checkpoints, NoneAsEmpty] = Checkpoints()
     retries: Count = 3
     """Restarts in a row without a new checkpoint before the job counts as failed."""
+    repairs: Count = 8
+    """The same, for causes whose action is `repair`."""
+    actions: Annotated[dict[CauseName, Action], NoneAsEmpty, Field(default_factory=dict)]
+    """`retry`, `repair` or `stop` for a cause, in place of its usual action."""
+    ignore_checks: Annotated[list[GateCheck], OneOrMany, Field(default_factory=list)]
+    """Checks that do not hold this job's launch back, or `all`."""
+    diverged_after: Annotated[Positive | None, OffAsNone] = 20
+    """Steps in a row without a finite loss after which the job fails."""
+    webhook: Annotated[Text, AfterValidator(_names_a_secret)] | None = None
+    """A variable in your environment with the address of a Slack-compatible webhook."""
     stop_timeout: Seconds = 600
     """How long a stop waits for the job to save."""
     deadlines: Annotated[Deadlines, NoneAsEmpty] = Deadlines()
@@ -88,15 +177,30 @@ class JobFile(Section):
     def _blank_is_empty(cls, value: object) -> object:
         return [] if value is None or value == {} else value
 
+    @property
+    def all_secrets(self) -> list[str]:
+        return sorted({*self.secrets, *filter(None, [self.webhook])})
+
     @model_validator(mode="after")
     def _consistent(self) -> "JobFile":
         if sum(entry is not None for entry in (self.script, self.module, self.command)) != 1:
             raise ValueError("give exactly one of script, module and command")
         if self.python is not None and self.requirements is not None:
             raise ValueError("give python (an existing environment) or requirements (a new one), not both")
-        if self.command is not None and self.deepspeed is not None:
-            raise ValueError("deepspeed needs script or module; a command starts its own launcher")
-        if both := sorted(set(self.env) & set(self.secrets)):
+        if self.image is not None and self.requirements is not None:
+            raise ValueError("give image or requirements, not both: nothing is installed in an image")
+        if (self.pip.index or self.pip.wheelhouse) and (self.python or self.image):
+            raise ValueError("pip is for an environment that is built from requirements")
+        if self.volumes and self.image is None:
+            raise ValueError("volumes needs an image; without one the job sees all of the node's folders")
+        for key in ("deepspeed", "accelerate", "launcher"):
+            if self.command is not None and key in self.model_fields_set and getattr(self, key):
+                raise ValueError(f"{key} needs script or module; a command starts its own launcher")
+        if self.accelerate is not None and self.launcher != "accelerate":
+            raise ValueError("torchrun does not read an accelerate file; leave one of the two out")
+        if not self.runtime and self.checkpoints != Checkpoints():
+            raise ValueError("checkpoints needs the runtime; remove `runtime: false`")
+        if both := sorted(set(self.env) & set(self.all_secrets)):
             raise ValueError(f"{both[0]} is in both env and secrets")
         return self
 
@@ -107,8 +211,21 @@ class Job:
 
     settings: JobFile
     path: Path
-    requirements: list[str] | None  # None when the job names an existing interpreter
+    requirements: list[str] | None  # None when the job names an existing interpreter or an image
     deepspeed_config: dict[str, object] | None  # the user's own file; None for a preset or DDP
+    accelerate_config: dict[str, Any] | None = None  # the user's own file
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The job's `env`, over the choice of GPUs in its accelerate file."""
+        own = self.accelerate_config or {}
+        chosen = "" if own.get("use_cpu") else str(own.get("gpu_ids", "all")).strip("[]").replace(" ", "")
+        return ({} if chosen in ("all", "None") else {"CUDA_VISIBLE_DEVICES": chosen}) | self.settings.env
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        own = self.accelerate_config or {}
+        return self.settings.deepspeed is not None or own.get("distributed_type") == "DEEPSPEED"
 
     @property
     def folder(self) -> Path:

@@ -2,9 +2,11 @@
 
 import json
 import re
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
-from hostprep.config.job import DEEPSPEED_PRESETS, Job, JobFile
+from hostprep.config.accelerate_file import read_accelerate_file
+from hostprep.config.job import DEEPSPEED_PRESETS, Job, JobFile, Pip
 from hostprep.config.textfile import did_you_mean, read_text, suggest_file
 from hostprep.config.validation import validate
 from hostprep.config.yamlfile import Document, read_yaml
@@ -26,12 +28,13 @@ def load_job(path: Path) -> Job:
                 f"{document.where(('script',))}: {settings.script} is outside the job file's folder",
                 "Only that folder is copied to the node: move the job file up to the project's root.",
             )
-    return Job(
-        settings=settings,
-        path=folder / path.name,
-        requirements=_requirements(document, settings, folder),
-        deepspeed_config=_deepspeed_config(document, settings.deepspeed, folder),
+    own = None
+    if settings.accelerate is not None:
+        own = read_accelerate_file(_existing(document, "accelerate", folder / settings.accelerate), settings)
+    job = Job(
+        settings, folder / path.name, None, _deepspeed_config(document, settings.deepspeed, folder), own
     )
+    return replace(job, requirements=_requirements(document, job))
 
 
 def _existing(document: Document, key: str, path: Path, remedy: str = "") -> Path:
@@ -42,8 +45,9 @@ def _existing(document: Document, key: str, path: Path, remedy: str = "") -> Pat
     return path
 
 
-def _requirements(document: Document, settings: JobFile, folder: Path) -> list[str] | None:
-    if settings.python is not None:
+def _requirements(document: Document, job: Job) -> list[str] | None:
+    settings, folder = job.settings, job.folder
+    if settings.python is not None or settings.image is not None:
         return None
     if isinstance(settings.requirements, str):
         lines = _requirement_lines(_existing(document, "requirements", folder / settings.requirements))
@@ -62,10 +66,15 @@ def _requirements(document: Document, settings: JobFile, folder: Path) -> list[s
             )
     # hostprep's launcher and DeepSpeed's op builder, which the script itself may never import.
     needed = ([] if settings.command else ["accelerate"]) + (
-        ["deepspeed", "ninja"] if settings.deepspeed else []
+        ["deepspeed", "ninja"] if job.uses_deepspeed else []
     )
     named = {re.split(r"[^\w.-]", line)[0].lower() for line in lines}
-    return lines + [name for name in needed if name not in named]
+    return _pip_options(settings.pip) + lines + [name for name in needed if name not in named]
+
+
+def _pip_options(pip: Pip) -> list[str]:
+    index = [f"--index-url {pip.index}"] if pip.index else ["--no-index"] * bool(pip.wheelhouse)
+    return index + ([f"--find-links {PurePosixPath(pip.wheelhouse).as_uri()}"] if pip.wheelhouse else [])
 
 
 def _requirement_lines(path: Path, depth: int = 0) -> list[str]:

@@ -12,6 +12,8 @@ from hostprep.fleet.placement import deployment_of, nodes_of
 from hostprep.fleet.reports import Report
 from hostprep.jobs.environment import require_secrets
 from hostprep.node.jobs import Status
+from hostprep.node.jobstate import ACTIVE
+from hostprep.node.outputs import Checkpoint
 from hostprep.node.probe.records import jobs
 from hostprep.node.wording import some_of
 from hostprep.topics.job import Command
@@ -22,8 +24,10 @@ _FOLLOW_INTERVAL = 2.0
 Statuses = dict[str, dict[str, Status]]
 
 
-def start(fleet: Fleet, job: Job, command: Command) -> tuple[list[Report], Statuses]:
-    name, deployment = job.settings.name, deployment_of(fleet, job, command)
+def start(
+    fleet: Fleet, job: Job, command: Command, from_step: int | None, force: bool
+) -> tuple[list[Report], Statuses]:
+    name, deployment = job.settings.name, deployment_of(fleet, job, command, from_step, force)
     work = Convergence(fleet, [], [deployment])
     work.look()
     nodes = nodes_of(fleet, deployment)
@@ -33,15 +37,42 @@ def start(fleet: Fleet, job: Job, command: Command) -> tuple[list[Report], Statu
             raise InputError(f"job {name} runs on {some_of(outside)}, which --limit leaves out", remedy)
         work.narrow_to(nodes)
 
-    running = [host for host, found in _installed(fleet, name).items() if found[name]["state"] == "running"]
+    installed = {host: found[name] for host, found in _installed(fleet, name).items()}
     can_go_on = all(report.status not in ("failed", "unreachable") for report in work.reports.values())
-    if command == "restart" and running and can_go_on:
+    if from_step and can_go_on:
+        _require_step(fleet, job, [host for host in nodes if host in installed], from_step)
+    if can_go_on and (to_stop := _in_the_way(installed, nodes, command, force)):
         require_secrets(job)
-        fleet.ask({host: {"action": "stop", "job": name} for host in running}, "Saving and stopping")
+        fleet.ask({host: {"action": "stop", "job": name} for host in to_stop}, "Saving and stopping")
         work.look()
     work.require_secrets()
     work.apply()
     return list(work.reports.values()), _installed(fleet, name)
+
+
+def _in_the_way(installed: dict[str, Status], nodes: list[str], command: Command, force: bool) -> list[str]:
+    """Where it has to be stopped first. Nodes that lack a peer get the same deployment as that one."""
+    active = [host for host, job in installed.items() if job["state"] in ACTIVE]
+    if command == "restart" or not set(nodes) <= set(active):
+        return active
+    # Ranks that wait for room hold steps that are not saved.
+    held = [job for job in installed.values() if job["state"] == "waiting" and job["cause"] != "disk-full"]
+    return active if force and held else []
+
+
+def _require_step(fleet: Fleet, job: Job, hosts: list[str], step: int) -> None:
+    """Before anything is stopped. Only the nodes can tell what a copy holds."""
+    found = checkpoints(fleet, job.settings.name, hosts)
+    usable = (each for listed in found.values() for each in listed if each["state"] in ("sealed", "unsealed"))
+    steps = sorted({each["step"] for each in usable})
+    if hosts and step not in steps and not job.settings.checkpoints.copy_to:
+        remedy = f"Its steps are {', '.join(map(str, steps))}." if steps else "0 begins again."
+        raise InputError(f"--from-step: job {job.settings.name} has no checkpoint of step {step}", remedy)
+
+
+def checkpoints(fleet: Fleet, name: str, hosts: Sequence[str]) -> dict[str, list[Checkpoint]]:
+    replies = fleet.ask({host: {"action": "checkpoints", "job": name} for host in hosts}, "Looking")
+    return {host: reply[name] for host, reply in replies.items() if reply}
 
 
 def _installed(fleet: Fleet, name: str) -> Statuses:
@@ -49,9 +80,9 @@ def _installed(fleet: Fleet, name: str) -> Statuses:
     return {host: {name: found[name]} for host, found in answered.items() if name in found}
 
 
-def statuses(fleet: Fleet, name: str | None) -> Statuses:
+def statuses(fleet: Fleet, name: str | None, activity: str | None = "Looking") -> Statuses:
     everywhere: Statuses = fleet.ask(
-        {host: {"action": "status", "job": None} for host in fleet.selected}, "Looking"
+        {host: {"action": "status", "job": None} for host in fleet.selected}, activity
     )
     if name is None:
         return everywhere
@@ -65,12 +96,16 @@ def statuses(fleet: Fleet, name: str | None) -> Statuses:
     return found
 
 
+def busy_hosts(statuses: Statuses) -> set[str]:
+    return {host for host, found in statuses.items() if any(job["state"] in ACTIVE for job in found.values())}
+
+
 def split_jobs(statuses: Statuses) -> dict[str, str]:
     """Jobs that run on some of their nodes while another has given up or been stopped, each in words."""
     split = {}
     for name in {name for installed in statuses.values() for name in installed}:
         found = {host: installed[name] for host, installed in statuses.items() if name in installed}
-        waiting = [host for host, job in found.items() if job["state"] == "running"]
+        waiting = [host for host, job in found.items() if job["state"] in ACTIVE]
         peers = {peer for host in waiting for peer in found[host]["hosts"]}
         if down := [
             host for host, job in found.items() if host in peers and job["state"] in ("stopped", "failed")
@@ -98,5 +133,7 @@ def log_lines(
             yield from ((host, line) for line in reply["lines"])
         if not follow:
             return
-        cursors = {host: reply["cursor"] for host, reply in replies.items()}
+        # A node that is rebooting is asked again; one that no longer has the job is not.
+        cursors = {host: at for host, at in cursors.items() if fleet.failures.pop(host, None)}
+        cursors |= {host: reply["cursor"] for host, reply in replies.items()}
         sleep(_FOLLOW_INTERVAL)

@@ -1,7 +1,8 @@
 """Which hosts a job runs on. That comes from the whole inventory, never from --limit or from who answered."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hostprep.config.job import Job
@@ -12,7 +13,9 @@ from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory_files import files_of
 from hostprep.jobs.folder import pack
 from hostprep.node.jobs import Status
-from hostprep.node.probe.records import jobs
+from hostprep.node.jobspec import Start
+from hostprep.node.jobstate import ACTIVE
+from hostprep.node.probe.records import environment_locks, jobs
 from hostprep.node.wording import counted, some_of
 from hostprep.topics.cluster import remembered_peers
 from hostprep.topics.host import Part
@@ -20,13 +23,16 @@ from hostprep.topics.job import Command, Deployment, job_part
 from hostprep.topics.resources import Note
 
 
-def deployment_of(fleet: Fleet, job: Job, command: Command) -> Deployment:
-    _first_nodes(fleet, job)
+def deployment_of(
+    fleet: Fleet, job: Job, command: Command, from_step: int | None = None, force: bool = False
+) -> Deployment:
+    _require_enough_nodes(fleet, job)
     connection = fleet.connection
     # Inventories and the files that flags name hold keys and passwords.
     named = [Path(option.partition("=")[2].rpartition("@")[2]) for option in connection.options]
     private = [*files_of(connection.inventories), *filter(_is_file, named)]
-    return Deployment(job, pack(job, private), node_program(), command, fleet.run.id)
+    token = Start(fleet.run.id, from_step, force).token
+    return Deployment(job, pack(job, private), node_program(), command, token)
 
 
 def _is_file(path: Path) -> bool:
@@ -39,8 +45,17 @@ def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
     parts = []
     for deployment in deployments:
         nodes = nodes_of(fleet, deployment)
-        parts.append(job_part(deployment, nodes, list(_obstacles(fleet, deployment, nodes))))
+        locked = replace(deployment, locks=_locks(fleet, nodes))
+        parts.append(job_part(locked, nodes, list(_obstacles(fleet, deployment, nodes))))
     return parts
+
+
+def _locks(fleet: Fleet, nodes: list[str]) -> dict[str, str]:
+    locks: dict[str, str] = {}
+    for name in reversed(nodes):
+        with suppress(HostprepError, KeyError):
+            locks |= fleet.snapshots[name][environment_locks]
+    return locks
 
 
 def _obstacles(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
@@ -56,7 +71,7 @@ def _obstacles(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Iterat
     if fleet.connection.is_local:
         return
     if elsewhere := [
-        name for name, status in found.items() if status["state"] == "running" and name not in nodes
+        name for name, status in found.items() if status["state"] in ACTIVE and name not in nodes
     ]:
         yield Note(
             "error", subject, f"it is still running on {some_of(elsewhere)}", "`hostprep job stop` it first."
@@ -83,14 +98,16 @@ def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
     """A job stays where its checkpoints are, even when the inventory is put in another order."""
     if fleet.connection.is_local:
         return [host.name for host in fleet.hosts().values()]
-    for installed in _installed(fleet, deployment.name).values():
-        if _still_fits(fleet, deployment.job, installed["hosts"]):
-            return installed["hosts"]
-    return _first_nodes(fleet, deployment.job)
-
-
-def _still_fits(fleet: Fleet, job: Job, nodes: Sequence[str]) -> bool:
-    return len(nodes) == job.settings.nodes and set(nodes) <= set(_candidates(fleet, job))
+    candidates, wanted = _candidates(fleet, deployment.job), deployment.job.settings.nodes
+    placed = [installed["hosts"] for installed in _installed(fleet, deployment.name).values()]
+    # The latest placement is the one that has lost the fewest of its nodes.
+    had = min(placed, key=lambda hosts: (len(hosts) != wanted, len({*hosts} - {*candidates})), default=[])
+    if len(had) != wanted:
+        had = [host for host in had if host in candidates]
+    # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.
+    spare = iter(host for host in candidates if host not in had)
+    ranks = [*had, *[""] * wanted][:wanted]
+    return [host if host in candidates else next(spare) for host in ranks]
 
 
 def _candidates(fleet: Fleet, job: Job) -> list[str]:
@@ -108,11 +125,10 @@ def _candidates(fleet: Fleet, job: Job) -> list[str]:
     return list(dict.fromkeys(named))
 
 
-def _first_nodes(fleet: Fleet, job: Job) -> list[str]:
+def _require_enough_nodes(fleet: Fleet, job: Job) -> None:
     candidates = _candidates(fleet, job)
     if len(candidates) < job.settings.nodes:
         problem = (
             f"the job needs {counted(job.settings.nodes, 'node')}, and has {len(candidates)} to choose from"
         )
         raise InputError(f"{job.path}: {problem}", "Lower `nodes`, or add hosts to the inventory.")
-    return candidates[: job.settings.nodes]

@@ -9,22 +9,26 @@ import sys
 import uuid
 from pathlib import Path
 
+from hostprep.checks.start_gate import health
+from hostprep.config.catalog import Catalog
 from hostprep.config.job import Job
 from hostprep.errors import HostprepError, InputError
-from hostprep.jobs.environment import environment_name, require_secrets, user_folder
+from hostprep.jobs.environment import Recipe, interpreters_at, require_secrets, user_folder
 from hostprep.jobs.folder import local_output_dir
 from hostprep.jobs.gpus import usable_gpus
 from hostprep.jobs.launch import Placement, job_spec
 from hostprep.node import paths
+from hostprep.node.jobspec import Start
 from hostprep.node.machine import Machine
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.hardware import pci_gpus
 from hostprep.node.probe.nvml import nvml
-from hostprep.node.snapshot import Request
+from hostprep.node.snapshot import Request, Snapshot
 from hostprep.node.supervisor import supervise
+from hostprep.training.remotes import is_folder
 
 
-def run_here(job: Job) -> bool:
+def run_here(job: Job, from_step: int | None, force: bool) -> bool:
     """Whether the job ended without failing."""
     if job.settings.nodes > 1:
         raise InputError(f"{job.path}: the job needs {job.settings.nodes} nodes", "Use `hostprep job start`.")
@@ -34,51 +38,62 @@ def run_here(job: Job) -> bool:
     digest = hashlib.sha256(os.fsencode(output_dir.resolve())).hexdigest()[:12]
     state_dir = user_folder("XDG_STATE_HOME", ".local/state") / "jobs" / f"{job.settings.name}-{digest}"
     state_dir.mkdir(parents=True, exist_ok=True)
+    snapshot = take_snapshot(Machine(), Request(), [nvml, pci_gpus])
     placement = Placement(
         hosts=[platform.node()],
         rank=0,
         main_address="127.0.0.1",
-        gpus=_visible_gpus(job),
-        python=_interpreter(job),
+        gpus=usable_gpus(snapshot, (dict(os.environ) | job.variables).get("CUDA_VISIBLE_DEVICES")),
+        python=_interpreter(job, snapshot),
         workdir=str(job.folder),
         output_dir=str(output_dir),
         state_dir=str(state_dir),
     )
-    return supervise(job_spec(job, placement), uuid.uuid4().hex) == 0
+    spec = job_spec(job, placement)
+    if spec.copy_to and is_folder(spec.copy_to):
+        _make_copy_folder(Path(spec.copy_to))
+    return supervise(spec, Start(uuid.uuid4().hex, from_step, force).token, health) == 0
 
 
-def _visible_gpus(job: Job) -> int:
-    snapshot = take_snapshot(Machine(), Request(), [nvml, pci_gpus])
-    return usable_gpus(snapshot, (dict(os.environ) | job.settings.env).get("CUDA_VISIBLE_DEVICES"))
+def _make_copy_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        remedy = "Make the folder above it, or mount its volume."
+        raise InputError(f"checkpoints.copy_to: cannot make {folder}: {error.strerror}", remedy) from None
 
 
-def _interpreter(job: Job) -> str:
+def _interpreter(job: Job, snapshot: Snapshot) -> str:
+    if job.settings.image is not None:
+        return job.settings.python or "python3"
     if job.requirements is None:
         assert job.settings.python is not None
-        return str(job.folder / Path(job.settings.python).expanduser())
-    version = ".".join(platform.python_version_tuple()[:2])
-    environment = (
-        user_folder("XDG_CACHE_HOME", ".cache") / "envs" / environment_name(job.requirements, version)
-    )
+        named = interpreters_at(str(job.folder / Path(job.settings.python).expanduser()))
+        return next(filter(os.path.isfile, named), named[0])
+    recipe = Recipe.of(job.requirements, snapshot, Catalog.model_validate({}))
+    name = recipe.name(".".join(platform.python_version_tuple()[:2]))
+    environment = user_folder("XDG_CACHE_HOME", ".cache") / "envs" / name
     environment.mkdir(parents=True, exist_ok=True)
     with (environment / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (environment / paths.ENVIRONMENT_MARKER).exists():
-            _build(environment, job.requirements)
+            _build(environment, recipe)
     return str(environment / "bin/python")
 
 
-def _build(environment: Path, requirements: list[str]) -> None:
+def _build(environment: Path, recipe: Recipe) -> None:
+    def succeeds(*command: str | Path) -> bool:
+        return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode == 0
+
     print(f"hostprep: building an environment in {environment}", file=sys.stderr, flush=True)
-    listed = environment / "requirements.txt"
-    listed.write_text("".join(f"{line}\n" for line in requirements), encoding="utf-8")
-    for command in (
-        [sys.executable, "-m", "venv", str(environment)],
-        [str(environment / "bin/python"), "-m", "pip", "install", "--requirement", str(listed)],
-    ):
-        if subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode != 0:
-            raise HostprepError(
-                "the job's environment could not be built; the reason is above",
-                "Correct `requirements`, or name an existing environment with `python:`.",
-            )
+    listed, pip = environment / "requirements.txt", (str(environment / "bin/python"), "-m", "pip")
+    listed.write_text(recipe.listed, encoding="utf-8")
+    if succeeds(sys.executable, "-m", "venv", environment) and recipe.torch:
+        succeeds(*pip, "install", *recipe.torch)  # an older torch that is not there has a fitting one on PyPI
+    if not ((environment / "bin/pip").exists() and succeeds(*pip, "install", "--requirement", listed)):
+        raise HostprepError(
+            "the job's environment could not be built; the reason is above",
+            "Correct `requirements`, or name an existing environment with `python:`.",
+        )
+    (environment / paths.ENVIRONMENT_LOCK).write_bytes(subprocess.check_output([*pip, "freeze"]))
     (environment / paths.ENVIRONMENT_MARKER).touch()

@@ -151,7 +151,7 @@ CAUSES = [
         "world-size-changed",
         "stop",
         "the checkpoint was saved by another number of ranks",
-        "Resume on as many as saved it, or convert it with DeepSpeed's ds_to_universal.",
+        "Resume on as many as saved it. With all its shards in one folder, hostprep's runtime converts it.",
         (r"checkpoint being loaded used a DP world size",),
     ),
     Cause(
@@ -168,7 +168,7 @@ CAUSES = [
         "diverged",
         "stop",
         "the loss has diverged",
-        "Go back to an earlier checkpoint with a lower learning rate, or use bf16 in place of fp16.",
+        "Lower the learning rate or use bf16 in place of fp16, and go back with `job restart --from-step`.",
         (
             r"loss scale already at minimum",
             r"(?i)\bloss (is|became) (nan|inf|not finite)",
@@ -255,11 +255,29 @@ CAUSES = [
         "SIGHUP comes from a closed terminal. For SIGKILL, look for the OOM killer in `sudo dmesg`.",
         (
             r"SignalException|closing signal SIGHUP",
-            r"Signal (1|9) \(SIG\w+\) received|exitcode ?: -(1|9)\b|<Signals\.SIGKILL",
+            r"Signal (1|9|15) \(SIG\w+\) received|exitcode ?: -(1|9|15)\b|<Signals\.SIG(KILL|TERM)",
         ),
     ),
 ]
+# No log shows these: the supervisor or the runtime finds them itself.
+OBSERVED = [
+    Cause("supervisor-killed", "retry", "the supervisor was killed", "Look for the OOM killer in its log."),
+    Cause("machine-down", "retry", "the machine went down", "`journalctl --boot=-1` may say why."),
+    Cause("shutdown", "retry", "the machine shut down", "It goes on at the next boot."),
+    Cause("peer", "retry", "another node ended its attempt or fell silent", "See that node's status."),
+    Cause("signalled", "retry", "a rank or another node was told to stop", "All ranks saved first."),
+    Cause("unhealthy", "repair", "a health check fails", "Run `hostprep doctor`."),
+    Cause("unkillable", "repair", "a process cannot be killed", "See dmesg, and reboot."),
+    Cause("copy-unreachable", "repair", "the copies cannot be read", "Check checkpoints.copy_to."),
+    Cause("no-checkpoint", "stop", "the checkpoints are gone or damaged", "Mount or restore them."),
+    Cause("taken", "stop", "another job has its GPUs or its folder", "Stop that one, or give it others."),
+    Cause("refused", "stop", "it cannot run as it is set up", "The reason says what to change."),
+]
 UNKNOWN = Cause("unknown", "retry", "no known cause shows in the log", "Read the log's last lines.")
+BY_NAME = {cause.name: cause for cause in (*CAUSES, *OBSERVED, UNKNOWN)}
+
+# What a node sees of a failure on another.
+SYMPTOMS = ("peer", "peer-lost", "collective-timeout", "hang", "peers-unreachable", "infiniband", "unknown")
 
 # What a library got over by itself, and hostprep's own words about an earlier attempt.
 _BESIDE_THE_POINT = re.compile(r"Retrying|\bhostprep: (?!it hung)")

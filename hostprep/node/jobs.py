@@ -7,8 +7,9 @@ from typing import TypedDict
 
 from hostprep.errors import HostprepError
 from hostprep.node import files, jobstate, paths
+from hostprep.node.gate import HealthChecks
 from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import JobState
+from hostprep.node.jobstate import ACTIVE, JobState, Restart
 from hostprep.node.ledger import Ledger
 from hostprep.node.machine import Machine
 from hostprep.node.paths import JobPaths
@@ -18,17 +19,28 @@ _STOP_TIMEOUT = 24 * 3600  # the unit's own TimeoutStopSec ends it long before
 
 
 class Status(TypedDict):
-    state: str  # pending (deployed, yet to start), running, stopped, finished or failed
+    state: str  # pending (deployed, yet to start), running, waiting, stopped, finished or failed
     start_token: str | None
     is_paused: bool  # stopped by an apply, which owes it a resume
     hosts: list[str]
     output_dir: str | None
+    gpus: list[str]
+    cause: str | None
     reason: str
+    remedy: str
     restarts: int
+    history: list[Restart]
     step: int | None
     max_steps: int | None
     loss: float | None
+    losses: list[tuple[int, float]]
+    seconds_per_step: float | None
+    seconds_left: float | None
+    training_share: float | None  # of the time since its start, in steps that were not lost
     checkpoint: str | None
+    folders: list[str]  # of its checkpoints
+    copied_step: int | None
+    copy_problem: str | None
     last_output: list[str]
 
 
@@ -52,19 +64,34 @@ def status(machine: Machine, name: str) -> Status:
     if damage:
         # Not "pending", or apply would run again a job that may have finished.
         phase, reason = "running" if phase == "running" else "failed", damage
+    told = state or JobState("stopped", "", "", 0)
+    is_told = bool(reason) and reason == told.reason
+    pace = told.seconds_per_step if phase == "running" else None
+    wall = told.wall_seconds + (max(time.time() - told.updated, 0) if phase in ACTIVE else 0)
     return Status(
         state=phase,
         start_token=token,
         is_paused=phase in ("stopped", "pending") and token in machine.lines(job.paused),
         hosts=spec.hosts if spec else [],
         output_dir=spec.output_dir if spec else None,
+        gpus=spec.gpus if spec else [],
+        cause=(told.cause or None) if is_told else None,
         reason=reason,
-        restarts=state.restarts if state else 0,
-        step=state.step if state else None,
-        max_steps=state.max_steps if state else None,
-        loss=state.loss if state else None,
-        checkpoint=state.checkpoint if state else None,
-        last_output=state.last_output if state and phase == "failed" else [],
+        remedy=told.remedy if is_told else "",
+        restarts=told.restarts,
+        history=told.history,
+        step=told.step,
+        max_steps=told.max_steps,
+        loss=told.loss,
+        losses=told.losses,
+        seconds_per_step=pace,
+        seconds_left=pace * max(told.max_steps - (told.step or 0), 0) if pace and told.max_steps else None,
+        training_share=min(told.step_seconds / wall, 1) if told.step_seconds and wall else None,
+        checkpoint=told.checkpoint,
+        folders=told.folders,
+        copied_step=told.copied_step,
+        copy_problem=told.copy_problem or None,
+        last_output=told.last_output if phase == "failed" else [],
     )
 
 
@@ -84,7 +111,7 @@ def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str
     if unit["ActiveState"] == "failed" or (state is None and unit.get("SubState") == "auto-restart"):
         return "failed", f"its supervisor could not run ({unit['Result']})"
     if unit["ActiveState"] != "inactive":
-        return "running", state.reason if state else ""
+        return "waiting" if state and state.phase == "waiting" else "running", state.reason if state else ""
     return ("stopped", state.reason) if state else ("pending", "")
 
 
@@ -96,7 +123,7 @@ def stop(machine: Machine, name: str) -> None:
 def pause(machine: Machine, name: str) -> None:
     """The mark comes first, so that whichever apply comes next resumes the job."""
     job = JobPaths(name)
-    if status(machine, name)["state"] == "running":
+    if status(machine, name)["state"] in ACTIVE:
         _write_line(machine, job.paused, machine.text(job.start_token) or "")
         _stop_unit(machine, name)
 
@@ -154,12 +181,11 @@ def log(machine: Machine, name: str, lines: int, cursor: str | None) -> Log:
     return Log(lines=said, cursor=cursor)
 
 
-def run_under_systemd(name: str) -> int:
+def run_under_systemd(name: str, health: HealthChecks) -> int:
     # Imported here because only a node that runs a job has psutil.
     from hostprep.node.supervisor import supervise
 
     machine, job = Machine(), JobPaths(name)
     os.umask(0o022)
-    return supervise(
-        JobSpec.loads(machine.text(job.spec) or "", job.spec), machine.text(job.start_token) or ""
-    )
+    spec = JobSpec.loads(machine.text(job.spec) or "", job.spec)
+    return supervise(spec, machine.text(job.start_token) or "", health)

@@ -1,14 +1,37 @@
 """What the supervisor is told about a job: job.json, written when the job is deployed."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
+from typing import Literal
 
+from hostprep.node.causes import Action
 from hostprep.node.formats import parse_versioned
 
 VERSION = 1
 
 # The unit does not restart after this status: the supervisor has already spent the job's retries.
 EXIT_GAVE_UP = 70
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start by a user, and what they asked of it. Its token is kept in the job's `start` file."""
+
+    run: str
+    from_step: int | None = None
+    force: bool = False  # the first launch does not wait for the health checks
+
+    @property
+    def token(self) -> str:
+        orders = [f"from-step={self.from_step}"] * (self.from_step is not None) + ["force"] * self.force
+        return " ".join([self.run, *orders])
+
+    @classmethod
+    def of(cls, token: str) -> "Start":
+        found = re.fullmatch(r"(.*?)(?: from-step=(\d+))?( force)?", token, re.DOTALL)
+        assert found is not None
+        return cls(found[1], None if found[2] is None else int(found[2]), bool(found[3]))
 
 
 @dataclass(frozen=True)
@@ -27,7 +50,25 @@ class JobSpec:
     runtime: bool  # whether to hook into transformers.Trainer
     deadlines: dict[str, int | None] = field(default_factory=dict)  # activity -> seconds without progress
     code_archive: str | None = None  # a .tar.gz to unpack into workdir
-    secrets_file: str | None = None  # a JSON object of further environment variables
+    secrets_file: str | None = None  # a JSON object of their values; without one, they are inherited
+    secrets: list[str] = field(default_factory=list)  # the variables' names
+    webhook: str | None = None  # the secret that holds its address
+    rank: int = 0
+    peer_port: int | None = None  # on the first node, where the supervisors meet
+    gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES would name them, in rank order
+    pin: bool = False
+    repairs: int = 0  # like retries, for failures that need the node mended
+    actions: dict[str, Action] = field(default_factory=dict)  # by cause, in place of the usual ones
+    ignore_checks: list[str] = field(default_factory=list)
+    diverged_after: int | None = None
+    save_every: int | Literal["auto"] | None = None
+    keep: int | None = None
+    copy_to: str | None = None
+    builders: list[str] = field(default_factory=list)  # of the DeepSpeed operators that it will need
+    image: str | None = None
+    volumes: list[str] = field(default_factory=list)  # that a container gets besides the job's folders
+    datasets: str | None = None  # one more, if it is there
+    inherited: list[str] = field(default_factory=list)  # the unit's variables that it gets too
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Literal, TypedDict
 
 from hostprep.node.formats import parse_versioned
 
@@ -10,7 +10,16 @@ VERSION = 1
 FILE_NAME = "state.json"
 
 # "interrupted" is a stop that nobody asked of the job, such as a shutdown: it goes on at the next start.
-Phase = Literal["running", "interrupted", "stopped", "finished", "failed"]
+Phase = Literal["running", "waiting", "interrupted", "stopped", "finished", "failed"]
+# In these the supervisor runs.
+ACTIVE = ("running", "waiting")
+
+
+class Restart(TypedDict):
+    time: float
+    step: int | None
+    cause: str
+    reason: str
 
 
 @dataclass
@@ -19,7 +28,7 @@ class JobState:
     start_token: str  # names the `job start` that this state answers
     boot_id: str
     updated: float
-    reason: str = ""  # why the last attempt ended, unless it finished
+    reason: str = ""  # why the last attempt ended, unless it finished; or what it waits for
     restarts: int = 0
     failures_in_a_row: int = 0
     step: int | None = None
@@ -29,6 +38,19 @@ class JobState:
     last_output: list[str] = field(default_factory=list)  # of a failed attempt
     output_dir: str = ""  # the job's setting when `checkpoint` was written
     furthest: dict[str, int] = field(default_factory=dict)  # folder -> highest step sealed since the start
+    cause: str = ""
+    remedy: str = ""
+    repairs_in_a_row: int = 0
+    history: list[Restart] = field(default_factory=list)  # the latest restarts
+    losses: list[tuple[int, float]] = field(default_factory=list)  # by step, thinned out
+    seconds_per_step: float | None = None
+    wall_seconds: float = 0  # up to `updated`, without the time that it was stopped or had failed
+    step_seconds: float = 0  # spent on steps that have not been lost
+    sealed_seconds: float = 0  # the part of those that a checkpoint holds
+    folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
+    copied_step: int | None = None
+    copy_problem: str = ""
+    from_step: int | None = None  # until the ranks have gone back to it
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -7,7 +7,8 @@ import sys
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node import jobs
+from hostprep.node import jobs, outputs
+from hostprep.node.gate import HealthChecks
 from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.machine import Machine, describe
 from hostprep.node.probe.collect import take_snapshot
@@ -40,6 +41,8 @@ def answer(machine: Machine, request: dict[str, Any], program: bytes) -> object:
     if request["action"] == "write":
         steps.perform(machine, Order.from_json(request["order"]), request["step"], program)
         return None
+    if request["action"] == "piece":
+        return outputs.stage(machine, request["job"], request["token"], request["folder"], request["spans"])
     return _answer_about_job(machine, request)
 
 
@@ -50,6 +53,10 @@ def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
         return found
     if action == "logs":
         return {name: jobs.log(machine, name, request["lines"], request["cursor"])}
+    if action == "checkpoints":
+        return {name: outputs.checkpoints(machine, name, found[name])}
+    if action == "files":
+        return {name: outputs.listing(machine, name, request["folder"])}
     (jobs.pause if action == "pause" else jobs.stop)(machine, name)
     found[name] = jobs.status(machine, name)
     if action == "remove":
@@ -57,11 +64,11 @@ def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
     return found
 
 
-def main() -> None:
+def main(health: HealthChecks) -> None:
     """`supervise NAME` or `guard`, as the units call them."""
     try:
         if sys.argv[1] == "supervise":
-            sys.exit(jobs.run_under_systemd(sys.argv[2]))
+            sys.exit(jobs.run_under_systemd(sys.argv[2], health))
         guard.watch(Machine())
     except HostprepError as error:
         print(f"hostprep: {error.message}. {error.remedy}", file=sys.stderr)

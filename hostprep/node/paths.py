@@ -1,5 +1,7 @@
 """Where hostprep keeps its own things on a node."""
 
+import hashlib
+import os
 from dataclasses import dataclass
 
 HOME = "/var/lib/hostprep"
@@ -19,11 +21,18 @@ PEER_KEY = "/etc/hostprep/peer_key"
 
 # Written last, so an environment whose build was cut short is built again.
 ENVIRONMENT_MARKER = ".hostprep-complete"
+# What pip installed in it. The supervisor copies it into the job's output folder.
+ENVIRONMENT_LOCK = "hostprep-requirements.lock"
 
 
 def program(digest: str) -> str:
     """Named by content, so that upgrading hostprep never replaces code that a unit is running."""
     return f"{PROGRAMS}/hostprep-{digest[:16]}.pyz"
+
+
+def container(state_dir: str) -> str:
+    """The name of a job's container, which has to differ between a unit's job and `job run`'s."""
+    return f"hostprep-{hashlib.sha256(os.fsencode(state_dir)).hexdigest()[:12]}"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hostprep.node.jobstate import ACTIVE
 from hostprep.node.machine import UnreadableError
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.work import containers, gpu_processes
@@ -50,7 +51,7 @@ class Work:
             name for name, p in zip(named, processes, strict=True) if p["container"] not in (None, *known)
         ]
         return cls(
-            jobs=[name for name, job in snapshot.get(jobs, {}).items() if job["state"] == "running"],
+            jobs=[name for name, job in snapshot.get(jobs, {}).items() if job["state"] in ACTIVE],
             on_gpus=named + [f"container {c['name']}" for c in running if c["gpus"]],
             containers=[f"container {c['name']}" for c in running],
             fragile=elsewhere + [f"container {c['name']}" for c in running if c["gpus"] == "hook"],

@@ -2,22 +2,25 @@
 
 import hashlib
 import posixpath
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hostprep.assets import render
 from hostprep.config.job import Job
 from hostprep.config.schema import HostConfig
-from hostprep.jobs.environment import environment_name
+from hostprep.jobs.environment import Recipe, interpreters_at
 from hostprep.jobs.gpus import GpusUnusableError, usable_gpus
-from hostprep.jobs.launch import Placement, job_spec
+from hostprep.jobs.launch import Placement, copy_target, gpus_taken, job_spec
 from hostprep.node import paths
 from hostprep.node.changes import key
 from hostprep.node.jobspec import EXIT_GAVE_UP
+from hostprep.node.jobstate import ACTIVE
 from hostprep.node.machine import UnsupportedError
+from hostprep.node.mounts import holding
 from hostprep.node.paths import JobPaths
 from hostprep.node.probe.records import jobs
+from hostprep.node.probe.storage import mounts
 from hostprep.node.probe.system import accounts, system
 from hostprep.topics.archive import archive_reads
 from hostprep.topics.driver import toolkit
@@ -25,6 +28,7 @@ from hostprep.topics.driver.present import is_working, loaded_version
 from hostprep.topics.host import Host, Part
 from hostprep.topics.network import NAME_THE_NETWORK
 from hostprep.topics.resources import (
+    CannotError,
     Item,
     Note,
     Resource,
@@ -36,6 +40,7 @@ from hostprep.topics.resources import (
     unit_keys,
 )
 from hostprep.topics.training import ENVIRONMENT_FILE, absent_volume, folder_for, user_resource
+from hostprep.training.remotes import is_folder
 
 Command = Literal["apply", "start", "restart"]
 
@@ -45,6 +50,9 @@ STARTS_FROM = {
     "start": ("pending", "stopped", "failed"),
     "restart": ("pending", "stopped", "failed", "finished"),
 }
+_LOCAL_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
+_DOCKER = "/usr/bin/docker"
+_RCLONES = ("/usr/bin/rclone", "/usr/local/bin/rclone")
 _ROOT_FOLDER = {"mode": "0755", "owner": "root", "group": "root"}
 
 
@@ -55,6 +63,7 @@ class Deployment:
     program: bytes
     command: Command
     token: str  # this run's; a node that has it has been started by this run
+    locks: Mapping[str, str] = field(default_factory=dict)  # of the environments that other nodes have built
 
     @property
     def name(self) -> str:
@@ -70,19 +79,30 @@ class Layout:
     user: str
     workdir: str
     output_dir: str
-    python: str | None  # None when an environment is built
+    interpreters: list[str]  # where an existing environment's may be
+    copy_folder: str | None
 
     @classmethod
     def of(cls, job: Job, config: HostConfig) -> "Layout":
         settings = job.settings
         workdir = config.training.under_root(f"jobs/{settings.name}")
         output_dir = settings.output_dir or f"{config.training.runs}/{settings.name}"
+        copy_to = copy_target(settings, workdir)
+        own_python = settings.python if settings.image is None else None
         return cls(
             user=settings.user or config.training.user,
             workdir=workdir,
             output_dir=posixpath.normpath(posixpath.join(workdir, output_dir)),
-            python=posixpath.join(workdir, settings.python) if settings.python else None,
+            interpreters=interpreters_at(posixpath.join(workdir, own_python)) if own_python else [],
+            copy_folder=copy_to if copy_to and is_folder(copy_to) else None,
         )
+
+    @property
+    def folders(self) -> list[str]:
+        return [self.workdir, self.output_dir, *filter(None, [self.copy_folder])]
+
+    def python_on(self, host: Host) -> str | None:
+        return next((path for path in self.interpreters if host.snapshot.state("interpreter", path)), None)
 
 
 def _digest(content: bytes) -> str:
@@ -114,15 +134,16 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
         job, layout = JobPaths(deployment.name), Layout.of(deployment.job, config)
         return [
             key("user", layout.user),
-            *keys("package", "python3-psutil", "python3-venv", "python3-packaging"),
-            *keys("directory", paths.PROGRAMS, job.folder, job.state_dir, layout.workdir, layout.output_dir),
+            *keys("package", "python3-psutil", "python3-venv", "python3-packaging", "rclone"),
+            *keys("directory", paths.PROGRAMS, job.folder, job.state_dir, *layout.folders),
             key("directory", config.training.runs),
             *keys("upload", job.code, paths.program(_digest(deployment.program))),
             *keys("file", job.spec, job.unit_file, job.start_token),
             *unit_keys(job.unit),
             key("secrets", job.secrets),
-            *(archive_reads(config) if deployment.job.settings.deepspeed else ()),
-            key("interpreter", layout.python) if layout.python else "environment:*",
+            *(archive_reads(config) if deployment.job.uses_deepspeed else ()),
+            *keys("interpreter", *layout.interpreters, _DOCKER, *_RCLONES),
+            "environment:*",
         ]
 
     def wants(host: Host) -> Iterator[Item]:
@@ -156,7 +177,11 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[N
     elif obstacles := [*elsewhere, *_obstacles(host, deployment, nodes)]:
         yield from obstacles
     else:
-        if deployment.job.settings.deepspeed and _gpus(host, deployment.job):
+        if (
+            deployment.job.uses_deepspeed
+            and not deployment.job.settings.image
+            and _gpus(host, deployment.job)
+        ):
             yield from toolkit.for_deepspeed(host)
         yield from _installation(host, deployment, nodes)
         yield file(
@@ -202,10 +227,13 @@ def _obstacles(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator
             f"there is no user {layout.user} on this host",
             "Correct `user:` in the job file.",
         )
-    if layout.python and host.snapshot.state("interpreter", layout.python) is None:
-        remedy = "`python:` names an interpreter on the node; use `requirements:` to have one built."
-        yield Note("error", subject, f"there is no {layout.python} on this host", remedy)
-    yield from filter(None, (absent_volume(host, path) for path in (layout.workdir, layout.output_dir)))
+    if layout.interpreters and layout.python_on(host) is None:
+        remedy = "`python:` names an environment on the node; use `requirements:` to have one built."
+        yield Note("error", subject, f"there is no {' or '.join(layout.interpreters)} on this host", remedy)
+    if deployment.job.settings.image and not host.snapshot.state("interpreter", _DOCKER):
+        remedy = "Set `containers: true` in hostprep.yaml, and run `hostprep apply`."
+        yield Note("error", subject, "its image needs Docker, which this host lacks", remedy)
+    yield from filter(None, (absent_volume(host, path) for path in layout.folders))
     state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
     if state_dir and state_dir["owner"] != layout.user:
         remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
@@ -214,28 +242,29 @@ def _obstacles(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator
         host.cluster.require_network()
         if host.cluster.no_network or nodes[0] not in host.cluster.peers:
             yield Note("error", subject, f"no cluster address is known for {nodes[0]}", NAME_THE_NETWORK)
-    for other, status in host.snapshot[jobs].items():
-        if (
-            other != deployment.name
-            and status["output_dir"] == layout.output_dir
-            and status["state"] == "running"
-        ):
-            yield Note(
-                "error",
-                subject,
-                f"job {other} is writing to {layout.output_dir}",
-                "Give it another output_dir.",
-            )
     try:
-        _gpus(host, deployment.job)
+        gpus = gpus_taken(deployment.job.settings, _gpus(host, deployment.job))
     except GpusUnusableError as error:
+        gpus = []
         yield Note("error", subject, error.message, error.remedy)
+    for other, status in host.snapshot[jobs].items():
+        if other == deployment.name or not (status["state"] in ACTIVE or status["is_paused"]):
+            continue
+        if status["output_dir"] == layout.output_dir:
+            reason = f"job {other} is writing to {layout.output_dir}"
+            yield Note("error", subject, reason, "Give it another output_dir.")
+        if both := [gpu for gpu in gpus if gpu in status["gpus"]]:
+            remedy = "Stop it, or give each job its own with `env: {CUDA_VISIBLE_DEVICES: ...}`."
+            yield Note("error", subject, f"job {other} has GPU {', '.join(both)}", remedy)
 
 
-def _gpus(host: Host, job: Job) -> int:
-    return usable_gpus(
-        host.snapshot, (host.config.training.env | job.settings.env).get("CUDA_VISIBLE_DEVICES")
-    )
+def _gpus(host: Host, job: Job) -> list[str]:
+    return usable_gpus(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
+
+
+def _is_local(host: Host, layout: Layout) -> bool:
+    mount = holding(host.snapshot[mounts], layout.output_dir)
+    return mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS
 
 
 def _proxy_variables(config: HostConfig) -> dict[str, str]:
@@ -257,6 +286,19 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         yield folder_for(host, training.runs, layout.user, "the user's folder for checkpoints and results")
     if not f"{layout.output_dir}/".startswith(f"{layout.workdir}/"):
         yield folder_for(host, layout.output_dir, layout.user, "the job's output")
+    if layout.copy_folder and not layout.copy_folder.startswith(f"{layout.workdir}/"):
+        yield folder_for(host, layout.copy_folder, layout.user, "copies of the job's checkpoints")
+    elif layout.copy_folder:
+        raise CannotError(
+            "checkpoints.copy_to is inside the job's folder", "Name a folder on another volume."
+        )
+    elif settings.checkpoints.copy_to and not any(host.snapshot.state("interpreter", at) for at in _RCLONES):
+        yield package("rclone", "copies the job's checkpoints")
+    if len(nodes) > 1 and settings.runtime and not settings.checkpoints.copy_to and _is_local(host, layout):
+        reason = f"one lost node loses the run, since {layout.output_dir} is on this host's own disk"
+        yield Note(
+            "warning", f"job {deployment.name}", reason, "Set checkpoints.copy_to, or use shared storage."
+        )
     for folder in (paths.PROGRAMS, job.folder):
         yield Resource("directory", folder, _ROOT_FOLDER, "hostprep's own files")
     yield Resource("directory", job.state_dir, {"mode": "0755", **owner}, "the supervisor's state")
@@ -269,19 +311,24 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
     )
     private = {"mode": "0400", "owner": layout.user}
     yield Resource("upload", job.code, _digest(deployment.code), "the job's folder", details=private)
-    if settings.secrets:
+    if settings.all_secrets:
         why = "their values come from your environment"
-        yield Resource("secrets", job.secrets, sorted(settings.secrets), why, always=True, details=private)
+        yield Resource("secrets", job.secrets, settings.all_secrets, why, always=True, details=private)
 
-    python = layout.python
+    python = layout.python_on(host) if settings.image is None else settings.python or "python3"
     if deployment.job.requirements is not None:
-        name = environment_name(deployment.job.requirements, host.snapshot[system]["python"])
+        recipe = Recipe.of(deployment.job.requirements, host.snapshot, host.config.catalog)
+        name = recipe.name(host.snapshot[system]["python"])
         environment, python = f"{paths.ENVIRONMENTS}/{name}", f"{paths.ENVIRONMENTS}/{name}/bin/python"
         yield from (
             package(name, "builds the job's environment") for name in ("python3-venv", "python3-packaging")
         )
         details = {
-            "requirements": "".join(f"{line}\n" for line in deployment.job.requirements),
+            "requirements": recipe.listed,
+            "torch": recipe.torch,
+            # Constraints take no part in a resolution by hashes, which pins everything anyway.
+            "constraints": "" if "--hash" in recipe.listed else deployment.locks.get(environment, ""),
+            "lock": paths.ENVIRONMENT_LOCK,
             "marker": paths.ENVIRONMENT_MARKER,
             "variables": _proxy_variables(host.config),
         }
@@ -298,7 +345,9 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         output_dir=layout.output_dir,
         state_dir=job.state_dir,
         code_archive=job.code,
-        secrets_file=job.secrets if settings.secrets else None,
+        secrets_file=job.secrets if settings.all_secrets else None,
+        datasets=training.datasets,
+        inherited=list(training.env),
     )
     spec = file_state(job_spec(deployment.job, placement).dumps(), "0400", **owner)
     yield Resource("file", job.spec, spec, "what the supervisor runs", "job")
@@ -311,5 +360,6 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         environment_file=ENVIRONMENT_FILE,
         stop_timeout=settings.stop_timeout,
         gave_up=EXIT_GAVE_UP,
+        container=settings.image and paths.container(job.state_dir),
     )
     yield file(job.unit_file, unit, "the job's unit", stage="job", reloads=("systemd",))

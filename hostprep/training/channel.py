@@ -1,5 +1,6 @@
 """The files through which the supervisor and the ranks on its node talk."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -7,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from .files import replace_file
+from .files import replace_on_any_disk
 
 VERSION = 1
 STATE_DIR_VARIABLE = "HOSTPREP_STATE_DIR"
@@ -19,33 +20,86 @@ STACK_SIGNAL = signal.SIGURG
 Stage = Literal["training", "trained", "stopped", "refused"]
 # Names the deadline that holds. Evaluation, which may be as slow as loading, counts as "start".
 Activity = Literal["start", "step", "save"]
+# Where a process that has loaded Trainer is, seen from train().
+Whereabouts = Literal["outside", "inside", "raised"]
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """From the supervisor, before each launch."""
+
+    job: str
+    output_dir: str
+    every: int | Literal["auto"] | None = None  # seconds between saves
+    keep: int | None = None
+    copy_to: str | None = None
+    diverged_after: int | None = None  # steps without a finite loss
+    stop_timeout: int = 600
+    copy_timeout: int | None = None
+    last_checkpoint: str | None = None  # while there is one, its folder may not begin again at step 0
+    from_step: int | None = None
 
 
 @dataclass
 class Report:
+    """From the node's first rank."""
+
     stage: Stage
     step: int | None = None
     max_steps: int | None = None
     loss: float | None = None
     checkpoint: str | None = None  # the newest sealed one
-    refusal: str = ""  # why a restart cannot help, and what will
+    refusal: str = ""  # why training must not go on, and what will help
+    cause: str = ""  # of the refusal
     activity: Activity | None = None
     beats: int = 0  # rises for as long as the activity gets on
+    folder: str | None = None  # of the checkpoints
+    waiting: str = ""  # what holds the ranks up
+    has_rewound: bool = False
+    copied_step: int | None = None
+    copy_problem: str = ""
+    seconds_per_step: float | None = None
+    step_seconds: float = 0  # spent in steps since the launch
+    sealed_seconds: float = 0  # the part of those that a checkpoint holds
 
 
 class Channel:
     def __init__(self, state_dir: Path) -> None:
+        self._briefing = state_dir / "briefing.json"
         self._report = state_dir / "report.json"
         self._stop_request = state_dir / "stop-request"
-        self._stacks = state_dir / "stacks"
+        self._ranks = state_dir / "ranks"
 
-    def stack_file(self, pid: int) -> Path:
-        return self._stacks / str(pid)
+    def open(self, briefing: Briefing) -> None:
+        self.clear()
+        self._ranks.mkdir(exist_ok=True)
+        _write(self._briefing, briefing)
 
     def clear(self) -> None:
-        shutil.rmtree(self._stacks, ignore_errors=True)
+        shutil.rmtree(self._ranks, ignore_errors=True)
         self._report.unlink(missing_ok=True)
         self._stop_request.unlink(missing_ok=True)
+
+    def briefing(self) -> Briefing:
+        fields = json.loads(self._briefing.read_bytes())
+        del fields["version"]
+        return Briefing(**fields)
+
+    def stack_file(self, pid: int) -> Path:
+        return self._ranks / f"{pid}.stack"
+
+    def sign_in(self, pid: int, whereabouts: Whereabouts) -> None:
+        """In a file's name, which takes no room on a full disk."""
+        with contextlib.suppress(OSError):
+            mark = self._ranks / f"{pid}.{whereabouts}.rank"
+            for earlier in self._ranks.glob(f"{pid}.*.rank"):
+                earlier.rename(mark)
+            mark.touch()
+
+    def ranks(self) -> dict[int, str]:
+        """Their whereabouts, by process id."""
+        names = (path.name.split(".") for path in self._ranks.glob("*.*.rank"))
+        return {int(pid): whereabouts for pid, whereabouts, _ in names}
 
     def request_stop(self) -> None:
         self._stop_request.touch()
@@ -54,13 +108,16 @@ class Channel:
         return self._stop_request.exists()
 
     def send(self, report: Report) -> None:
-        text = json.dumps({"version": VERSION, **asdict(report)})
-        replace_file(self._report, text.encode(), durable=False)
+        _write(self._report, report)
 
     def receive(self) -> Report | None:
         """The latest report, unless there is none, a power cut emptied it or another release wrote it."""
         try:
             fields = json.loads(self._report.read_bytes())
-        except (OSError, ValueError):
+            return Report(**fields) if fields.pop("version", None) == VERSION else None
+        except (OSError, TypeError, ValueError):
             return None
-        return Report(**fields) if fields.pop("version", None) == VERSION else None
+
+
+def _write(path: Path, message: Briefing | Report) -> None:
+    replace_on_any_disk(path, json.dumps({"version": VERSION, **asdict(message)}).encode(), durable=False)

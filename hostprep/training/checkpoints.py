@@ -4,6 +4,7 @@ Every rank calls each method of `Checkpoints` at the same point. Ranks that see 
 reading, and the first of them does the renaming and deleting.
 """
 
+import copy
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from . import manifest
 from .files import sync
@@ -48,6 +49,23 @@ def is_unfinished(folder: Path, step: int) -> bool:
     return _saving_mark(folder, step).exists() and not sealed
 
 
+def aside_name(name: str) -> str:
+    return f"{SET_ASIDE}/{name}.{time.strftime('%Y%m%dT%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def set_aside(folder: Path, step: int) -> None:
+    if (checkpoint := folder / f"checkpoint-{step}").exists():
+        (folder / SET_ASIDE).mkdir(exist_ok=True)
+        checkpoint.rename(folder / aside_name(checkpoint.name))
+        sync(folder)
+    _saving_mark(folder, step).unlink(missing_ok=True)
+
+
+def surplus(steps: list[int], limit: int, keep: set[int]) -> list[int]:
+    """The oldest of the sorted `steps` beyond `limit`, as with save_total_limit, but none of `keep`."""
+    return [step for step in steps if step not in keep][: max(len(steps) - limit, 0)]
+
+
 def _saving_mark(folder: Path, step: int) -> Path:
     return folder / f".checkpoint-{step}.saving"
 
@@ -60,6 +78,30 @@ class Checkpoints:
         self.sharers = self._find_sharers()
         self._leads = self.sharers[0] == ranks.rank
 
+    @property
+    def is_shared(self) -> bool:
+        return len(self.sharers) == self.ranks.size
+
+    def through(self, ranks: Ranks) -> "Checkpoints":
+        """The same folder, for a thread that talks to the other ranks by itself."""
+        twin = copy.copy(self)
+        twin.ranks = ranks
+        return twin
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Have the first sharer do it, and give its result to the others. A failure reaches every rank."""
+        outcome: object = None
+        if self._leads:
+            try:
+                outcome = work()
+            except Exception as error:
+                outcome = error
+        outcomes = self.ranks.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, Exception):
+                raise each
+        return cast(T, outcomes[self.sharers[0]])
+
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
@@ -70,21 +112,32 @@ class Checkpoints:
         if self._leads:
             sync(self.folder)
 
-    def seal(self, step: int, train_call: int = 1) -> None:
+    def seal(
+        self,
+        step: int,
+        train_call: int = 1,
+        loss: float | None = None,
+        is_finite: bool = True,
+        world_size: int | None = None,
+    ) -> Manifest:
+        """Returns once it is sealed on every node. `world_size` is for one that other ranks have saved."""
         checkpoint = self.path(step)
 
         def sync_and_read(name: str) -> Fingerprint:
             sync(checkpoint / name)
             return manifest.fingerprint(checkpoint / name)
 
-        self.ranks.gather("saved")
+        save_id = self.ranks.gather(uuid.uuid4().hex)[0]  # and by now every rank has saved
         # NFS may not list another node's new files yet, so all sharers' listings are joined.
         files = self._each_file(self._join(manifest.list_files(checkpoint)), sync_and_read)
-        if self._leads:
-            manifest.write_manifest(checkpoint, Manifest(step, self.ranks.size, train_call, files))
-        self.ranks.gather("sealed")
+        ranks = list(range(world_size)) if world_size else self.sharers
+        sealed = Manifest(
+            step, world_size or self.ranks.size, train_call, files, ranks, save_id, loss, is_finite
+        )
+        self.by_leader(lambda: manifest.write_manifest(checkpoint, sealed))
         if self._leads:
             _saving_mark(self.folder, step).unlink(missing_ok=True)
+        return sealed
 
     def damage(self, step: int, files: dict[str, Fingerprint]) -> str | None:
         sizes = {name: expected.size for name, expected in files.items()}
@@ -92,23 +145,16 @@ class Checkpoints:
         return next((found[name] for name in sorted(found) if found[name]), None)
 
     def set_aside(self, step: int) -> None:
-        if self._leads:
-            if self.path(step).exists():
-                (self.folder / SET_ASIDE).mkdir(exist_ok=True)
-                label = f"{time.strftime('%Y%m%dT%H%M%S')}-{uuid.uuid4().hex[:4]}"
-                self.path(step).rename(self.folder / SET_ASIDE / f"checkpoint-{step}.{label}")
-                sync(self.folder)
-            _saving_mark(self.folder, step).unlink(missing_ok=True)
-        self.ranks.gather("set aside")
+        self.by_leader(lambda: set_aside(self.folder, step))
 
-    def prune(self, limit: int, keep: set[int]) -> None:
-        """Delete the oldest checkpoints beyond `limit`, as save_total_limit does, but none of `keep`."""
-        if self._leads:
-            steps = steps_in(self.folder)
-            spare = [step for step in steps if step not in keep]
-            for step in spare[: max(len(steps) - limit, 0)]:
+    def prune(self, limit: int, keep: set[int], busy: int | None = None) -> None:
+        """`busy` is being read; it is spared for now, and no newer one goes in its place."""
+
+        def delete() -> None:
+            for step in set(surplus(steps_in(self.folder), limit, keep)) - {busy}:
                 shutil.rmtree(self.path(step), ignore_errors=True)
-        self.ranks.gather("pruned")
+
+        self.by_leader(delete)
 
     def _find_sharers(self) -> list[int]:
         """The ranks that see this same folder, found by whose files show up in it."""

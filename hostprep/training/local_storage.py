@@ -1,46 +1,50 @@
 """Checkpoints on nodes that share no folder, where each node can resume only from what it wrote itself."""
 
+import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
-from transformers.trainer_callback import TrainerCallback
 
 from .checkpoints import Checkpoints
 from .manifest import RefusalError
 from .reporter import Reporter
-from .structure import structural_problem
 
 
-def save_on_each_node(trainer: Any, checkpoints: Checkpoints, reporter: Reporter) -> None:
-    firsts = checkpoints.ranks.gather(trainer.args.local_process_index == 0)
+def keep_accelerators_state_on_each_node(
+    accelerator: Any, checkpoints: Checkpoints, reporter: Reporter
+) -> None:
+    folder, kind = checkpoints.folder, accelerator.distributed_type.value
+    if kind == "FSDP":
+        raise RefusalError(
+            f"FSDP resumes only from a folder that all nodes share, and they do not share {folder}. "
+            "Use shared storage, or `deepspeed: zero3`."
+        )
+    firsts = checkpoints.ranks.gather(accelerator.is_local_main_process)
     if set(checkpoints.ranks.gather(sum(firsts[rank] for rank in checkpoints.sharers))) != {1}:
         raise RefusalError(
-            f"only some of the ranks share {checkpoints.folder}. "
-            "Use a folder that all nodes share, or a local one."
+            f"only some of the ranks share {folder}. Use a folder that all nodes share, or a local one."
         )
-    trainer.args.save_on_each_node = True
-    if trainer.is_deepspeed_enabled:
-        config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
-        config.setdefault("checkpoint", {})["use_node_local_storage"] = True
-        _need_only_own_zero_shard()
-    elif not trainer.is_fsdp_enabled:
-        # transformers 5.27 writes weights on rank 0 alone, whatever save_on_each_node says.
-        PreTrainedModel.should_save_on_this_rank = lambda _model, is_main_process: is_main_process
-    trainer.pop_callback(_CompleteOwnPart)
-    trainer.add_callback(_CompleteOwnPart(trainer, checkpoints, reporter))
-    reporter.say(f"the nodes do not share {checkpoints.folder}, so each keeps its own part of a checkpoint")
+    accelerator.project_configuration.save_on_each_node = True
+    if kind == "DEEPSPEED":
+        _have_deepspeed_use_local_storage()
+    reporter.say(f"the nodes do not share {folder}, so each keeps its own part of a checkpoint")
 
 
-def _need_only_own_zero_shard() -> None:
-    """DeepSpeed 0.20 refuses to load unless it sees every rank's shard, though a rank reads only its own."""
+@functools.cache
+def _have_deepspeed_use_local_storage() -> None:
+    """On the class, since the engine may or may not exist yet."""
     from deepspeed import DeepSpeedEngine
 
-    original = DeepSpeedEngine._get_all_zero_checkpoint_names
+    original_names, original_save = (
+        DeepSpeedEngine._get_all_zero_checkpoint_names,
+        DeepSpeedEngine.save_checkpoint,
+    )
 
     def shard_names(engine: Any, load_dir: str, tag: str, bf16_mode: bool) -> Any:
-        if (names := original(engine, load_dir, tag, bf16_mode)) is not None:
+        """DeepSpeed 0.20 refuses to load unless it sees every rank's shard, though it reads only its own."""
+        if (names := original_names(engine, load_dir, tag, bf16_mode)) is not None:
             return names
         names = engine._get_mp_rank_zero_checkpoint_names(
             load_dir=load_dir,
@@ -52,26 +56,13 @@ def _need_only_own_zero_shard() -> None:
         own = torch.distributed.get_rank(engine.optimizer.dp_process_group)
         return names if own < len(names) and os.path.exists(names[own]) else None
 
+    def save(engine: Any, save_dir: str, tag: str | None = None, *more: Any, **named: Any) -> Any:
+        engine.save_non_zero_checkpoint |= engine.local_rank == 0  # decided when the engine was made
+        saved = original_save(engine, save_dir, tag, *more, **named)
+        if engine.local_rank == 0:  # DeepSpeed needs this file to load, and writes it on rank 0 alone
+            Path(save_dir, "latest").write_text(tag or f"global_step{engine.global_steps}")
+        return saved
+
+    DeepSpeedEngine.use_node_local_storage = lambda _engine: True
     DeepSpeedEngine._get_all_zero_checkpoint_names = shard_names
-
-
-class _CompleteOwnPart(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any, checkpoints: Checkpoints, reporter: Reporter) -> None:
-        self._trainer = trainer
-        self._checkpoints = checkpoints
-        self._reporter = reporter
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._checkpoints.ranks.gather("saved")
-        if args.local_process_index != 0:
-            return
-        checkpoint = self._checkpoints.path(state.global_step)
-        if self._trainer.is_deepspeed_enabled:
-            # DeepSpeed needs this file to load, and writes it on rank 0 alone even with node-local storage.
-            tag, latest = f"global_step{self._trainer.model_wrapped.global_steps}", checkpoint / "latest"
-            if (checkpoint / tag).is_dir() and not latest.exists():
-                latest.write_text(tag)
-        # Whatever else a library leaves out should be known now, and not at the first restart.
-        problem = structural_problem(checkpoint, state.global_step, self._checkpoints.sharers)
-        if problem is not None and not args.save_only_model:
-            self._reporter.say(f"WARNING: {checkpoint} may not resume here ({problem}); use a shared folder")
+    DeepSpeedEngine.save_checkpoint = save

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from .files import replace_file, sync
@@ -13,7 +13,11 @@ FILE_NAME = "hostprep-manifest.json"
 
 
 class RefusalError(Exception):
-    """Training must not go on, and a restart would not help. The message says what will."""
+    """Training must not go on. The message says what will help, and the cause whether a restart may."""
+
+    def __init__(self, message: str, cause: str = "refused") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,23 @@ class Manifest:
     world_size: int
     train_call: int  # 1 for the script's first train() in this folder
     files: dict[str, Fingerprint]
+    ranks: list[int]  # whose files these are: all, unless the nodes share no folder
+    save_id: str = ""  # the same on every node, and another for each save of the same step
+    loss: float | None = None
+    is_finite: bool = True  # whether that step's loss was
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    def dumps(self) -> bytes:
+        return (json.dumps({"version": VERSION, **asdict(self)}, indent=2, sort_keys=True) + "\n").encode()
+
+
+def joined(parts: list[Manifest]) -> Manifest:
+    """The manifest of several nodes' parts in one folder. Of a file that they all have, the first counts."""
+    files = {name: file for part in reversed(parts) for name, file in part.files.items()}
+    return replace(parts[0], files=files, ranks=sorted({rank for part in parts for rank in part.ranks}))
 
 
 def list_files(checkpoint: Path) -> dict[str, int]:
@@ -61,21 +82,29 @@ def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
     for folder, _, _ in os.walk(checkpoint):
         sync(Path(folder))
     sync(checkpoint.parent)
-    text = json.dumps({"version": VERSION, **asdict(manifest)}, indent=2, sort_keys=True) + "\n"
-    replace_file(checkpoint / FILE_NAME, text.encode())
+    replace_file(checkpoint / FILE_NAME, manifest.dumps())
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
     """Raises FileNotFoundError if there is none, and ValueError if it is damaged."""
-    path = checkpoint / FILE_NAME
+    return parse_manifest((checkpoint / FILE_NAME).read_bytes(), str(checkpoint / FILE_NAME))
+
+
+def parse_manifest(text: bytes, path: str) -> Manifest:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(text)
         if document["version"] > VERSION:
             raise RefusalError(
                 f"{path} has format version {document['version']}, and this hostprep reads up to {VERSION}. "
                 "Upgrade hostprep."
             )
         files = {name: Fingerprint(**entry) for name, entry in document["files"].items()}
-        return Manifest(document["step"], document["world_size"], document["train_call"], files)
+        if any(name.startswith("/") or ".." in name.split("/") for name in files):
+            raise ValueError("it names a file outside the checkpoint")
+        ranks = document.get("ranks") or list(range(document["world_size"]))
+        optional = {name: document[name] for name in ("save_id", "loss", "is_finite") if name in document}
+        return Manifest(
+            document["step"], document["world_size"], document["train_call"], files, ranks, **optional
+        )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{FILE_NAME} is damaged") from error

@@ -1,30 +1,62 @@
 """Agreement between ranks, through the process group that the job has already made."""
 
-from typing import Any, TypeVar, cast
+import pickle
+import secrets
+import time
+from typing import Any, TypeVar
 
 import torch
 
 T = TypeVar("T")
 
+_LONGEST_POLL_SECONDS = 0.1
 
-class TorchRanks:
-    def __init__(self, device: Any) -> None:
-        self._device = device
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.rank: int = torch.distributed.get_rank() if distributed else 0
-        self.size: int = torch.distributed.get_world_size() if distributed else 1
+
+def _is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def total(counts: list[Any], device: Any) -> list[float]:
+    """Each number or tensor, summed over all ranks. For the main thread, and cheap enough for every step."""
+    summed = torch.stack([torch.as_tensor(count, dtype=torch.float32, device=device) for count in counts])
+    if _is_distributed():
+        torch.distributed.all_reduce(summed)
+    return list(summed.tolist())
+
+
+class StoreRanks:
+    """Talks through the group's key-value store, so any thread may, and no collective's timeout applies."""
+
+    def __init__(self, topic: str) -> None:
+        self.rank: int = torch.distributed.get_rank() if _is_distributed() else 0
+        self.size: int = torch.distributed.get_world_size() if _is_distributed() else 1
+        self._store: Any = torch.distributed.distributed_c10d._get_default_store() if self.size > 1 else None
+        self._topic = topic
+        self._round = 0
+
+    @classmethod
+    def meeting(cls, device: Any) -> "StoreRanks":
+        """Under a topic of its own, since a store may outlive the ranks that used it."""
+        numbers = total([secrets.randbelow(4096) for _ in range(4)], device)
+        return cls(f"hostprep/{numbers}")
+
+    def aside(self, name: str) -> "StoreRanks":
+        return StoreRanks(f"{self._topic}/{name}")
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        values = [None] * self.size
-        torch.distributed.all_gather_object(values, value)
-        return cast("list[T]", values)
+        self._round += 1
+        keys = [self._key(self._round, rank) for rank in range(self.size)]
+        self._store.set(keys[self.rank], pickle.dumps(value))
+        # A blocking wait would hold the store's one connection against the other threads, NCCL's among them.
+        pause = 0.001
+        while not self._store.check(keys):
+            time.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+        values = [pickle.loads(self._store.get(key)) for key in keys]
+        self._store.delete_key(self._key(self._round - 1, self.rank))  # whoever is here has read it
+        return values
 
-    def any(self, flag: bool) -> bool:
-        """Whether any rank's flag is set; cheap enough for every step."""
-        if self.size == 1:
-            return flag
-        count = torch.tensor([int(flag)], device=self._device)
-        torch.distributed.all_reduce(count)
-        return bool(count.item())
+    def _key(self, round_: int, rank: int) -> str:
+        return f"{self._topic}/{round_}/{rank}"

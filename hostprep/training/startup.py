@@ -13,7 +13,12 @@ from types import ModuleType
 
 PACKAGE = "_hostprep_runtime"
 
+PINS_VARIABLE = "HOSTPREP_PINS"
+
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
+_MPOL_PREFERRED = 1
 _HOOKS = {
+    "torch": ("reporter", "offer_stacks"),
     "transformers.trainer": ("trainer", "hook_trainer"),
     "transformers.training_args": ("cpu", "hook_training_arguments"),
     "deepspeed.comm.torch": ("cpu", "hook_deepspeed_backend"),
@@ -53,6 +58,24 @@ def _hook(module: ModuleType) -> None:
         )
 
 
+def _pin_to_numa_node() -> None:
+    """Before any thread or large allocation exists. The variable has "NODE:CORE,CORE" for each rank."""
+    pins, rank = os.environ.get(PINS_VARIABLE, "").split(), int(os.environ.get("LOCAL_RANK", "0"))
+    # With several ranks, the launcher stays free, or they would all inherit its node.
+    if not 0 <= rank < len(pins) or (len(pins) > 1 and "LOCAL_RANK" not in os.environ):
+        return
+    import ctypes
+
+    del os.environ[PINS_VARIABLE]  # its children inherit the pin, or choose their own
+    node, cores = pins[rank].split(":")
+    os.sched_setaffinity(0, map(int, cores.split(",")))
+    words = (ctypes.c_ulong * (int(node) // 64 + 1))()
+    words[-1] = 1 << int(node) % 64
+    call = map(ctypes.c_long, (_SET_MEMPOLICY[os.uname().machine], _MPOL_PREFERRED))
+    if ctypes.CDLL(None, use_errno=True).syscall(*call, words, ctypes.c_ulong(len(words) * 64 + 1)):
+        raise OSError(ctypes.get_errno(), "set_mempolicy was refused")
+
+
 def _run_hidden_sitecustomize() -> None:
     """Python imports only the first sitecustomize on its path; the user or the distribution may have one."""
     others = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry, PACKAGE))]
@@ -66,4 +89,8 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _ImportWatcher())
+    try:
+        _pin_to_numa_node()
+    except (KeyError, OSError, ValueError) as problem:
+        print(f"hostprep: WARNING: this rank is not pinned to its NUMA node ({problem!r})", file=sys.stderr)
     _run_hidden_sitecustomize()

@@ -1,7 +1,9 @@
 """Whether a checkpoint without a manifest looks complete. Finds missing and cut files, not wrong bytes."""
 
 import json
+import re
 import zipfile
+from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -9,6 +11,22 @@ from .manifest import list_files
 
 _WEIGHTS = ("*.safetensors", "*pytorch_model*", "*adapter_model.bin")
 _OPTIMIZER = ("optimizer.pt", "optimizer.bin", "optimizer_0/*")
+
+
+def shard_holders(names: Iterable[str]) -> set[int]:
+    """The ranks whose ZeRO shards are among these files."""
+    found = (re.search(r"zero_pp_rank_(\d+)_.*optim_states\.pt$", name) for name in names)
+    return {int(match[1]) for match in found if match}
+
+
+def saved_world_size(checkpoint: Path) -> int | None:
+    """As far as the names of its files tell."""
+    names = list_files(checkpoint)
+    seeded = {int(match[1]) for name in names if (match := re.fullmatch(r"rng_state_(\d+)\.pth", name))}
+    if seeded:
+        # A single process leaves the number out, so there were at least two.
+        return max(1, *seeded, *shard_holders(names)) + 1
+    return 1 if "rng_state.pth" in names else None
 
 
 def structural_problem(checkpoint: Path, step: int, ranks: list[int]) -> str | None:

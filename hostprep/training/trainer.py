@@ -1,109 +1,77 @@
 """The hook around transformers.Trainer.train(): checks the launch and decides where to resume."""
 
-import atexit
 import functools
-import multiprocessing
-import os
-import time
-from collections import Counter
+import json
 from pathlib import Path
 from typing import Any
 
 from .callback import HostprepCallback
-from .channel import DEVICE_VARIABLE
-from .checkpoints import Checkpoints
-from .local_storage import save_on_each_node
+from .checkpoints import step_of
+from .launch_check import check_launch, weight_bytes
+from .local_trainer import save_on_each_node
 from .manifest import RefusalError
-from .ranks import TorchRanks
-from .reporter import Reporter
-from .resume import choose_step
-
-_GLOO_SETTLES_SECONDS = 1
-_train_calls: Counter[Path] = Counter()
+from .reporter import this_rank
+from .session import Session
 
 
 def hook_trainer(module: Any) -> None:
-    for needed in ("train", "_save_checkpoint", "get_batch_samples"):
+    for needed in ("train", "_save_checkpoint", "get_batch_samples", "training_step"):
         if not hasattr(module.Trainer, needed):
             raise AttributeError(f"this version of Trainer has no {needed}()")
     original = module.Trainer.train
-    # A data loader's worker may import Trainer too.
-    if multiprocessing.parent_process() is None:
-        Reporter().offer_stacks()
+    this_rank().sign_in("outside")
 
     @functools.wraps(original)
     def train(
         self: Any, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **named: Any
     ) -> Any:
-        reporter = Reporter()
         if trial is not None:
-            reporter.say(
+            this_rank().say(
                 "WARNING: the trials of a hyperparameter search are not sealed, resumed or saved on stop"
             )
             return original(self, resume_from_checkpoint, trial, *more, **named)
-        reporter.beat("start")
-        try:
-            callback, start = _prepare(self, resume_from_checkpoint, reporter)
-        except RefusalError as refusal:
-            reporter.report.refusal = str(refusal)
-            reporter.end("refused")
-        callback.attach()
-        try:
-            return original(self, start, trial, *more, **named)
-        finally:
-            callback.detach()
-            reporter.report.stage, reporter.report.activity = "trained", None
-            reporter.send()
+        with _session_for(self) as session:
+            start = _starting_point(self, session, resume_from_checkpoint)
+            with HostprepCallback(self, session).attached():
+                return original(self, start, trial, *more, **named)
 
     module.Trainer.train = train
 
 
-def _prepare(trainer: Any, asked: Any, reporter: Reporter) -> tuple[HostprepCallback, Any]:
-    """The callback for this call, and what to pass as resume_from_checkpoint."""
-    _check_launch(trainer, reporter)
-    if trainer.args.device.type == "cpu" and trainer.args.world_size > 1 and not _train_calls:
-        # gloo's threads need the GIL to let go of the last collective's tensors, and abort the process
-        # if Python has begun to shut down by then.
-        atexit.register(time.sleep, _GLOO_SETTLES_SECONDS)
-    folder = Path(trainer.args.output_dir).resolve()
-    checkpoints = Checkpoints(folder, TorchRanks(trainer.args.device))
-    if len(checkpoints.sharers) < checkpoints.ranks.size:
-        save_on_each_node(trainer, checkpoints, reporter)
-    _train_calls[folder] += 1
-    step, start = None, asked
-    if _train_calls[folder] > 1:
+def _session_for(trainer: Any) -> Session:
+    args, reporter = trainer.args, this_rank()
+    try:
+        check_launch(trainer.accelerator, args.use_cpu, bool(args.fsdp))
+        limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
+        session = Session(Path(args.output_dir), args.device, limit, weight_bytes([trainer.model]))
+    except RefusalError as refusal:
+        reporter.refuse(refusal)
+    if args.save_strategy == "no" and not session.briefing.every:
         reporter.say(
-            f"WARNING: train() runs again in {folder}, and cannot be resumed without a folder of its own"
+            "WARNING: save_strategy is 'no', so a crash loses all steps since the last clean stop; "
+            "set checkpoints.every"
         )
-    elif (step := choose_step(checkpoints, reporter.say)) is not None:
-        start = str(checkpoints.path(step))
-        reporter.say(f"resuming from {start}")
-    elif asked and asked is not True and Path(asked).resolve().parent != folder:
-        reporter.say(f"starting from {asked}, as the script asks")
-    else:
-        start = None
-        reporter.say(f"starting from step 0; checkpoints go to {folder}")
-    return HostprepCallback(trainer, checkpoints, reporter, _train_calls[folder], step), start
-
-
-def _check_launch(trainer: Any, reporter: Reporter) -> None:
-    args = trainer.args
-    launched = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else args.world_size
-    if args.world_size != launched:
-        raise RefusalError(
-            f"{launched} processes were launched, but Trainer counts {args.world_size}, so each would train "
-            "alone. Install a build of torch that can use this node's GPUs, or pass use_cpu=True."
-        )
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not trainer.is_deepspeed_enabled:
-        raise RefusalError(
-            "the job asks for DeepSpeed, but Trainer did not enable it. "
-            "Remove ACCELERATE_USE_CPU from the job's environment, or `deepspeed` from the job."
-        )
-    engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "Trainer"
-    reporter.say(f"{engine} runs {launched} rank{'s' if launched > 1 else ''} on {args.device.type}")
-    if os.environ.get(DEVICE_VARIABLE) == "gpu" and args.device.type == "cpu" and not args.use_cpu:
-        reporter.say("WARNING: this node has a GPU, but the job's torch cannot use it")
-    if args.save_strategy == "no":
-        reporter.say("WARNING: save_strategy is 'no', so a crash loses all steps since the last clean stop")
     elif args.save_only_model:
         reporter.say("WARNING: save_only_model is set, so a crash loses the optimizer's state")
+    return session
+
+
+def _starting_point(trainer: Any, session: Session, asked: Any) -> Any:
+    """What to pass as resume_from_checkpoint."""
+    folder, say = session.checkpoints.folder, session.reporter.say
+    if not session.checkpoints.is_shared:
+        save_on_each_node(trainer, session.checkpoints, session.reporter)
+    if path := session.resume(also_needed=_best_step if trainer.args.load_best_model_at_end else None):
+        return str(path)
+    if session.is_repeat:
+        return asked
+    if asked and asked is not True and Path(asked).resolve().parent != folder:
+        say(f"starting from {asked}, as the script asks")
+        return asked
+    say(f"starting from step 0; checkpoints go to {folder}")
+    return None
+
+
+def _best_step(checkpoint: Path) -> int | None:
+    best = json.loads((checkpoint / "trainer_state.json").read_bytes()).get("best_model_checkpoint")
+    return step_of(Path(best or ""))

@@ -44,9 +44,12 @@ class ActionModule(ActionBase):  # type: ignore[misc]
         request = json.loads(asked.read_bytes())
         if step := arguments.get("step"):
             request = {"action": "write", "step": str(step), "order": request}
-        payload = json.dumps(request).encode() + b"\n" + (asked.parents[1] / "node.pyz").read_bytes()
+        self._program = (asked.parents[1] / "node.pyz").read_bytes()
 
-        reply = self._ask_over_new_login(payload) if step == "confirm" else self._ask(payload)
+        if request["action"] == "fetch":
+            reply = self._fetch(request["pieces"])
+        else:
+            reply = self._ask_over_new_login(request) if step == "confirm" else self._ask(request)
         if "error" in reply:
             return {"failed": True, "msg": reply["error"], "remedy": reply["remedy"]}
         # Through a file: a snapshot would swell the log, and need not be valid UTF-8.
@@ -54,7 +57,19 @@ class ActionModule(ActionBase):  # type: ignore[misc]
             Path(arguments["reply"]).write_text(json.dumps(reply["result"]))
         return {"changed": step not in (None, "begin", "confirm", "done", "failed")}
 
-    def _ask(self, payload: bytes) -> dict[str, Any]:
+    def _fetch(self, pieces: list[dict[str, Any]]) -> dict[str, Any]:
+        """Root lays each piece out for the login to download. Ansible's own fetch would hold it in memory."""
+        results = []
+        for piece in pieces:
+            if "error" in (reply := self._ask(piece["request"])):
+                return reply
+            if piece["target"]:
+                self._connection.fetch_file(reply["result"]["path"], piece["target"])
+            results.append(reply["result"])
+        return {"result": results}
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        payload = json.dumps(request).encode() + b"\n" + self._program
         done = self._low_level_execute_command(f"/bin/sh -c {shlex.quote(COMMAND)}", in_data=payload)
         for line in reversed(done["stdout"].splitlines()):
             if line.startswith(REPLY_MARK):
@@ -62,18 +77,18 @@ class ActionModule(ActionBase):  # type: ignore[misc]
         said = (done["stderr"] + done["stdout"]).strip()[-2000:]
         raise AnsibleActionFail(said or f"hostprep's program ended with status {done['rc']} and no reply")
 
-    def _ask_over_new_login(self, payload: bytes) -> dict[str, Any]:
+    def _ask_over_new_login(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._connection.has_option("ssh_extra_args"):
             # -S outranks any ControlPath, whether from ansible.cfg or from ~/.ssh/config.
             others = self._connection.get_option("ssh_extra_args") or ""
             self._connection.set_option("ssh_extra_args", f"{others} -S none")
         try:
             try:
-                return self._ask(payload)
+                return self._ask(request)
             except AnsibleConnectionFailure:
                 # sshd does not listen for a moment while it reloads.
                 time.sleep(2)
-                return self._ask(payload)
+                return self._ask(request)
         except AnsibleError as error:
             return {
                 "error": f"a new login failed after the firewall and sshd changes: {error.message.strip()}",

@@ -17,14 +17,38 @@
     # An index's address may hold a token.
     mode: "0600"
 
+- name: List the versions that the job's other nodes have
+  ansible.builtin.copy:
+    content: "{{ venv.details.constraints }}"
+    dest: "{{ venv.name }}/constraints.txt"
+    mode: "0644"
+
+- name: Install the build of torch that suits the driver
+  ansible.builtin.pip:
+    name: "{{ venv.details.torch[1:] }}"
+    virtualenv: "{{ venv.name }}"
+    virtualenv_command: /usr/bin/python3 -m venv
+    extra_args: --no-cache-dir --constraint={{ venv.name }}/constraints.txt {{ venv.details.torch[0] }}
+    umask: "0022"
+  environment: "{{ venv.details.variables }}"
+  when: venv.details.torch | length > 0
+  # An older torch that is not there has a fitting build on PyPI. The runtime refuses one that does not fit.
+  failed_when: false
+
 - name: Build the job's environment with pip
   ansible.builtin.pip:
     requirements: "{{ venv.name }}/requirements.txt"
     virtualenv: "{{ venv.name }}"
     virtualenv_command: /usr/bin/python3 -m venv
-    extra_args: --no-cache-dir
+    extra_args: --no-cache-dir --constraint={{ venv.name }}/constraints.txt
     umask: "0022"
   environment: "{{ venv.details.variables }}"
+
+- name: Lock what was installed
+  ansible.builtin.shell:
+    cmd: umask 022 && bin/python -m pip freeze > {{ venv.details.lock | quote }}
+    chdir: "{{ venv.name }}"
+  changed_when: true
 
 - name: Flush the environment to disk
   ansible.builtin.command:

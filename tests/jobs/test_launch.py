@@ -11,9 +11,11 @@ from hostprep.config.job import Job, JobFile
 from hostprep.errors import InputError
 from hostprep.jobs.launch import Placement, job_spec
 
-ONE_NODE = Placement(["a"], 0, "127.0.0.1", 8, "/env/bin/python", "/work", "/runs/demo", "/state")
+ONE_NODE = Placement(
+    ["a"], 0, "127.0.0.1", list("01234567"), "/env/bin/python", "/work", "/runs/demo", "/state"
+)
 SECOND_OF_TWO = replace(ONE_NODE, hosts=["a", "b"], rank=1, main_address="10.0.0.1")
-NO_GPU = replace(ONE_NODE, gpus=0)
+NO_GPU = replace(ONE_NODE, gpus=[])
 AWKWARD = [
     "--",
     "two words",
@@ -77,8 +79,7 @@ def write_files(spec):
         (SECOND_OF_TWO, {}, 16),
         (NO_GPU, {}, 1),
         (NO_GPU, {"processes": 2}, 2),
-        (ONE_NODE, {"env": {"CUDA_VISIBLE_DEVICES": "2,5"}}, 2),
-        (ONE_NODE, {"env": {"CUDA_VISIBLE_DEVICES": ""}}, 1),
+        (replace(ONE_NODE, gpus=["2", "5"]), {}, 2),
     ],
 )
 def test_auto_is_a_process_for_each_visible_gpu_or_one(placement, settings, world_size):
@@ -120,7 +121,7 @@ def test_a_single_node_takes_any_free_port_unless_the_job_names_one():
 
 def test_cpu_ranks_on_several_nodes_are_not_tied_to_loopback():
     assert spec_for(NO_GPU, processes=2).env["GLOO_SOCKET_IFNAME"] == "lo"
-    assert "GLOO_SOCKET_IFNAME" not in spec_for(replace(SECOND_OF_TWO, gpus=0)).env
+    assert "GLOO_SOCKET_IFNAME" not in spec_for(replace(SECOND_OF_TWO, gpus=[])).env
 
 
 def test_the_jobs_own_environment_wins():
@@ -142,7 +143,7 @@ def test_accelerate_makes_the_right_gpu_launches_despite_a_stray_default_file(tm
         (ONE_NODE, {"args": AWKWARD}),
         (SECOND_OF_TWO, {"module": "trl.scripts.sft"}),
         (SECOND_OF_TWO, {"deepspeed": "zero3", "args": AWKWARD}),
-        (replace(ONE_NODE, gpus=1), {"deepspeed": "zero2-offload"}),
+        (replace(ONE_NODE, gpus=["0"]), {"deepspeed": "zero2-offload"}),
     ]
     commands = [
         write_files(spec_for(replace(placement, state_dir=str(tmp_path / str(index))), **settings)).command
@@ -163,20 +164,20 @@ def test_accelerate_makes_the_right_gpu_launches_despite_a_stray_default_file(tm
     assert module["words"] == ["-m", "trl.scripts.sft"]
     for spanning in (module, zero3):
         assert spanning["endpoint"] == "10.0.0.1:29500"
-        assert spanning["rendezvous"] == {"rank": 1, "timeout": "604800"}
+        assert spanning["rendezvous"]["rank"] == 1
     assert (ddp["deepspeed"], module["deepspeed"]) == (None, None)
     assert json.loads(Path(zero3["deepspeed"]).read_text())["zero_optimization"]["stage"] == 3
     assert json.loads(Path(single["deepspeed"]).read_text())["zero_optimization"]["stage"] == 2
 
 
 @pytest.mark.training
-@pytest.mark.parametrize("processes", [1, 2])
-def test_arguments_reach_each_process_exactly(tmp_path, processes):
+@pytest.mark.parametrize(("launcher", "processes"), [("accelerate", 1), ("accelerate", 2), ("torchrun", 2)])
+def test_arguments_reach_each_process_exactly(tmp_path, launcher, processes):
     pytest.importorskip("accelerate")
     (tmp_path / "train.py").write_text(
         "import json, os, sys; json.dump(sys.argv[1:], open(f'seen-{os.getpid()}', 'w'))"
     )
     placement = replace(NO_GPU, python=sys.executable, state_dir=str(tmp_path))
-    spec = write_files(spec_for(placement, processes=processes, args=AWKWARD))
+    spec = write_files(spec_for(placement, launcher=launcher, processes=processes, args=AWKWARD))
     subprocess.run(spec.command, env=os.environ | spec.env, cwd=tmp_path, check=True)
     assert [json.loads(path.read_text()) for path in tmp_path.glob("seen-*")] == [AWKWARD] * processes

@@ -3,10 +3,13 @@
 Usage: faulty.py SCRIPT ARGS..., with $FAULTS such as "kill:3 kill-in-save:8 hold:10".
 """
 
+import contextlib
 import os
+import random
 import runpy
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,6 +17,8 @@ import transformers.trainer
 from transformers import Trainer, TrainerCallback
 
 STATE_DIR = Path(os.environ["HOSTPREP_STATE_DIR"])
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+SAVE_SECONDS = []
 
 
 def strikes(kind, step):
@@ -26,16 +31,52 @@ def strikes(kind, step):
     return True
 
 
+def wait_for_seals(folder):
+    while list(Path(folder).glob(".*.saving")):
+        time.sleep(0.02)
+    time.sleep(0.3)  # for the supervisor to hear of it
+
+
 class Faults(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
-        if strikes("kill", state.global_step):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if strikes("freeze", state.global_step):
-            os.kill(os.getpid(), signal.SIGSTOP)
+        for kind, number in SIGNALS.items():
+            if strikes(kind, state.global_step):
+                wait_for_seals(args.output_dir)
+                os.kill(os.getpid(), number)
+        if strikes("pause", state.global_step):
+            wait_for_seals(args.output_dir)
+            print(f"pausing at step {state.global_step}", flush=True)
+            while not (STATE_DIR / f"go-on-{state.global_step}").exists():
+                time.sleep(0.05)
+        if state.global_step == int(os.environ.get("POISON_AT", 0)):
+            next(kwargs["model"].parameters()).data.fill_(float("nan"))
         if strikes("hold", state.global_step):
             print("holding until a stop is requested", flush=True)
             while not (STATE_DIR / "stop-request").exists():
                 time.sleep(0.05)
+
+
+def save_checkpoint(trainer, *arguments, original=Trainer._save_checkpoint):
+    """With $KILLS_IN_SAVES, each launch's second save ends with SIGKILL at a moment that chance picks."""
+    if strikes("fill-in-save", trainer.state.global_step):
+        filler = Path(trainer.args.output_dir, "filler")
+        with contextlib.suppress(OSError), open(filler, "wb", buffering=0) as file:
+            while file.write(bytes(2**16)):
+                pass
+    done = len(list(STATE_DIR.glob("struck-in-save-*")))
+    if (
+        SAVE_SECONDS
+        and done < int(os.environ.get("KILLS_IN_SAVES", 0))
+        and os.environ["RANK"] == str(done % 2)
+    ):
+        (STATE_DIR / f"struck-in-save-{done}").touch()
+        delay = random.Random(done).uniform(0, SAVE_SECONDS[0])
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        original(trainer, *arguments)
+        time.sleep(60)
+    began = time.monotonic()
+    original(trainer, *arguments)
+    SAVE_SECONDS.append(time.monotonic() - began)
 
 
 def save_rng_state(trainer, folder, original=Trainer._save_rng_state):
@@ -60,6 +101,16 @@ def init(trainer, *, args, original=Trainer.__init__, **options):
     if "BY_EPOCH" in os.environ:
         args.save_strategy = args.eval_strategy = "epoch"
         args.max_steps, options["eval_dataset"] = 70, options["train_dataset"][:16]
+    if "EVALUATE_AT" in os.environ:
+        args.eval_strategy, args.eval_steps = "steps", int(os.environ["EVALUATE_AT"])
+        options["eval_dataset"] = options["train_dataset"]
+        options["preprocess_logits_for_metrics"] = lambda logits, _: (
+            print("evaluating") or time.sleep(1) or logits
+        )
+    if batch := os.environ.get("BATCH"):
+        args.per_device_train_batch_size = int(batch)
+        for layer in options["model"].model.layers:  # other ranks would draw other numbers
+            layer.self_attn.attention_dropout = 0
     if seconds := os.environ.get("EVALUATE_FOR"):
         options["compute_metrics"] = lambda _: time.sleep(int(seconds)) or {}
     original(trainer, args=args, **options)
@@ -76,6 +127,6 @@ def train(trainer, original=Trainer.train):
 
 transformers.trainer.DEFAULT_CALLBACKS.append(Faults)
 Trainer._save_rng_state, Trainer.save_model = save_rng_state, save_model
-Trainer.__init__, Trainer.train = init, train
+Trainer.__init__, Trainer.train, Trainer._save_checkpoint = init, train, save_checkpoint
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")

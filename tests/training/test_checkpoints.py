@@ -3,114 +3,33 @@
 import hashlib
 import json
 import shutil
-import threading
-import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hostprep.training.checkpoints import SET_ASIDE, Checkpoints, steps_in
+from hostprep.training.checkpoints import SET_ASIDE, steps_in
 from hostprep.training.manifest import FILE_NAME, RefusalError
-from hostprep.training.resume import choose_step
 from hostprep.training.structure import structural_problem
-
-
-class ThreadRanks:
-    def __init__(self, rank, values, barrier):
-        self.rank, self.size = rank, len(values)
-        self._values, self._barrier = values, barrier
-
-    def gather(self, value):
-        self._values[self.rank] = value
-        self._barrier.wait()
-        gathered = list(self._values)
-        self._barrier.wait()
-        return gathered
-
-
-def on_ranks(folders, work):
-    """Run `work` on one rank for each entry of `folders`; all must come to the same result."""
-    values, barrier = [None] * len(folders), threading.Barrier(len(folders), timeout=60)
-    with ThreadPoolExecutor(len(folders)) as pool:
-        futures = [
-            pool.submit(
-                lambda rank: work(Checkpoints(folders[rank], ThreadRanks(rank, values, barrier))), rank
-            )
-            for rank in range(len(folders))
-        ]
-    outcomes = [type(future.exception()) if future.exception() else future.result() for future in futures]
-    assert len(set(outcomes)) == 1
-    return futures[0].result()
-
-
-def write_torch_file(path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("data.pkl", path.name * 20)
-
-
-def write_checkpoint(folder, step, ranks=(0, 1), deepspeed=False):
-    path = folder / f"checkpoint-{step}"
-    for rank in ranks:
-        write_torch_file(path / f"rng_state_{rank}.pth")
-        if deepspeed:
-            write_torch_file(path / f"global_step{step}/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
-    if deepspeed:
-        write_torch_file(path / f"global_step{step}/mp_rank_00_model_states.pt")
-        (path / "latest").write_text(f"global_step{step}")
-    else:
-        write_torch_file(path / "optimizer.pt")
-    write_torch_file(path / "scheduler.pt")
-    header = json.dumps({"w": {"dtype": "U8", "shape": [64], "data_offsets": [0, 64]}}).encode()
-    (path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"w" * 64)
-    (path / "trainer_state.json").write_text(json.dumps({"global_step": step}))
-    return path
-
-
-def save(folders, step, seal=True, train_call=1):
-    on_ranks(folders, lambda checkpoints: checkpoints.begin_save(step))
-    for folder in set(folders):
-        write_checkpoint(folder, step, [rank for rank, own in enumerate(folders) if own == folder])
-    if seal:
-        on_ranks(folders, lambda checkpoints: checkpoints.seal(step, train_call))
-
-
-def choose(folders):
-    def work(checkpoints):
-        said = []
-        step = choose_step(checkpoints, said.append)
-        return step, "\n".join(said).replace(str(checkpoints.folder), "OUT")
-
-    return on_ranks(folders, work)
-
-
-def set_aside(folder):
-    return sorted(path.name.split(".")[0] for path in (folder / SET_ASIDE).glob("*"))
-
-
-def cut(path):
-    path.write_bytes(path.read_bytes()[:-8])
-
-
-def overwrite_end(path):
-    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
-
-
-@pytest.fixture
-def shared(tmp_path):
-    return [tmp_path, tmp_path]
-
-
-@pytest.fixture
-def separate(tmp_path):
-    return [tmp_path / "a", tmp_path / "a", tmp_path / "b", tmp_path / "b"]
+from tests.training.thread_ranks import (
+    choose,
+    cut,
+    on_ranks,
+    overwrite_end,
+    save,
+    set_aside,
+    write_checkpoint,
+)
 
 
 def test_the_manifest_lists_every_ranks_files_with_size_and_checksum(tmp_path, shared):
     save(shared, 4)
     checkpoint = tmp_path / "checkpoint-4"
     contents = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
-    assert json.loads(contents.pop(FILE_NAME)) == {
+    manifest = json.loads(contents.pop(FILE_NAME))
+    assert len(manifest.pop("save_id")) == 32
+    assert manifest == {
+        "ranks": [0, 1],
+        "loss": None,
+        "is_finite": True,
         "version": 1,
         "step": 4,
         "world_size": 2,
@@ -184,6 +103,46 @@ def test_an_incomplete_checkpoint_from_before_hostprep_is_not_trained_over(tmp_p
     (write_checkpoint(tmp_path, 4) / "optimizer.pt").unlink()
     with pytest.raises(RefusalError, match=r"optimizer\.pt is missing"):
         choose(shared)
+
+
+def test_a_manifest_with_only_the_first_fields_of_version_1_is_good(tmp_path, shared):
+    save(shared, 4)
+    path = tmp_path / "checkpoint-4" / FILE_NAME
+    fields = json.loads(path.read_text())
+    path.write_text(
+        json.dumps({key: fields[key] for key in ("version", "step", "world_size", "train_call", "files")})
+    )
+    assert choose(shared) == (4, "")
+
+
+def test_a_folder_that_has_lost_its_checkpoints_does_not_begin_again(shared):
+    with pytest.raises(RefusalError, match="those that it had are gone"):
+        choose(shared, had_one=True)
+
+
+def test_going_back_sets_the_later_ones_aside_unless_the_step_is_not_there(tmp_path, shared):
+    for step in (4, 8, 12):
+        save(shared, step)
+    with pytest.raises(RefusalError, match=r"cannot go back to step 6: it is missing.*4, 8, 12"):
+        choose(shared, from_step=6)
+    assert (choose(shared, from_step=8)[0], steps_in(tmp_path)) == (8, [4, 8])
+    assert (choose(shared, from_step=0)[0], steps_in(tmp_path)) == (None, [])
+    assert len(set_aside(tmp_path)) == 3
+
+
+def test_a_checkpoint_from_before_hostprep_keeps_the_world_size_that_saved_it(tmp_path):
+    write_checkpoint(tmp_path, 4, deepspeed=True)
+    assert choose([tmp_path] * 3)[0] == 4
+    assert json.loads((tmp_path / "checkpoint-4" / FILE_NAME).read_text())["world_size"] == 2
+
+
+def test_fewer_nodes_go_on_from_one_nodes_part_unless_it_has_only_some_zero_shards(tmp_path, separate):
+    save(separate, 4)
+    assert choose(separate[:2])[0] == 4
+    save(separate, 8, deepspeed=True)
+    with pytest.raises(RefusalError, match="the files of ranks 2, 3 of 4 are missing"):
+        choose(separate[:2])
+    assert steps_in(tmp_path / "a") == [4, 8]
 
 
 def test_a_manifest_from_a_newer_release_is_refused_rather_than_set_aside(tmp_path, shared):

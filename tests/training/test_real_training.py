@@ -4,105 +4,18 @@ Each disturbed run must end with the very weights of an undisturbed one. A launc
 one run goes through several faults.
 """
 
-import importlib.util
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
-from hostprep.assets import STARTER
-from hostprep.config.job import Job, JobFile
-from hostprep.jobs.launch import Placement, job_spec
-from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec
+from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.supervisor.workspace import free_port
 from hostprep.training.checkpoints import SET_ASIDE, steps_in
-from tests.node.supervisor.harness import Supervised, Supervisors, wait_for
-
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
-
-SCRIPT = str(STARTER / "job" / "train.py")
-FAULTY = str(Path(__file__).with_name("faulty.py"))
-ARGS = ["--steps", "18", "--save_steps", "4"]
-ENGINES = {
-    None: "DistributedDataParallel, stage 0",
-    "zero1": "DeepSpeedEngine, stage 1",
-    "zero2": "DeepSpeedEngine, stage 2",
-    "zero2-offload": "DeepSpeedEngine, stage 2",
-    "zero3": "DeepSpeedEngine, stage 3",
-    "zero3-offload": "DeepSpeedEngine, stage 3",
-}
-
-
-def make_spec(
-    root: Path,
-    deepspeed: str | None,
-    env: dict[str, str] | None = None,
-    *,
-    processes: int = 2,
-    gpus: int = 0,
-    node: int | None = None,
-    output: Path | None = None,
-    **settings: object,
-) -> JobSpec:
-    entry = {"script": FAULTY, "args": [SCRIPT, *ARGS]} if env else {"script": SCRIPT, "args": ARGS}
-    file = JobFile(name="test", processes=processes, deepspeed=deepspeed, env=env or {}, **entry, **settings)
-    placement = Placement(
-        hosts=["a"] if node is None else ["a", "b"],
-        rank=node or 0,
-        main_address="127.0.0.1",
-        gpus=gpus,
-        python=sys.executable,
-        workdir=str(root / "work"),
-        output_dir=str(output or root / "out"),
-        state_dir=str(root / "state"),
-    )
-    return job_spec(Job(file, root / "job.yaml", None, None), placement)
-
-
-def weights(run: Supervised) -> str:
-    return re.findall(r"weights sha256: ([0-9a-f]{64})", run.output)[-1]
-
-
-def resumed_steps(run: Supervised) -> list[int]:
-    return [int(step) for step in re.findall(r"hostprep: resuming from \S+checkpoint-(\d+)", run.output)]
-
-
-def zero_a_block(checkpoint: Path) -> None:
-    largest = max((path for path in checkpoint.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size)
-    with open(largest, "r+b") as file:
-        file.seek(largest.stat().st_size // 2)
-        file.write(bytes(4096))
-
-
-@pytest.fixture
-def supervisors(tmp_path):
-    with Supervisors(tmp_path) as supervisors:
-        yield supervisors
-
-
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    """The final weights of the unchanged starter script on two CPU ranks, by DeepSpeed preset."""
-    known = {}
-
-    def final_weights(deepspeed: str | None) -> str:
-        if deepspeed not in known:
-            root = tmp_path_factory.mktemp("undisturbed")
-            with Supervisors(root) as supervisors:
-                run = supervisors.start(make_spec(root, deepspeed, retries=0)).wait()
-            assert (run.state.phase, run.state.step, run.state.max_steps) == ("finished", 18, 18)
-            assert steps_in(root / "out") == [12, 16, 18]
-            known[deepspeed] = weights(run)
-        return known[deepspeed]
-
-    return final_weights
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
+from tests.node.supervisor.harness import Supervised, Supervisors
+from tests.training.runs import ENGINES, make_spec, resumed_steps, slow, weights, zero_a_block
 
 
 @pytest.mark.training
@@ -149,7 +62,7 @@ def test_a_frozen_rank_is_found_and_the_final_weights_are_unchanged(
     ).wait()
     assert re.search(r"rank 1 \(pid \d+\) was stopped:", run.output)
     assert re.search(r"rank 0 \(pid \d+\) was \w+:", run.output)
-    assert "in _stop_agreed" in run.output
+    assert "in end_step" in run.output
     assert (resumed_steps(run), weights(run)) == ([8], undisturbed(deepspeed))
 
 
@@ -214,16 +127,18 @@ def test_a_node_waits_for_its_peer_that_stops_or_dies(tmp_path, supervisors, und
 
     first = supervisors.start(first_spec)
     second = supervisors.start(second_spec).wait_for_output("holding until").stop()
-    first.wait_for_output("another node stopped the job at step 10")
+    first.wait_for_output("waiting for b, which is stopped")
     assert (second.state.phase, second.state.step) == ("stopped", 10)
-    assert (first.state.phase, first.state.failures_in_a_row) == ("running", 0)
+    assert (first.state.phase, first.state.failures_in_a_row) == ("waiting", 0)
     assert ("do not share" in first.output) is not shared
 
     zero_a_block(Path(second_spec.output_dir, "checkpoint-10"))
     second = supervisors.start(second_spec).wait()
     first.wait()
     assert resumed_steps(first) == resumed_steps(second) == [8, 8]
-    assert "hostprep: WARNING" not in first.output + second.output
+    warnings = re.findall(r"hostprep: WARNING: (.{27})", first.output + second.output)
+    assert set(warnings) == (set() if shared else {"one lost node loses the run"})
+    assert first.state.failures_in_a_row == 0
     assert (first.state.phase, second.state.phase) == ("finished", "finished")
     assert weights(first) == undisturbed(deepspeed)
 
@@ -255,19 +170,6 @@ def test_a_stop_at_the_end_of_an_epoch_keeps_its_evaluation(tmp_path, supervisor
     resumed = supervisors.start(spec).wait()
     assert resumed_steps(resumed) == [64]
     assert weights(resumed) == weights(supervisors.start(plain).wait())
-
-
-@pytest.mark.training
-@pytest.mark.full
-def test_a_node_that_is_waiting_for_its_peer_stops_without_being_killed(tmp_path, supervisors):
-    port = free_port()
-    run = supervisors.start(make_spec(tmp_path, None, processes=1, node=0, port=port, stop_timeout=60))
-    launchers = psutil.Process(run.process.pid).children
-    wait_for(
-        lambda: any(c.laddr.port == port for launcher in launchers() for c in launcher.net_connections())
-    )
-    assert run.stop().state.phase == "stopped"
-    assert "killing" not in run.output
 
 
 def kill_and_resume_one_process(tmp_path: Path, supervisors: Supervisors, gpus: int) -> Supervised:

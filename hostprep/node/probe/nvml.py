@@ -24,6 +24,7 @@ class Fault(TypedDict):
 class NvmlGpu(TypedDict):
     address: str | None
     name: str | None
+    uuid: str | None
     fault: Fault | None
     settings: dict[str, Any]  # those that the card has; "ecc" is the mode from the next boot on
     power_range: list[int] | None  # watts
@@ -77,7 +78,7 @@ def _ask() -> Nvml:
 
 
 def _gpu(pynvml: Any, index: int) -> NvmlGpu:
-    gpu = NvmlGpu(address=None, name=None, fault=None, settings={}, power_range=None, ecc_now=None)
+    gpu = NvmlGpu(address=None, name=None, uuid=None, fault=None, settings={}, power_range=None, ecc_now=None)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         pci, gpu["name"] = pynvml.nvmlDeviceGetPciInfo(handle), pynvml.nvmlDeviceGetName(handle)
@@ -85,6 +86,8 @@ def _gpu(pynvml: Any, index: int) -> NvmlGpu:
         gpu["fault"] = Fault(code=error.value, message=str(error))
         return gpu
     gpu["address"] = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    with suppress(pynvml.NVMLError):
+        gpu["uuid"] = pynvml.nvmlDeviceGetUUID(handle)
     with suppress(pynvml.NVMLError):
         gpu["settings"]["persistence"] = _MODES[pynvml.nvmlDeviceGetPersistenceMode(handle)]
     with suppress(pynvml.NVMLError):

@@ -1,10 +1,12 @@
 """hostprep's own records on the node."""
 
+import os
 from typing import TypedDict
 
 from hostprep.node import applied as applied_file
 from hostprep.node import jobs as installed_jobs
 from hostprep.node import journal as journal_files
+from hostprep.node import paths
 from hostprep.node.ledger import Ledger, Owned
 from hostprep.node.machine import Machine, UnsupportedError
 from hostprep.node.snapshot import Request, section
@@ -43,6 +45,13 @@ def journal(machine: Machine, request: Request) -> list[journal_files.Run]:
     if not request.journal:
         raise UnsupportedError("it was not asked for")
     return journal_files.runs(machine)
+
+
+@section
+def environment_locks(machine: Machine, request: Request) -> dict[str, str]:
+    """What pip installed, by environment, so that a job's next node can get the same."""
+    found = machine.glob(f"{paths.ENVIRONMENTS}/*/{paths.ENVIRONMENT_LOCK}")
+    return {os.path.dirname(path): machine.text(path) or "" for path in found}
 
 
 @section

@@ -6,79 +6,94 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from hostprep.errors import HostprepError
-from hostprep.node import causes
 from hostprep.node.jobspec import JobSpec
-from hostprep.node.supervisor import hangs, processes, workspace
-from hostprep.node.supervisor.output import Relay, say
+from hostprep.node.machine import Machine
+from hostprep.node.supervisor import container, devices, hangs, processes, workspace
+from hostprep.node.supervisor.failure import Ending, Failure
+from hostprep.node.supervisor.group import Group
+from hostprep.node.supervisor.kernel import KernelWatch
+from hostprep.node.supervisor.output import Relay, masked, say
 from hostprep.node.supervisor.record import Record
 from hostprep.node.supervisor.signals import StopRequest
 from hostprep.training.channel import Channel, Report
+from hostprep.training.startup import PINS_VARIABLE
 
 _LEFTOVER_GRACE_SECONDS = 5
-_REAP_SECONDS = 10
-_KEPT_LINES = 80
-
-
-@dataclass(frozen=True)
-class Ending:
-    status: int  # negative for a signal
-    report: Report | None
-    output: list[str]
-    hang: str | None = None
-
-    @property
-    def last_output(self) -> list[str]:
-        return self.output[-_KEPT_LINES:]
-
-    def describe(self) -> str:
-        if self.hang:
-            return self.hang
-        how = f"the command exited with status {self.status}"
-        if self.status < 0:
-            how = f"the command died of signal {-self.status} ({signal.strsignal(-self.status)})"
-        cause = causes.explain(self.output)
-        return how if cause.name == causes.UNKNOWN.name else f"{cause.summary}, and {how}"
+_LOOK_AROUND_SECONDS = 2
+# An error that a script got over long before its end is not why it ended.
+_RECENT_SECONDS = 300
 
 
 class Attempt:
-    def __init__(self, spec: JobSpec, record: Record, stop: StopRequest, pause: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        gpus: list[devices.Gpu],
+        record: Record,
+        group: Group,
+        stop: StopRequest,
+        pause: Callable[[], None],
+    ) -> None:
+        self.survivors: list[psutil.Process] = []
         self._spec = spec
+        self._gpus = gpus
         self._record = record
+        self._group = group
         self._stop = stop
         self._pause = pause
+        self._machine = Machine()
         self._channel = Channel(Path(spec.state_dir))
         self._descendants = processes.Descendants()
+        self._hangs = hangs.HangWatch(spec.deadlines)
+        self._secrets = workspace.read_secrets(spec)
         self._report: Report | None = None
-        self._next_reap = 0.0
-        self._deadline: float | None = None
-        self._watch_for_hangs = hangs.HangWatch(spec.deadlines)
-        self._hang: str | None = None
+        self._interruption: Failure | None = None
+        self._pids: set[int] = set()
+        self._bereaved: list[psutil.Process] = []
+        self._has_runtime = False
+        self._next_look = self._last_read = self._before_last_step = 0.0
+        self._stop_deadline: float | None = None
 
     def run(self) -> Ending:
-        secrets = workspace.read_secrets(self._spec)
         workspace.clear_build_locks(self._spec)
-        self._channel.clear()
-        child = self._launch(workspace.environment(self._spec, secrets))
+        self._channel.open(self._record.briefing())
+        kernel = KernelWatch(self._machine)
+        child = self._launch()
         assert child.stdout is not None
-        self._relay = relay = Relay(child.stdout, secrets.values())
+        self._relay = relay = Relay(child.stdout, self._secrets.values())
         try:
             self._watch(child)
         finally:
-            processes.kill_all(self._descendants.alive)
+            self.survivors = processes.kill_all(self._alive)
+            container.remove(self._spec)
             self._descendants.reap(except_pid=child.pid)
             output = relay.finish()
         self._read_report()
-        return Ending(child.wait(), self._report, output, self._hang)
+        status = -signal.SIGKILL if child.poll() is None else child.returncode
+        said = kernel.close({child.pid, *self._pids}, [gpu.address for gpu in self._gpus])
+        for line in said[-20:] if status else ():
+            say(f"kernel: {line}")
+        end = relay.last_heard if self._interruption else time.monotonic()
+        recent = relay.lines_since(max(self._before_last_step, end - _RECENT_SECONDS))
+        return Ending(status, self._report, output, recent, said, kernel.oom_kills, self._interruption)
 
-    def _launch(self, env: dict[str, str]) -> "subprocess.Popen[bytes]":
+    def _launch(self) -> "subprocess.Popen[bytes]":
+        spec = self._spec
+        command, env = spec.command, workspace.environment(spec, self._secrets)
+        if spec.pin and (pins := devices.pins(self._machine, self._gpus)):
+            env[PINS_VARIABLE] = pins
+            say(f"the ranks' NUMA nodes are {', '.join(pin.partition(':')[0] for pin in pins.split())}")
+        if spec.image is not None:
+            command, env = container.command(spec, env, self._machine), container.client_environment(env)
         try:
             return subprocess.Popen(
-                self._spec.command,
-                cwd=self._spec.workdir,
+                command,
+                cwd=spec.workdir,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -87,9 +102,13 @@ class Attempt:
             )
         except OSError as error:
             raise HostprepError(
-                f"cannot run {error.filename or self._spec.command[0]}: {error.strerror}",
+                f"cannot run {error.filename or command[0]}: {error.strerror}",
                 "Check the job's command, and that its user may run it.",
             ) from error
+
+    def _alive(self) -> list[psutil.Process]:
+        contained = processes.orphans(self._spec.state_dir) if self._spec.image else []
+        return list({*self._descendants.alive(), *contained})
 
     def _watch(self, child: "subprocess.Popen[bytes]") -> None:
         """Return once whatever is left may be killed."""
@@ -101,12 +120,12 @@ class Attempt:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGTERM)
                 signalled = True
-        leftovers = self._descendants.alive()
+        leftovers = self._alive()
         if signalled:  # a shell dies at once, while the program that it started may still be saving
             leftovers = [process for process in leftovers if _group_of(process.pid) != child.pid]
         processes.send(leftovers, signal.SIGTERM)
         grace = time.monotonic() + _LEFTOVER_GRACE_SECONDS
-        while self._descendants.alive() and (signalled or time.monotonic() < grace):
+        while self._alive() and (signalled or time.monotonic() < grace):
             if not self._keep_waiting(child):
                 return
 
@@ -124,27 +143,56 @@ class Attempt:
         self._read_report()
         self._record.refresh()
         now = time.monotonic()
-        if now >= self._next_reap:
-            self._descendants.reap(except_pid=child.pid)
-            self._next_reap = now + _REAP_SECONDS
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_AROUND_SECONDS
+            self._look_around(child)
         if self._report is not None and self._report.stage in ("stopped", "refused"):
             return False
-        if hang := self._watch_for_hangs.overdue(self._report, self._relay.last_heard):
-            self._hang = hang
-            for line in [f"{hang}; its ranks:", *hangs.stacks(self._channel, self._descendants.alive())]:
-                say(line)
-            return False
+        if hang := self._hangs.overdue(self._report, self._has_runtime, self._relay.last_heard):
+            self._group.announce_hang(hang)
+            return self._interrupt(Failure.of("hang", hang), with_stacks=True)
+        if trouble := self._group.trouble(self._hangs.quiet_seconds):
+            return self._interrupt(trouble, with_stacks=trouble.cause == "hang")
         if self._stop.made:
-            self._deadline = self._deadline or now + self._spec.stop_timeout
-            if self._stop.at_once or now > self._deadline:
+            self._stop_deadline = self._stop_deadline or now + self._spec.stop_timeout
+            if self._stop.at_once or now > self._stop_deadline:
                 say("killing the job" + ("" if self._stop.at_once else ", which did not stop in time"))
                 return False
         return True
 
+    def _interrupt(self, failure: Failure, with_stacks: bool) -> bool:
+        self._interruption = failure
+        say(failure.reason + "; its ranks:" * with_stacks)
+        if with_stacks:
+            for line in hangs.stacks(self._channel, self._alive()):
+                say(line)
+            self._group.let_peers_dump_stacks()
+        return False
+
+    def _look_around(self, child: "subprocess.Popen[bytes]") -> None:
+        self._descendants.reap(except_pid=child.pid)
+        ranks = self._channel.ranks()
+        self._pids |= {*ranks, *(process.pid for process in self._descendants.alive())}
+        alive = {process.pid: process for process in processes.with_ids(ranks)}
+        self._has_runtime = bool(alive)
+        # The launcher answers a rank's death with SIGTERM, which the others take for a stop that they can
+        # never agree on. They have had since the last look to tell of their own errors.
+        processes.send(self._bereaved, signal.SIGKILL)
+        lost = [pid for pid in ranks if pid not in alive and ranks[pid] != "outside"]
+        self._bereaved = [process for pid, process in alive.items() if lost and ranks[pid] == "inside"]
+        for pid in lost:
+            self._channel.sign_in(pid, "outside")
+
     def _read_report(self) -> None:
-        if report := self._channel.receive():
+        began, last = time.monotonic(), self._report
+        if (report := self._channel.receive()) and report != last:
+            if report.step != (last and last.step):
+                self._before_last_step = self._last_read
+            for name in ("refusal", "copy_problem"):
+                setattr(report, name, masked(getattr(report, name), self._secrets.values()))
             self._report = report
             self._record.absorb(report)
+        self._last_read = began
 
 
 def _group_of(pid: int) -> int | None:

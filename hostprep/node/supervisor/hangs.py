@@ -10,27 +10,37 @@ import psutil
 from hostprep.training.channel import STACK_SIGNAL, Channel, Report
 
 _DUMP_SECONDS = 3
-_WORDS = {"start": "while loading or evaluating", "step": "in a step", "save": "in a save"}
+_WORDS = {
+    "silence": ("without any output", "start"),
+    "start": ("while loading or evaluating", "start"),
+    "step": ("in a step", "step"),
+    "save": ("in a save", "save"),
+}
 
 
 class HangWatch:
-    """It is armed by the runtime's first report, so a job without the runtime is never taken for hung."""
+    """A job that has not loaded the runtime is taken for hung only if its file sets `deadlines.start`."""
 
     def __init__(self, deadlines: Mapping[str, int | None]) -> None:
         self._deadlines = deadlines
         self._beat: tuple[object, ...] = ()
         self._since = time.monotonic()
 
-    def overdue(self, report: Report | None, last_output: float) -> str | None:
-        if report is None or report.activity is None:
-            return None
-        if (beat := (report.activity, report.beats)) != self._beat:
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._since
+
+    def overdue(self, report: Report | None, has_runtime: bool, last_output: float) -> str | None:
+        activity = (report and report.activity) or ("start" if has_runtime else "silence")
+        if (beat := (activity, report and report.beats)) != self._beat:
             self._beat, self._since = beat, time.monotonic()
         # Loading has no heartbeat of its own. During steps, output proves nothing: any thread may print.
-        since = max(self._since, last_output) if report.activity == "start" else self._since
-        deadline = self._deadlines.get(report.activity)
-        if deadline and time.monotonic() - since > deadline:
-            return f"it hung {_WORDS[report.activity]} for {deadline} s (deadlines.{report.activity})"
+        if activity in ("start", "silence"):
+            self._since = max(self._since, last_output)
+        deadline = self._deadlines.get(activity)
+        if deadline and self.quiet_seconds > deadline:
+            words, key = _WORDS[activity]
+            return f"it hung {words} for {deadline} s (deadlines.{key})"
         return None
 
 
@@ -42,6 +52,10 @@ def stacks(channel: Channel, alive: list[psutil.Process]) -> Iterator[str]:
             if channel.stack_file(process.pid).exists():
                 states[process] = process.status()
                 process.suspend()
+    if not states:
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                yield f"{process.name()} (pid {process.pid}) was {process.status()}"
     for process, state in states.items():
         path = channel.stack_file(process.pid)
         with contextlib.suppress(psutil.Error):

@@ -1,45 +1,68 @@
-"""A job from one start to its finish, stop or failure: the one restart policy."""
+"""A job on one node, from one start to its finish, stop or failure."""
 
 import contextlib
 import fcntl
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
+
+import psutil
 
 from hostprep.errors import HostprepError
-from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec
-from hostprep.node.jobstate import Phase
-from hostprep.node.supervisor import processes, systemd, workspace
-from hostprep.node.supervisor.attempt import Attempt, Ending
+from hostprep.node import gate
+from hostprep.node.causes import SYMPTOMS
+from hostprep.node.gate import HealthChecks, Obstacle
+from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec, Start
+from hostprep.node.jobstate import ACTIVE, Phase
+from hostprep.node.machine import Machine
+from hostprep.node.supervisor import container, devices, kernel, policy, processes, systemd, workspace
+from hostprep.node.supervisor.attempt import Attempt
+from hostprep.node.supervisor.failure import Ending, Failure
+from hostprep.node.supervisor.group import Group
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.record import Record
 from hostprep.node.supervisor.signals import StopRequest, stop_signals
+from hostprep.node.supervisor.webhook import Webhook
 from hostprep.training.channel import Channel
+from hostprep.training.claims import Claims, TakenError, folder_key
 
 _TICK_SECONDS = 0.1
-_LONGEST_BACK_OFF_SECONDS = 60
+_LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
+# Nodes never start or end at the very same moment.
+_PEERS_ARE_LATE_SECONDS = 10
+_PEERS_ARE_NEWS_SECONDS = 120
+_BUILD = (
+    "import sys, deepspeed.accelerator as device\n"
+    "for name in sys.argv[1:]: device.get_accelerator().create_op_builder(name).load(verbose=False)"
+)
 
 
-def supervise(spec: JobSpec, start_token: str) -> int:
+def supervise(spec: JobSpec, start_token: str, health: HealthChecks) -> int:
     """Run the job until it finishes or is stopped (0), or fails for good (EXIT_GAVE_UP).
 
     Call it from the main thread. A token that differs from the stored one is a start by the user.
     """
+    kernel.keep_capabilities_from_children()
     watchdog = systemd.Watchdog()
     with _only_supervisor(spec), stop_signals() as stop, watchdog.feeding():
         record = Record(spec)
         channel = Channel(Path(spec.state_dir))
         # A killed supervisor may have missed its job's last checkpoint.
-        if record.state.phase == "running" and (report := channel.receive()):
+        if record.state.phase in ACTIVE and (report := channel.receive()):
             record.absorb(report)
+        is_forced = start_token != record.state.start_token and Start.of(start_token).force
         runs = record.start(start_token, systemd.boot_id())
-        channel.clear()
         record.save()
+        channel.clear()
         systemd.notify("READY=1")
         if not runs:
             say(f"not starting {spec.name}: its state is {record.state.phase}")
             return 0
-        return _Lifecycle(spec, record, stop, watchdog).run()
+        with systemd.keeping_awake(spec.name), contextlib.closing(Claims(spec.name)) as claims:
+            return _Lifecycle(spec, record, stop, watchdog, health, claims).run(is_forced)
 
 
 @contextlib.contextmanager
@@ -52,92 +75,262 @@ def _only_supervisor(spec: JobSpec) -> Iterator[None]:
         yield
 
 
+class _EndError(Exception):
+    """The job does not go on."""
+
+    def __init__(self, phase: Phase, why: Failure, is_own: bool = True) -> None:
+        self.phase = phase
+        self.why = why
+        self.is_own = is_own  # news that no other node tells
+
+
 class _Lifecycle:
-    def __init__(self, spec: JobSpec, record: Record, stop: StopRequest, watchdog: systemd.Watchdog) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        record: Record,
+        stop: StopRequest,
+        watchdog: systemd.Watchdog,
+        health: HealthChecks,
+        claims: Claims,
+    ) -> None:
         self._spec = spec
         self._record = record
         self._state = record.state
         self._stop = stop
         self._watchdog = watchdog
+        self._health = health
+        self._claims = claims
+        self._group = Group(spec)
+        self._webhook = Webhook(spec)
+        self._machine = Machine()
+        self._gpus: list[devices.Gpu] = []
+        self._survivors: list[psutil.Process] = []
         self._phase_after_stop: Phase | None = None
+        self._told_of: str | None = None  # the cause of the wait that the webhook knows of
 
-    def run(self) -> int:
+    def run(self, is_forced: bool) -> int:
         try:
-            phase, reason = self._run_attempts()
+            self._run_attempts(is_forced)
+        except _EndError as error:
+            end = error
         except HostprepError as error:
-            phase, reason = "failed", f"{error.message}. {error.remedy}".strip()
+            end = _EndError("failed", Failure("refused", error.message, error.remedy))
         except OSError as error:
-            phase, reason = "failed", f"cannot set the job up: {error}"
-        self._state.phase, self._state.reason = phase, reason
-        if phase == "finished":
-            self._state.failures_in_a_row, self._state.last_output = 0, []
-        self._record.save()
-        say(f"{self._spec.name} {phase}" + (f": {reason}" if reason else ""))
-        return EXIT_GAVE_UP if phase == "failed" else 0
+            end = _EndError("failed", Failure("refused", f"cannot set the job up: {error}"))
+        if end.phase != "finished":
+            self._group.leave(end.phase, end.why.cause, end.why.reason)
+        self._record.note(end.why)
+        if end.phase in ("finished", "failed") and end.is_own:
+            self._webhook.send(replace(self._state, phase=end.phase))
+        self._webhook.finish()
+        # Last, since a job that shows as ended is taken to be ready for its next start.
+        self._record.enter(end.phase)
+        if end.phase == "finished":
+            self._group.leave(end.phase, "", "")
+        said = f"{end.why.reason}. {end.why.remedy}" if end.why.remedy else end.why.reason
+        say(f"{self._spec.name} {end.phase}" + (f": {said}" if said else ""))
+        return EXIT_GAVE_UP if end.phase == "failed" else 0
 
-    def _run_attempts(self) -> tuple[Phase, str]:
+    def _run_attempts(self, is_forced: bool) -> NoReturn:
+        state = self._state
+        self._group.post(cause=state.cause, reason=state.reason)
+        self._group.open()
         self._kill_orphans()
         if self._record.out_of_retries():
-            return "failed", self._why_giving_up()
-        self._record.require_checkpoints()  # before an empty output folder is made in their place
-        workspace.prepare(self._spec)
-        say(f"starting {self._spec.name}" + (f" again: {self._state.reason}" if self._state.reason else ""))
+            raise _EndError(
+                "failed", policy.exhausted(Failure(state.cause, state.reason), state.failures_in_a_row)
+            )
+        if is_forced:
+            say("not waiting for the health checks, as asked")
+        else:
+            self._wait_until_fit()
+        self._prepare()
+        say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
         while True:
-            ending = Attempt(self._spec, self._record, self._stop, self._pause).run()
-            stage = ending.report.stage if ending.report else None
-            if ending.report and stage == "refused":
-                return "failed", ending.report.refusal
-            if self._stop.made:
-                return self._stopped(saved=stage == "stopped")
-            if stage == "stopped":
-                self._state.reason = f"another node stopped the job at step {self._state.step}"
-                say(f"{self._state.reason}; restarting to wait for it")
-            elif ending.status == 0 and not ending.hang:
-                return "finished", ""
-            elif not self._may_retry(ending):
-                return "failed", self._why_giving_up()
-            self._record.save()
-            self._back_off()
-            if self._stop.made:
-                return self._stopped(saved=stage == "stopped")
-            self._record.require_checkpoints()
-            self._state.restarts += 1
-            self._record.save()
+            self._meet_peers()
+            failure = self._attempt()
+            self._group.end_attempt(failure)
+            self._recover_from(failure)
+            self._require_checkpoints()
 
     def _kill_orphans(self) -> None:
         if left := processes.orphans(self._spec.state_dir):
             say(f"killing {len(left)} process(es) that an earlier supervisor left behind")
-            processes.kill_all(lambda: processes.orphans(self._spec.state_dir))
+            self._survivors = processes.kill_all(lambda: processes.orphans(self._spec.state_dir))
+        container.remove(self._spec)
 
-    def _may_retry(self, ending: Ending) -> bool:
-        state = self._state
-        state.failures_in_a_row += 1
-        state.reason, state.last_output = ending.describe(), ending.last_output
-        if self._record.out_of_retries():
-            return False
-        say(
-            f"attempt failed because {state.reason}; "
-            f"retry {state.failures_in_a_row} of {self._spec.retries} in {self._back_off_seconds()} s"
-        )
-        return True
+    def _require_checkpoints(self) -> None:
+        if lost := self._record.lost_checkpoints():
+            raise _EndError("failed", lost)
 
-    def _why_giving_up(self) -> str:
-        failures = self._state.failures_in_a_row
-        return self._state.reason + (f" ({failures} failures with no new checkpoint)" if failures > 1 else "")
+    def _prepare(self) -> None:
+        spec = self._spec
+        self._gpus = devices.find(self._machine, spec.gpus, dict(os.environ) | spec.env)
+        claims = {folder_key(f"output of node {spec.rank}", spec.output_dir): spec.output_dir}
+        claims |= {f"gpu/{gpu.label}": f"GPU {gpu.label}" for gpu in self._gpus}
+        for key, what in claims.items():
+            try:
+                self._claims.take(key)
+            except TakenError as taken:
+                remedy = "Stop it, or give this job another output_dir or other CUDA_VISIBLE_DEVICES."
+                raise _EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
+        self._require_checkpoints()  # before an empty output folder is made in their place
+        workspace.prepare(spec)
+        self._build_operators()
 
-    def _back_off_seconds(self) -> int:
-        return min(1 << max(self._state.failures_in_a_row - 1, 0), _LONGEST_BACK_OFF_SECONDS)
+    def _build_operators(self) -> None:
+        """Beforehand and once, so that no rank compiles while the others wait under a timeout."""
+        spec, mark = self._spec, Path(self._spec.state_dir, "operators")
+        wanted = " ".join([spec.image or "", spec.python, *spec.builders])
+        if not spec.builders or (mark.exists() and mark.read_text() == wanted):
+            return
+        say(f"building DeepSpeed's operators ({', '.join(spec.builders)}), which takes minutes")
+        self._group.post(reason="it is building DeepSpeed's operators")
+        build = replace(spec, command=[spec.python, "-c", _BUILD, *spec.builders], deadlines={}, pin=False)
+        if self._launch(build).status == 0:
+            mark.write_text(wanted)
+        elif not self._stop.made:
+            say("WARNING: they could not be built; DeepSpeed will try again if it needs them")
+        self._heed_ends()
 
-    def _back_off(self) -> None:
-        until = time.monotonic() + self._back_off_seconds()
-        while time.monotonic() < until and not self._stop.made:
-            self._pause()
+    def _launch(self, spec: JobSpec) -> Ending:
+        attempt = Attempt(spec, self._gpus, self._record, self._group, self._stop, self._tick)
+        ending = attempt.run()
+        self._survivors = attempt.survivors
+        if self._survivors:
+            say(f"WARNING: {self._unkillable().summary}")
+        return ending
 
-    def _pause(self) -> None:
+    def _meet_peers(self) -> None:
+        checkpoint = Path(self._state.checkpoint or "no checkpoint").name
+        self._group.post(checkpoint=checkpoint)
+        self._wait_for_peers(self._group.awaited_for_launch)
+        if others := self._group.checkpoints():
+            told = ", ".join(f"{host} has {found}" for host, found in others.items())
+            say(f"all {len(others) + 1} nodes are ready; this one has {checkpoint}, {told}")
+        self._told_of = None
+        self._record.note(Failure("", ""))
+        self._record.enter("running")
+
+    def _attempt(self) -> Failure:
+        """Returns only if the job may have to be launched again."""
+        ending = self._launch(self._spec)
+        if self._stop.made and ending.stage != "refused":
+            is_saved = Path(self._state.checkpoint or "").name == f"checkpoint-{self._state.step}"
+            raise self._stopped(is_saved and ending.stage in ("stopped", "training"))
+        if failure := ending.failure():
+            return failure
+        if failure := self._wait_for_peers(self._group.awaited_for_finish):
+            return failure
+        self._state.failures_in_a_row = self._state.repairs_in_a_row = 0
+        raise _EndError("finished", Failure("", ""), is_own=self._spec.rank == 0)
+
+    def _recover_from(self, failure: Failure) -> None:
+        self._record.note(failure)
+        culprit = None
+        if failure.cause in SYMPTOMS:
+            self._wait_for_peers(self._group.awaited_for_news)
+            culprit = self._group.culprit()
+        if culprit:
+            decision = policy.Decision("retry", culprit)
+        else:
+            decision = policy.decide(self._spec, self._state, failure)
+        if decision.action == "stop":
+            raise _EndError("failed", decision.failure)
+        self._record.note(decision.failure)
+        self._record.count_restart()
+        next_step = f"{decision.budget} in {decision.pause} s" if decision.budget else "this spends no retry"
+        say(f"attempt failed because {decision.failure.reason}; {next_step}")
+        self._record.enter("waiting" if decision.action == "repair" else "running")
+        # A fault that a check can see is waited out for just as long as it lasts.
+        if decision.action == "repair" and self._wait_until_fit():
+            return
+        until = time.monotonic() + decision.pause
+        while time.monotonic() < until:
+            self._idle()
+        self._wait_until_fit()
+
+    def _wait_until_fit(self) -> bool:
+        """Whether it had to wait."""
+        before = Failure(self._state.cause, self._state.reason, self._state.remedy, self._state.last_output)
+        pause, longest = _LOOK_AGAIN_SECONDS
+        has_waited = False
+        while found := self._obstacles(before.cause):
+            has_waited = True
+            reason = "; ".join(f"{each.summary} ({each.check})" for each in found)
+            self._show_waiting(Failure(found[0].cause, reason, found[0].remedy, before.last_output))
+            self._group.post(reason=reason)
+            until, pause = time.monotonic() + pause, min(pause + 1, longest)
+            while time.monotonic() < until:
+                self._idle()
+        if has_waited:
+            say("the node is fit to train again")
+            self._record.note(before)
+            self._record.enter("running")
+        return has_waited
+
+    def _obstacles(self, last_cause: str) -> list[Obstacle]:
+        self._machine = Machine()  # readings are kept for as long as it is the same one
+        found = gate.obstacles(self._spec, self._machine, self._health, last_cause)
+        if problem := self._group.open():
+            found.append(Obstacle("job.port", problem, "Give the job another `port`.", "port-in-use"))
+        self._survivors = processes.running(self._survivors)
+        return found + [self._unkillable()] * bool(self._survivors)
+
+    def _unkillable(self) -> Obstacle:
+        pids = ", ".join(str(process.pid) for process in self._survivors)
+        remedy = "It is probably stuck in a driver or on a mount: see dmesg, or reboot."
+        return Obstacle("job.processes", f"process {pids} of the job cannot be killed", remedy, "unkillable")
+
+    def _wait_for_peers(self, awaited: Callable[[], str | Failure | None]) -> Failure | None:
+        """`awaited` says what for, or "" while that is nothing to tell of."""
+        before, began = replace(self._state), time.monotonic()
+        while isinstance(told := awaited(), str):
+            self._idle()
+            if not told:
+                began = time.monotonic()
+                self._state.phase, self._state.cause, self._state.reason = "running", "", ""
+            elif time.monotonic() - began > _PEERS_ARE_LATE_SECONDS:
+                is_news = time.monotonic() - began > _PEERS_ARE_NEWS_SECONDS and self._spec.rank < 2
+                self._show_waiting(Failure("peer", told), is_news)
+        self._record.note(Failure(before.cause, before.reason, before.remedy, before.last_output))
+        return told
+
+    def _show_waiting(self, why: Failure, is_news: bool = True) -> None:
+        if (self._state.phase, self._state.reason) != ("waiting", why.reason):
+            say(why.reason if why.cause == "peer" else f"waiting: {why.reason}. {why.remedy}")
+            self._record.note(why)
+            self._record.enter("waiting")
+        if is_news:
+            self._tell_of_waiting()
+
+    def _tell_of_waiting(self) -> None:
+        if self._state.phase == "waiting" and self._told_of != self._state.cause:
+            self._told_of = self._state.cause
+            self._webhook.send(self._state)
+
+    def _idle(self) -> None:
+        """A moment between attempts."""
+        self._tick()
+        self._record.refresh()
+        self._heed_ends()
+
+    def _heed_ends(self) -> None:
+        if self._stop.made:
+            raise self._stopped(is_saved=False)
+        if failure := self._group.failed_peer():
+            raise _EndError("failed", failure, is_own=False)
+
+    def _tick(self) -> None:
         time.sleep(_TICK_SECONDS)
         self._watchdog.alive()
         if self._stop.made:
             self._acknowledge_stop()
+        if self._state.phase == "running":
+            self._told_of = None
+        elif self._state.cause != "peer":
+            self._tell_of_waiting()
 
     def _acknowledge_stop(self) -> Phase:
         """Decided when the request comes: a shutdown during the save does not undo a user's stop."""
@@ -146,7 +339,8 @@ class _Lifecycle:
             say(f"stopping; the job has {self._spec.stop_timeout} s to save")
         return self._phase_after_stop
 
-    def _stopped(self, *, saved: bool) -> tuple[Phase, str]:
+    def _stopped(self, is_saved: bool) -> _EndError:
         phase = self._acknowledge_stop()
-        cause = "the machine shut down" if phase == "interrupted" else "asked to stop"
-        return phase, cause + (f"; saved at step {self._state.step}" if saved else "")
+        why = Failure.of("shutdown") if phase == "interrupted" else Failure("", "asked to stop")
+        saved = f"; saved at step {self._state.step}" if is_saved else ""
+        return _EndError(phase, replace(why, reason=why.reason + saved))

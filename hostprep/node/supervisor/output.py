@@ -65,6 +65,10 @@ class Masker:
         return len(text)
 
 
+def masked(text: str, secrets: Iterable[str]) -> str:
+    return Masker(secrets).feed(text, last=True)
+
+
 class Relay:
     """A terminal gets the output as it comes. A log gets whole lines, and a progress bar now and then."""
 
@@ -72,7 +76,7 @@ class Relay:
         self._source = source
         self._masker = Masker(secrets)
         self._to_terminal = sys.stdout.isatty()
-        self._lines: deque[str] = deque(maxlen=LINES_READ)
+        self._lines: deque[tuple[float, str]] = deque(maxlen=LINES_READ)
         self._partial = ""
         self._next_bar = 0.0
         self.last_heard = time.monotonic()
@@ -82,7 +86,10 @@ class Relay:
     def finish(self) -> list[str]:
         """Wait for the rest of the output of a job that has ended, and return its last lines."""
         self._thread.join(timeout=5)
-        return list(self._lines.copy())
+        return self.lines_since(0)
+
+    def lines_since(self, moment: float) -> list[str]:
+        return [line for heard, line in self._lines.copy() if heard >= moment]
 
     def _pump(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -104,7 +111,7 @@ class Relay:
             if ending != "\r":
                 logged.append(line)
                 if line.strip():
-                    self._lines.append(line[:_KEPT_LINE_LENGTH])
+                    self._lines.append((self.last_heard, line[:_KEPT_LINE_LENGTH]))
             elif line.strip() and time.monotonic() >= self._next_bar:
                 logged.append(line)
                 self._next_bar = time.monotonic() + _PROGRESS_BAR_SECONDS

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-from hostprep.errors import HostprepError
 from hostprep.training.channel import STATE_DIR_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -24,7 +23,7 @@ class Descendants:
         self._earlier = set(psutil.Process().children(recursive=True))
 
     def alive(self) -> list[psutil.Process]:
-        return _running(set(psutil.Process().children(recursive=True)) - self._earlier)
+        return running(set(psutil.Process().children(recursive=True)) - self._earlier)
 
     def reap(self, except_pid: int) -> None:
         """Collect the adopted processes that have exited."""
@@ -46,7 +45,7 @@ def orphans(state_dir: str) -> list[psutil.Process]:
                 continue
             if process.environ().get(STATE_DIR_VARIABLE) == state_dir:
                 found.update([process, *process.children(recursive=True)])
-    return _running(found)
+    return running(found)
 
 
 def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
@@ -55,27 +54,32 @@ def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
             process.send_signal(number)
 
 
-def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
+def kill_all(find: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
+    """Returns those that would not die, being stuck in a driver or on a mount."""
     deadline = time.monotonic() + _KILL_WAIT_SECONDS
     dying: list[psutil.Process] = []
-    while dying := _running({*dying, *find()}):
-        if time.monotonic() > deadline:
-            raise HostprepError(
-                f"process {', '.join(str(process.pid) for process in dying)} of the job cannot be killed",
-                "It is probably stuck in a driver or on a mount: see dmesg, or reboot.",
-            )
+    while (dying := running({*dying, *find()})) and time.monotonic() < deadline:
         # Parents first, or a shell could run its next command on seeing a child die.
         send(sorted(dying, key=lambda process: (process.create_time(), process.pid)), signal.SIGKILL)
         time.sleep(0.05)
+    return dying
 
 
-def _running(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    running = []
+def with_ids(pids: Iterable[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return running(found)
+
+
+def running(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    alive = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
             # A process shows as a zombie while its other threads still hold files and memory.
             if process.is_running() and (
                 process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
             ):
-                running.append(process)
-    return running
+                alive.append(process)
+    return alive

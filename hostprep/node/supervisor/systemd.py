@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from hostprep.node.machine import Machine
+from hostprep.node.supervisor.output import say
 
 # A large checkpoint can stall an fsync for minutes, so only a far longer silence counts as a hang.
 _HUNG_AFTER_SECONDS = 1800
@@ -35,6 +39,23 @@ def is_shutting_down() -> bool:
         answer = ""
     # A user's systemctl asks through D-Bus, which a shutdown may have stopped already.
     return answer == "stopping" or (answer in ("", "unknown") and "NOTIFY_SOCKET" in os.environ)
+
+
+@contextlib.contextmanager
+def keeping_awake(job: str) -> Iterator[None]:
+    """For `job run`. Only root or a login's own process may do this, so the unit does it by itself."""
+    if "NOTIFY_SOCKET" in os.environ or not (Machine().has_systemd and shutil.which("systemd-inhibit")):
+        yield
+        return
+    command = ["systemd-inhibit", "--what=sleep", "--who=hostprep", f"--why=job {job} is running", "cat"]
+    # cat ends with its input, and so with this process. Without a terminal it is never asked for a password.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as inhibitor:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            inhibitor.wait(0.3)
+            say("WARNING: logind would not keep this machine from suspending under the job")
+        yield
 
 
 class Watchdog:

@@ -9,11 +9,14 @@ from importlib import resources
 from pathlib import Path
 
 from hostprep.errors import HostprepError
+from hostprep.node import paths
 from hostprep.node.jobspec import JobSpec
+from hostprep.node.supervisor.activation import activated
 from hostprep.node.supervisor.code import unpack
 from hostprep.training import startup
 from hostprep.training.channel import STATE_DIR_VARIABLE
 from hostprep.training.files import replace_file
+from hostprep.training.remotes import is_folder
 
 _RUNTIME = "runtime"
 _EXTENSIONS = "torch-extensions"
@@ -24,7 +27,7 @@ def prepare(spec: JobSpec) -> None:
     state_dir = Path(spec.state_dir)
     if spec.code_archive is not None:
         unpack(Path(spec.code_archive), Path(spec.workdir), state_dir / "code.json")
-    if shutil.which(spec.python) is None:
+    if spec.image is None and shutil.which(spec.python) is None:
         raise HostprepError(
             f"the interpreter {spec.python} is missing or cannot be run by this user",
             "Correct the job's `python`, or deploy it again to build its environment.",
@@ -37,6 +40,10 @@ def prepare(spec: JobSpec) -> None:
             f"cannot write to the output folder {spec.output_dir}: {error.strerror}",
             "Give it to the job's user, or choose another `output_dir`.",
         ) from error
+    if spec.copy_to and not is_folder(spec.copy_to) and shutil.which("rclone") is None:
+        raise HostprepError("checkpoints.copy_to needs rclone, which is not installed", "Install it.")
+    if (lock := Path(spec.python).parent.parent / paths.ENVIRONMENT_LOCK).is_file():
+        replace_file(Path(spec.output_dir, paths.ENVIRONMENT_LOCK), lock.read_bytes())
     for name, text in spec.files.items():
         replace_file(state_dir / name, text.encode())
     if spec.runtime:
@@ -45,7 +52,7 @@ def prepare(spec: JobSpec) -> None:
 
 def read_secrets(spec: JobSpec) -> dict[str, str]:
     if spec.secrets_file is None:
-        return {}
+        return {name: os.environ[name] for name in (*spec.secrets, spec.webhook or "") if name in os.environ}
     try:
         secrets = json.loads(Path(spec.secrets_file).read_bytes())
     except ValueError:
@@ -57,16 +64,24 @@ def read_secrets(spec: JobSpec) -> dict[str, str]:
 
 def environment(spec: JobSpec, secrets: dict[str, str]) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in _SUPERVISOR_ONLY}
+    if spec.image is None:
+        env = activated(env, Path(spec.python).parent.parent)
     env["PYTHONUNBUFFERED"] = "1"
     env["TORCH_EXTENSIONS_DIR"] = os.path.join(spec.state_dir, _EXTENSIONS)
     if "MASTER_PORT" not in spec.env:
         env["MASTER_PORT"] = str(free_port())
     env |= spec.env | secrets
+    if spec.webhook not in (None, *spec.secrets):
+        env.pop(spec.webhook or "", None)
     env[STATE_DIR_VARIABLE] = spec.state_dir
-    env["PATH"] = _search_path(os.path.dirname(spec.python), env.get("PATH", os.defpath))
-    if spec.runtime:
-        env["PYTHONPATH"] = _search_path(os.path.join(spec.state_dir, _RUNTIME), env.get("PYTHONPATH", ""))
-    return env
+    if spec.image is None:
+        env["PATH"] = _search_path(os.path.dirname(spec.python), env.get("PATH", os.defpath))
+        env["PYTHONPATH"] = _search_path(runtime_path(spec), env.get("PYTHONPATH", ""))
+    return {name: value for name, value in env.items() if value or name != "PYTHONPATH"}
+
+
+def runtime_path(spec: JobSpec) -> str:
+    return os.path.join(spec.state_dir, _RUNTIME) if spec.runtime else ""
 
 
 def clear_build_locks(spec: JobSpec) -> None:
@@ -83,6 +98,7 @@ def _install_runtime(folder: Path) -> None:
         if source.name.endswith(".py"):
             target = folder / "sitecustomize.py" if source.name == "startup.py" else package / source.name
             target.write_bytes(source.read_bytes())
+    (folder / "hostprep_loop.py").write_text(f"from {startup.PACKAGE}.loop import Loop\n")
 
 
 def _search_path(*entries: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hostprep.config.catalog import Generation, Modules
+from hostprep.config.catalog import Catalog, Modules
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.hardware import PciGpu, has_nvswitch, pci_gpus
 from hostprep.node.probe.system import system
@@ -62,7 +62,7 @@ class NvidiaCards:
     @classmethod
     def of(cls, host: Host) -> "NvidiaCards":
         gpus, known = on_bus(host, "nvidia"), host.config.catalog.generations
-        names = {gpu["address"]: _generation(known, gpu) for gpu in gpus}
+        names = {gpu["address"]: _generation(host.config.catalog, gpu) for gpu in gpus}
         kinds = {name: known[name] for name in names.values() if known[name].modules}
         if not kinds:
             raise CannotError(
@@ -101,13 +101,7 @@ class NvidiaCards:
         return self.oldest <= branch <= self.newest and modules in (None, *self.modules)
 
 
-def _generation(known: dict[str, Generation], gpu: PciGpu) -> str:
-    spans = [
-        (int(devices[-4:], 16) - int(devices[:4], 16), name)
-        for name, generation in known.items()
-        for devices in generation.devices
-        if devices[:4] <= _id(gpu) <= devices[-4:]
-    ]
-    if not spans:
-        raise CannotError(f"the device {gpu['device']} is in none of catalog.generations", "Add it there.")
-    return min(spans)[1]
+def _generation(catalog: Catalog, gpu: PciGpu) -> str:
+    if name := catalog.generation_of(gpu["device"]):
+        return name
+    raise CannotError(f"the device {gpu['device']} is in none of catalog.generations", "Add it there.")

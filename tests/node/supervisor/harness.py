@@ -19,9 +19,10 @@ T = TypeVar("T")
 
 MAIN = """
 import sys
+from hostprep.checks.start_gate import health
 from hostprep.node.jobspec import JobSpec
 from hostprep.node.supervisor import supervise
-sys.exit(supervise(JobSpec.loads(sys.argv[1], "the test's job"), sys.argv[2]))
+sys.exit(supervise(JobSpec.loads(sys.argv[1], "the test's job"), sys.argv[2], health))
 """
 
 
@@ -38,6 +39,12 @@ def is_running(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def attempts(spec: JobSpec) -> int:
+    """How often a stand-in job has been launched."""
+    path = Path(spec.workdir, "attempts")
+    return len(path.read_text()) if path.exists() else 0
 
 
 class Supervised:
@@ -72,6 +79,14 @@ class Supervised:
         wait_for(lambda: text in self.output or self.process.poll() is not None, seconds)
         assert text in self.output, self.output
         return self
+
+    def wait_for_phase(self, phase: str, seconds: float = 120) -> JobState:
+        def has_come() -> bool:
+            return Path(self.spec.state_dir, FILE_NAME).exists() and self.state.phase == phase
+
+        wait_for(lambda: has_come() or self.process.poll() is not None, seconds)
+        assert has_come(), self.output
+        return self.state
 
     def stop(self, number: int = signal.SIGTERM) -> "Supervised":
         self.process.send_signal(number)

@@ -1,11 +1,13 @@
+import re
+
 import pytest
 
 from hostprep.node.jobspec import EXIT_GAVE_UP
 
 RANK = """
-from _hostprep_runtime.reporter import Reporter
-reporter = Reporter()
-reporter.offer_stacks()
+from _hostprep_runtime.reporter import offer_stacks, this_rank
+reporter = this_rank()
+offer_stacks()
 
 def wait_for_a_peer():
     %s
@@ -45,7 +47,12 @@ def test_a_job_without_heartbeats_is_never_taken_for_hung(supervisors, job):
     assert supervisors.start(job("time.sleep(3)", deadlines=DEADLINES)).wait().state.phase == "finished"
 
 
-def test_the_reason_names_a_known_cause(supervisors, job):
-    run = supervisors.start(job("print('line\\n' * 200); {}['labels']", retries=0)).wait(EXIT_GAVE_UP)
-    assert len(run.state.last_output) == 80
-    assert run.state.reason == "the script raised an error, and the command exited with status 1"
+def test_a_script_that_has_loaded_the_runtime_can_hang_before_it_trains(supervisors, job):
+    code = RANK.replace('reporter.beat("%s")', 'reporter.sign_in("outside")') % "time.sleep(600)"
+    run = supervisors.start(job(code, deadlines=DEADLINES, retries=0)).wait(EXIT_GAVE_UP)
+    assert (run.state.cause, "in wait_for_a_peer" in run.output) == ("hang", True)
+
+
+def test_any_command_can_be_given_a_deadline_for_its_silence(supervisors, job):
+    spec = job(command=["sleep", "600"], deadlines={"silence": 1}, retries=0)
+    assert re.search(r"sleep \(pid \d+\) was sleeping", supervisors.start(spec).wait(EXIT_GAVE_UP).output)

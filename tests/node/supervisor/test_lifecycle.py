@@ -13,7 +13,7 @@ import pytest
 from hostprep.errors import HostprepError
 from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.supervisor import supervise
-from tests.node.supervisor.harness import is_running, wait_for
+from tests.node.supervisor.harness import attempts, is_running, wait_for
 
 SAVES_ON_REQUEST = """
 seal(4)
@@ -24,10 +24,6 @@ seal(7, "stopped")
 time.sleep(600)
 """
 IGNORES_SIGTERM = "signal.signal(signal.SIGTERM, signal.SIG_IGN); idle()"
-
-
-def attempts(spec):
-    return len(Path(spec.workdir, "attempts").read_text())
 
 
 def worker(spec, attempt):
@@ -116,7 +112,7 @@ def test_a_supervisor_that_keeps_being_killed_ends_as_failed(supervisors, job):
 def test_a_second_supervisor_is_refused(supervisors, job):
     run = supervisors.start(job("idle()")).wait_for_output("idling")
     with pytest.raises(HostprepError, match="already running"):
-        supervise(run.spec, "second")
+        supervise(run.spec, "second", lambda _: [])
     assert run.state.start_token == "first"
 
 

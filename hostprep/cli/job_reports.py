@@ -1,0 +1,139 @@
+"""How a job's status and its checkpoints are shown."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from hostprep.cli.reports import failure_json, print_failures
+from hostprep.cli.terminal import Piece, out, print_json, say
+from hostprep.fleet.failures import Failure
+from hostprep.fleet.fetching import Fetched
+from hostprep.fleet.jobs import Statuses
+from hostprep.node.jobs import Status
+from hostprep.node.outputs import Checkpoint
+from hostprep.node.wording import counted, duration_text, size_text, some_of
+
+_STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
+_CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "dim"}
+_JSON_FIELDS = (
+    *("state", "cause", "reason", "remedy", "step", "max_steps", "loss", "losses"),
+    *("seconds_per_step", "seconds_left", "training_share", "restarts", "history"),
+    *("checkpoint", "copied_step", "copy_problem", "output_dir"),
+)
+_BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
+_SPARKLINE_WIDTH = 40
+_RESTARTS_SHOWN = 5
+
+
+def print_hosts_json(
+    found: Mapping[str, Any], failures: Mapping[str, Failure], fields: Callable[[Any], dict[str, Any]]
+) -> None:
+    """`fields` gets None for a host that gave no answer."""
+    print_json(
+        hosts=[
+            {"name": host, **fields(found.get(host)), "error": failure_json(failures.get(host))}
+            for host in dict.fromkeys([*found, *failures])
+        ]
+    )
+
+
+def report_statuses(statuses: Statuses, failures: dict[str, Failure], as_json: bool) -> None:
+    if as_json:
+        print_hosts_json(statuses, failures, _jobs_json)
+        return
+    # Nodes that have the same to say, say it once.
+    alike: dict[tuple[str, str, str, str | None], list[str]] = {}
+    for host, installed in statuses.items():
+        for name, job in installed.items():
+            alike.setdefault((name, job["state"], job["reason"], job["copy_problem"]), []).append(host)
+    for (name, *_), hosts in alike.items():
+        _print_status(name, hosts, statuses[hosts[0]][name])
+    print_failures(failures, out)
+
+
+def _jobs_json(installed: dict[str, Any] | None) -> dict[str, Any]:
+    jobs = (installed or {}).items()
+    return {"jobs": [{"name": name, **{field: job[field] for field in _JSON_FIELDS}} for name, job in jobs]}
+
+
+def _print_status(name: str, hosts: list[str], job: Status) -> None:
+    say((f"{name} on {some_of(hosts)}", "bold"), ": ", (job["state"], _STYLES.get(job["state"], "yellow")))
+    for label, value in _rows(job):
+        say((f"{label:<12}", "dim"), value, indent=2)
+    for line in job["last_output"][-10:]:
+        say((f"| {line}", "dim"), indent=2)
+
+
+def _rows(job: Status) -> Iterator[tuple[str, Piece]]:
+    if job["step"] is not None:
+        done = f" of {job['max_steps']} ({job['step'] / job['max_steps']:.0%})" if job["max_steps"] else ""
+        yield "step", f"{job['step']}{done}"
+    if job["loss"] is not None:
+        yield "loss", f"{job['loss']:.4g}  {sparkline([loss for _, loss in job['losses']], out.encoding)}"
+    if pace := job["seconds_per_step"]:
+        speed = f"{pace:.3g} s a step" if pace >= 1 else f"{1 / pace:.3g} steps a second"
+        yield "speed", speed + (f", {duration_text(job['seconds_left'])} left" if job["seconds_left"] else "")
+    if job["training_share"] is not None:
+        yield "training", f"{job['training_share']:.0%} of the time"
+    if job["checkpoint"]:
+        yield "checkpoint", job["checkpoint"]
+    if job["copied_step"] or job["copy_problem"]:
+        yield "copy", (job["copy_problem"], "yellow") if job["copy_problem"] else f"step {job['copied_step']}"
+    if job["output_dir"]:
+        yield "output", job["output_dir"]
+    if job["restarts"]:
+        yield "restarts", str(job["restarts"])
+    for restart in job["history"][-_RESTARTS_SHOWN:]:
+        yield "", f"{_clock(restart['time'])}, step {restart['step'] or 0}: {restart['cause']}"
+    if job["reason"]:
+        yield "reason", job["reason"]
+    if job["remedy"] and job["state"] != "running":
+        yield "remedy", job["remedy"]
+
+
+def sparkline(values: list[float], encoding: str = "utf-8") -> str:
+    width, bars = min(len(values), _SPARKLINE_WIDTH), _BARS if encoding.startswith("utf") else _PLAIN_BARS
+    if width < 2:
+        return ""
+    slices = [values[len(values) * at // width : len(values) * (at + 1) // width] for at in range(width)]
+    means = [sum(part) / len(part) for part in slices]
+    low, span = min(means), (max(means) - min(means)) or 1
+    return "".join(bars[round((mean - low) / span * (len(bars) - 1))] for mean in means)
+
+
+def print_checkpoints(name: str, found: Mapping[str, list[Checkpoint]]) -> None:
+    for host, listed in found.items():
+        say((f"{name} on {host}", "bold"), "" if listed else ": no checkpoints")
+        for each in listed:
+            loss = "" if each["loss"] is None else f"loss {each['loss']:.4g}"
+            say(
+                f"{each['step']:>7}  ",
+                (f"{each['state'].replace('_', ' '):<11}", _CHECKPOINT_STYLES.get(each["state"], "yellow")),
+                f"{size_text(each['size']):>10}  {_clock(each['time'])}  ",
+                f"{loss:<15}" if each["is_finite"] else ("loss not finite", "red"),
+                (f"  {each['path']}", "dim"),
+                wrap=False,
+            )
+
+
+def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, Failure], as_json: bool) -> None:
+    if as_json:
+        print_hosts_json(fetched, failures, _fetched_json)
+        return
+    for host, each in fetched.items():
+        told = f"{counted(len(each.files), 'file')} in {each.folder}, {size_text(each.size)} downloaded"
+        say((host, "bold"), f": {told}")
+        if each.changing:
+            say((f"left out, since the job was writing them: {some_of(each.changing)}", "yellow"), indent=2)
+    print_failures(failures, out)
+
+
+def _fetched_json(each: Fetched | None) -> dict[str, Any]:
+    if each is None:
+        return {"folder": None, "files": [], "size": 0, "changing": []}
+    return asdict(each) | {"folder": str(each.folder)}
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%b %d %H:%M", time.localtime(moment))

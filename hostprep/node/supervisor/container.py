@@ -1,0 +1,93 @@
+"""A job with an `image`: the same command, in a container that shares all that the supervisor looks at."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from hostprep.node import paths
+from hostprep.node.jobspec import JobSpec
+from hostprep.node.machine import Machine
+from hostprep.node.supervisor import workspace
+from hostprep.training.remotes import is_folder
+
+_OURS = ("HOSTPREP_", "HF_", "NCCL_", "GLOO_", "TORCH_", "RCLONE_", "MASTER_", "PYTHONUNBUFFERED")
+# These would take the place of the image's own, or steer the docker command.
+_NEVER_BY_NAME = ("PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONPATH")
+_CDI_SPECS = ("/var/run/cdi/nvidia*", "/etc/cdi/nvidia*")
+_ENTRY = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
+_SHARED = [
+    "--network=host",
+    "--ipc=host",  # Docker's own /dev/shm has 64 MB
+    "--pid=host",  # so that the supervisor can find, signal and kill each rank
+    "--ulimit=memlock=-1",
+    "--ulimit=stack=67108864",
+    "--ulimit=nofile=1048576",
+    "--cap-add=SYS_NICE",  # Docker's seccomp filter allows a NUMA policy only with it
+    "--log-driver=none",  # it would keep the output with its secrets unmasked
+]
+
+
+def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> list[str]:
+    """Variables go by name, so that no secret is in an argument."""
+    assert spec.image is not None
+    home = Path(spec.state_dir, "home")
+    home.mkdir(exist_ok=True)
+    named = {*spec.env, *spec.secrets, *spec.inherited, *(name for name in env if name.startswith(_OURS))}
+    values = {"HOME": str(home), "USER": getpass.getuser()} | {
+        name: spec.env[name] for name in _NEVER_BY_NAME if name in spec.env
+    }
+    return [
+        *("docker", "run", "--rm", "--init", f"--name={paths.container(spec.state_dir)}", *_SHARED),
+        f"--user={os.getuid()}:{os.getgid()}",
+        *(f"--group-add={group}" for group in os.getgroups()),
+        *_devices(spec, machine),
+        *(_mount(source, target) for source, target in _folders(spec, env, home).items()),
+        *(f"--env={name}" for name in sorted(named & env.keys() - set(_NEVER_BY_NAME))),
+        *(f"--env={name}={value}" for name, value in values.items()),
+        *(f"--workdir={spec.workdir}", "--entrypoint=/bin/sh", "--", spec.image),
+        *("-c", _ENTRY, workspace.runtime_path(spec) or spec.workdir, *spec.command),
+    ]
+
+
+def client_environment(env: dict[str, str]) -> dict[str, str]:
+    return env | {name: os.environ[name] for name in _NEVER_BY_NAME if name in os.environ}
+
+
+def remove(spec: JobSpec) -> None:
+    """It is the daemon's child, so neither a killed client nor a stopped unit ends it."""
+    if spec.image is not None:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            removal = ["docker", "rm", "--force", paths.container(spec.state_dir)]
+            subprocess.run(removal, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False)
+
+
+def _devices(spec: JobSpec, machine: Machine) -> list[str]:
+    options = [f"--device={path}" for path in machine.glob("/dev/infiniband/*") if "by-" not in path]
+    if not spec.gpus:
+        return options
+    if machine.exists("/dev/kfd") and not machine.exists("/dev/nvidiactl"):
+        return [*options, "--device=/dev/kfd", "--device=/dev/dri"]
+    # A daemon-reload can take away the GPUs that the older hook gives.
+    has_cdi = any(map(machine.glob, _CDI_SPECS))
+    return [*options, "--device=nvidia.com/gpu=all" if has_cdi else "--gpus=all"]
+
+
+def _folders(spec: JobSpec, env: dict[str, str], home: Path) -> dict[str, str]:
+    own = [spec.workdir, spec.output_dir, spec.state_dir, *spec.volumes]
+    optional = [env.get("HF_HOME", ""), "/etc/nccl.conf", spec.datasets or ""]
+    folders = {path: path for path in (*own, *filter(os.path.exists, optional))}
+    if spec.copy_to and is_folder(spec.copy_to):
+        folders[spec.copy_to] = spec.copy_to
+    elif spec.copy_to and (rclone := shutil.which("rclone")):
+        folders[rclone] = "/usr/local/bin/rclone"
+        if (settings := Path.home() / ".config/rclone").is_dir():
+            folders[str(settings)] = str(home / ".config/rclone")
+    return folders
+
+
+def _mount(source: str, target: str) -> str:
+    fields = ("type=bind", f"source={source}", f"target={target}")
+    return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)  # it is CSV

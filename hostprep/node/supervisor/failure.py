@@ -1,0 +1,71 @@
+"""Why an attempt failed, from its output, its exit status, its ranks' report and the kernel's log."""
+
+import re
+import signal
+from dataclasses import dataclass, field
+
+from hostprep.node import causes
+from hostprep.training.channel import Report
+
+_KEPT_LINES = 80
+_BY_SIGKILL = re.compile(r"return code = -9|signal: Killed")
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    reason: str
+    remedy: str = ""
+    last_output: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, name: str, reason: str = "") -> "Failure":
+        return cls(name, reason or causes.BY_NAME[name].summary)
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int  # negative for a signal
+    report: Report | None
+    output: list[str]
+    recent_output: list[str]  # what came before the last step cannot be why it died
+    kernel_log: list[str]
+    oom_kills: int | None  # None if there was no way to tell
+    interruption: Failure | None  # if the supervisor ended it
+
+    @property
+    def stage(self) -> str | None:
+        return self.report.stage if self.report else None
+
+    def failure(self) -> Failure | None:
+        if self.report and self.stage == "refused":
+            return Failure(self.report.cause or "refused", self.report.refusal)
+        if self.report and self.stage == "stopped":
+            summary = causes.BY_NAME["signalled"].summary
+            return Failure("signalled", f"{summary}, and all saved at step {self.report.step}")
+        if self.status == 0 and self.interruption is None:
+            return None
+        cause, how = self._cause(), self.interruption.reason if self.interruption else self._exit()
+        if self.interruption and (cause.name in causes.SYMPTOMS or cause.name == "killed"):
+            cause = causes.BY_NAME[self.interruption.cause]
+        elif cause.name not in ("unknown", "killed"):
+            how = f"{cause.summary} ({cause.evidence[-1]}), and {how}"
+        return Failure(cause.name, how, cause.remedy, (self.output + self.kernel_log)[-_KEPT_LINES:])
+
+    def _cause(self) -> causes.Cause:
+        if (seen := causes.explain(self.kernel_log)).name != "unknown":
+            return seen
+        cause = causes.explain(self.recent_output)
+        if self.interruption:
+            return cause
+        is_guess = cause.name == "host-out-of-memory" and all(map(_BY_SIGKILL.search, cause.evidence))
+        # Killed from outside, it has had no time to say anything.
+        is_killed = self.status in (-signal.SIGHUP, -signal.SIGKILL, -signal.SIGTERM)
+        if self.oom_kills and (is_killed or self.status == 137 or cause.name in ("killed", "peer-lost")):
+            return causes.explain(["oom-kill: the OOM killer struck in the job's control group"])
+        return causes.BY_NAME["killed"] if is_killed or (is_guess and self.oom_kills == 0) else cause
+
+    def _exit(self) -> str:
+        if self.status < 0:
+            return f"the command died of signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"the command exited with status {self.status}"

@@ -1,0 +1,75 @@
+"""What the kernel has to say about an attempt: faults of its GPUs, and whom the OOM killer took."""
+
+import contextlib
+import ctypes
+import os
+import re
+from collections.abc import Collection
+
+from hostprep.node.machine import Machine
+
+_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
+_GPU_DRIVERS = re.compile(r"NVRM|amdgpu")
+_ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}")
+_OOM_KILL = re.compile(r"[Oo]ut of memory.*Killed process (\d+)")
+
+
+def keep_capabilities_from_children() -> None:
+    """The unit lets the supervisor read the kernel's log; the job has no business there."""
+    ctypes.CDLL(None).prctl(_PR_CAP_AMBIENT, *map(ctypes.c_ulong, (_PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)))
+
+
+class KernelWatch:
+    """Sees what happens from its making until `close`."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._kills_before = self._kills_in_cgroup()
+        self._log: int | None = None
+        with contextlib.suppress(OSError):
+            self._log = os.open(machine.path("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
+            os.lseek(self._log, 0, os.SEEK_END)
+
+    @property
+    def oom_kills(self) -> int | None:
+        """In this process's control group, which needs no right to the log. None if neither can be read."""
+        if self._kills_before is None:
+            return None if self._log is None else 0
+        return (self._kills_in_cgroup() or 0) - self._kills_before
+
+    def close(self, pids: Collection[int], gpus: Collection[str | None]) -> list[str]:
+        """The lines that concern these processes and these GPUs, of which an unknown one is None."""
+        return [line for line in self._read() if _concerns(line, pids, gpus)]
+
+    def _read(self) -> list[str]:
+        if self._log is None:
+            return []
+        records = b""
+        with open(self._log, "rb", buffering=0) as log:
+            while True:
+                try:
+                    if not (record := log.read(16384)):
+                        break
+                    records += record
+                except BrokenPipeError:
+                    continue  # older records have been overwritten
+                except OSError:
+                    break
+        return [line.partition(";")[2] for line in records.decode(errors="replace").splitlines()]
+
+    def _kills_in_cgroup(self) -> int | None:
+        with contextlib.suppress(OSError):
+            own = re.search(r"^0::(.*)", self._machine.text("/proc/self/cgroup") or "", re.MULTILINE)
+            events = self._machine.text(f"/sys/fs/cgroup{own[1]}/memory.events") if own else None
+            if found := re.search(r"^oom_kill (\d+)", events or "", re.MULTILINE):
+                return int(found[1])
+        return None
+
+
+def _concerns(line: str, pids: Collection[int], gpus: Collection[str | None]) -> bool:
+    if killed := _OOM_KILL.search(line):
+        return int(killed[1]) in pids
+    if not (gpus and _GPU_DRIVERS.search(line)):
+        return False
+    named = _ADDRESS.search(line)
+    return not named or any(gpu is None or gpu.startswith(named[0]) for gpu in gpus)

@@ -1,0 +1,53 @@
+"""The one restart policy: what a failure's cause asks for, and whether the job can still afford it."""
+
+from dataclasses import dataclass, replace
+
+from hostprep.node import causes
+from hostprep.node.causes import Action
+from hostprep.node.jobspec import JobSpec
+from hostprep.node.jobstate import JobState
+from hostprep.node.supervisor.failure import Failure
+from hostprep.node.wording import counted
+
+# The first pause, which doubles with each failure in a row, and the longest.
+_PAUSES = {"retry": (1, 60), "repair": (15, 900)}
+# No step was lost, or another node answers for it.
+_FREE = ("signalled", "peer")
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    failure: Failure
+    pause: int = 0
+    budget: str = ""  # such as "retry 1 of 3"
+
+
+def decide(spec: JobSpec, state: JobState, failure: Failure) -> Decision:
+    """Spends from the budgets in `state`."""
+    if failure.cause in _FREE:
+        return Decision("retry", failure)
+    action = spec.actions.get(failure.cause) or _usual_action(state, failure)
+    if action == "stop":
+        return Decision("stop", failure)
+    if action == "retry":
+        spent = state.failures_in_a_row = state.failures_in_a_row + 1
+    else:
+        spent = state.repairs_in_a_row = state.repairs_in_a_row + 1
+    allowed = spec.retries if action == "retry" else spec.repairs
+    if spent > allowed:
+        return Decision("stop", exhausted(failure, spent))
+    first, longest = _PAUSES[action]
+    return Decision(action, failure, min(first << (spent - 1), longest), f"{action} {spent} of {allowed}")
+
+
+def exhausted(failure: Failure, count: int) -> Failure:
+    tally = f" ({counted(count, 'failure')} with no new checkpoint)" if count > 1 else ""
+    return replace(failure, reason=failure.reason + tally)
+
+
+def _usual_action(state: JobState, failure: Failure) -> Action:
+    # One exception may come from a flaky file system or server. The same place twice is a bug.
+    if failure.cause == "script-error" and not state.failures_in_a_row:
+        return "retry"
+    return causes.BY_NAME.get(failure.cause, causes.UNKNOWN).action

@@ -1,0 +1,69 @@
+"""Tells a Slack-compatible webhook of a finish, a failure or a wait. Nothing here can harm the job."""
+
+import html
+import json
+import threading
+import time
+import urllib.error
+import urllib.request
+
+from hostprep.errors import HostprepError
+from hostprep.node.jobspec import JobSpec
+from hostprep.node.jobstate import JobState
+from hostprep.node.supervisor import workspace
+from hostprep.node.supervisor.output import say
+
+_PAUSES_SECONDS = (0, 1, 3)
+_TIMEOUT_SECONDS = 5
+_LAST_WORD_SECONDS = 10
+
+
+class Webhook:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._sending: list[threading.Thread] = []
+
+    def send(self, state: JobState) -> None:
+        spec = self._spec
+        if spec.webhook is None:
+            return
+        host, verb = spec.hosts[spec.rank], "is waiting" if state.phase == "waiting" else f"has {state.phase}"
+        text = f"Job {spec.name} on {host} {verb}" + (f" at step {state.step}" if state.step else "")
+        text += f": {state.reason}. {state.remedy}".rstrip(". ") if state.reason else ""
+        message = {
+            "text": html.escape(text, quote=False),  # or a log line could write <!channel>
+            "version": 1,
+            "job": spec.name,
+            "host": host,
+            "state": state.phase,
+            "cause": state.cause or None,
+            "step": state.step,
+        }
+        self._sending = [thread for thread in self._sending if thread.is_alive()]
+        self._sending.append(threading.Thread(target=self._post, args=[message], daemon=True))
+        self._sending[-1].start()
+
+    def finish(self) -> None:
+        deadline = time.monotonic() + _LAST_WORD_SECONDS
+        for thread in self._sending:
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                say("WARNING: the webhook did not answer")
+
+    def _post(self, message: dict[str, object]) -> None:
+        problem = ""
+        for pause in _PAUSES_SECONDS:
+            time.sleep(pause)
+            try:
+                address = workspace.read_secrets(self._spec)[self._spec.webhook or ""].strip()
+                if not address.startswith(("https://", "http://")):
+                    raise HostprepError("its address does not begin with https:// or http://")
+                headers = {"Content-Type": "application/json", "User-Agent": "hostprep"}
+                request = urllib.request.Request(address, json.dumps(message).encode(), headers)
+                urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS).close()
+                return
+            except (HostprepError, urllib.error.URLError) as error:
+                problem = str(error)
+            except Exception as error:
+                problem = type(error).__name__  # its message may quote the address
+        say(f"WARNING: the webhook failed: {problem}")
