@@ -239,6 +239,17 @@ CAUSES = [
         (r"collective operation timeout|Timed out waiting \d+ms", r"DistStoreError|RendezvousTimeoutError"),
     ),
     Cause(
+        "killed",
+        "retry",
+        "it was ended by a signal",
+        "SIGHUP comes from a closed terminal. For SIGKILL, look for the OOM killer in `sudo dmesg`.",
+        (
+            r"SignalException|closing signal SIGHUP",
+            # Only the first failure: the launcher's summary also lists the ranks that were ended after it.
+            r"failed \(exitcode: -(1|9|15)\)|<Signals\.SIG(KILL|TERM)",
+        ),
+    ),
+    Cause(
         "peer-lost",
         "retry",
         "another rank went away",
@@ -246,16 +257,6 @@ CAUSES = [
         (
             r"Connection (closed|reset) by (remote )?peer",
             r"remote process exited|ncclRemoteError|DistNetworkError",
-        ),
-    ),
-    Cause(
-        "killed",
-        "retry",
-        "it was ended by a signal",
-        "SIGHUP comes from a closed terminal. For SIGKILL, look for the OOM killer in `sudo dmesg`.",
-        (
-            r"SignalException|closing signal SIGHUP",
-            r"Signal (1|9|15) \(SIG\w+\) received|exitcode ?: -(1|9|15)\b|<Signals\.SIG(KILL|TERM)",
         ),
     ),
 ]

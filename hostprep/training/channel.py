@@ -53,6 +53,7 @@ class Report:
     cause: str = ""  # of the refusal
     activity: Activity | None = None
     beats: int = 0  # rises for as long as the activity gets on
+    loss_step: int | None = None
     folder: str | None = None  # of the checkpoints
     waiting: str = ""  # what holds the ranks up
     has_rewound: bool = False

@@ -139,7 +139,8 @@ class Session:
         self.reporter.beat()
 
     def see_loss(self, loss: float) -> None:
-        self.reporter.report.loss = loss if math.isfinite(loss) and self._is_finite else None
+        report = self.reporter.report
+        report.loss, report.loss_step = loss if math.isfinite(loss) and self._is_finite else None, report.step
         self.reporter.beat()
 
     def end_step(self, step: int, max_steps: int) -> bool:

@@ -21,6 +21,7 @@ _HOOKS = {
     "torch": ("reporter", "offer_stacks"),
     "transformers.trainer": ("trainer", "hook_trainer"),
     "transformers.training_args": ("cpu", "hook_training_arguments"),
+    "accelerate.accelerator": ("cpu", "hook_accelerator"),
     "deepspeed.comm.torch": ("cpu", "hook_deepspeed_backend"),
 }
 

@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from hostprep.assets import STARTER
+from hostprep.training.manifest import fingerprint, read_manifest
+from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase, weights
 from tests.e2e.operator import Operator, findings, names
 from tests.lab import Lab, wait_until
 
@@ -14,9 +16,10 @@ pytestmark = pytest.mark.lab
 
 # A stand-in for training: it notes each start, then runs until a file tells it how to end.
 WORKER = """
-import json, os, pathlib, sys, time
+import json, os, pathlib, re, sys, time
 out = pathlib.Path(os.environ["HOSTPREP_OUTPUT_DIR"])
 start = {"argv": sys.argv[1:], "env": dict(os.environ), "uid": os.getuid(), "code": %d}
+start["capabilities"] = re.findall(r"CapPrm:\\s*(\\w+)", open("/proc/self/status").read())
 with open(out / "starts", "a") as starts:
     print(json.dumps(start), file=starts)
 print("token is", os.environ.get("HF_TOKEN"))
@@ -28,14 +31,6 @@ WORKER_JOB = (
     "name: demo\ncommand: [python3, worker.py]\npython: /usr/bin/python3\nretries: 0\noutput_dir: out\n"
 )
 OUT = "/data/jobs/demo/out"
-
-
-def state_of(node, name):
-    return json.loads(node.run(f"cat /var/lib/hostprep/jobs/{name}/state/state.json").stdout)
-
-
-def wait_for_phase(node, name, *phases, timeout=60):
-    return wait_until(lambda: (state := state_of(node, name))["phase"] in phases and state, timeout, phases)
 
 
 def starts(node, count):
@@ -67,6 +62,10 @@ def test_a_job_gets_its_folder_arguments_and_secrets_and_nothing_else(operator, 
     assert (start["uid"], start["env"]["HF_TOKEN"]) == (node.host.user("trainer").uid, "hf_hush_hush")
     copied = node.run("cd /data/jobs/demo && find . -type f -not -path './out/*' | sort").stdout.split()
     assert copied == ["./.gitignore", "./job.yaml", "./pkg/.hostprepignore", "./pkg/kept.py", "./worker.py"]
+    assert "job demo is running" in wait_until(
+        lambda: node.run("systemd-inhibit --list").stdout, 30, "logind"
+    )
+    assert start["capabilities"] == ["0" * 16]
     logs = operator.run("job logs demo").stdout
     assert "token is" in logs
     controller = "".join(log.read_text() for log in operator.folder.rglob("ansible.log"))
@@ -97,6 +96,7 @@ def test_apply_starts_a_job_once_and_never_restarts_it(operator, node):
     node.reboot()
     assert operator.hosts(apply)["node1"]["changes"] == []
     assert job_state(operator) == "stopped"
+    assert "hostprep" not in node.run("systemd-inhibit --list").stdout
     assert len(starts(node, 1)) == 1
 
     operator.run("job start job/job.yaml")
@@ -181,6 +181,31 @@ def test_an_environment_is_built_once_and_shared(lab, operator):
     assert "with pip" not in operator.run("job start b/job.yaml").stderr
     wait_for_phase(node, "b", "finished")
     assert "/var/lib/hostprep/envs/" in operator.run("job logs b").stdout
+    assert re.fullmatch(r"tqdm==\S+\n", node.run("cat /data/runs/b/hostprep-requirements.lock").stdout)
+
+
+@pytest.mark.full
+def test_fetch_brings_any_file_once_and_none_that_the_jobs_user_could_not_read(operator, node):
+    operator.write("job/job.yaml", WORKER_JOB)
+    operator.write("job/worker.py", WORKER % 1)
+    operator.run("job start job/job.yaml")
+    files = "mkdir -p final checkpoint-4 && touch empty checkpoint-4/x && echo 1 > 'final/{{ a }} $b\né'"
+    node.run(
+        f"cd {OUT} && runuser -u trainer -- sh", input=f"umask 77; {files}; head -c 300M /dev/urandom > big"
+    )
+    sums = "find . -type f -not -path './checkpoint-*' -not -path './.hostprep*' -exec sha256sum {} + | sort"
+
+    first = operator.hosts("job fetch demo")["node1"]
+
+    assert (
+        operator.lab.run(["sh", "-c", sums], cwd=operator.folder / "demo").stdout
+        == node.run(f"cd {OUT} && {sums}").stdout
+    )
+    assert (len(first["files"]), operator.hosts("job fetch demo")["node1"]["size"]) == (4, 0)
+    assert node.run("ls /run/hostprep-fetch").stdout == ""
+    assert "not from a fetch" in operator.run("job fetch demo job", status=2).stderr
+    node.run(f"ln -s /etc/shadow {OUT}/link")
+    assert "Permission denied" in operator.run("job fetch demo", status=1).stdout
 
 
 class TestRealTraining:
@@ -191,9 +216,7 @@ class TestRealTraining:
     def site(cls, tmp_path_factory):
         with Lab() as lab:
             site = Operator(lab, tmp_path_factory.mktemp("site"))
-            site.nodes = [
-                lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2")
-            ]
+            site.nodes = [lab.container("node1", preinstalled=True, training=True)]
             site.manage(*site.nodes)
             shutil.copytree(STARTER / "job", site.folder / "job")
             site.run("apply")
@@ -208,30 +231,17 @@ class TestRealTraining:
         )
         site.run("job start job/job.yaml")
 
-    @staticmethod
-    def weights(node, name):
-        state = wait_for_phase(node, name, "finished", "failed", timeout=400)
-        assert state["phase"] == "finished", state
-        return node.run(f"sha256sum < /data/runs/{name}/final/model.safetensors").stdout
-
-    @staticmethod
-    def wait_for_checkpoint(node, name, step):
-        def is_sealed():
-            return int(re.sub(r".*-", "", state_of(node, name)["checkpoint"] or "0")) >= step
-
-        wait_until(is_sealed, 300, f"a checkpoint at step {step}")
-
     @pytest.mark.parametrize(("name", "strategy"), [("ddp", ""), ("zero2", "deepspeed: zero2")])
     def test_a_killed_job_ends_with_the_weights_of_an_undisturbed_one(self, site, name, strategy):
         node, settings = site.nodes[0], f"processes: 2\n{strategy}"
         self.start(site, f"{name}-calm", settings)
-        undisturbed = self.weights(node, f"{name}-calm")
+        undisturbed = weights(node, f"{name}-calm")
 
         self.start(site, name, settings, pause=0.4)
-        self.wait_for_checkpoint(node, name, 4)
+        wait_for_checkpoint(node, name, 4)
         node.run(f"systemctl kill --signal=KILL hostprep-job@{name}")
 
-        assert self.weights(node, name) == undisturbed
+        assert weights(node, name) == undisturbed
         log = site.run(f"job logs {name} -n 1000").stdout
         assert state_of(node, name)["restarts"] == 1, log
         assert re.search(r"resuming from \S*checkpoint-\d+", log)
@@ -241,14 +251,21 @@ class TestRealTraining:
         assert len(shards) == (2 if strategy else 0)
 
     @pytest.mark.full
-    def test_a_job_on_two_nodes_resumes_after_one_reboots(self, site):
-        first, second = site.nodes
-        self.start(site, "pair-calm", "nodes: 2")
-        undisturbed = self.weights(first, "pair-calm")
+    def test_status_checkpoints_a_rewind_and_a_fetch(self, site):
+        node = site.nodes[0]
+        self.start(site, "daily", "checkpoints: {keep: 9}", pause=0.5)
+        watched = site.run("job status daily --watch").stdout
+        assert re.search(r"loss +[\d.]+  █\S+\n  speed .* left\n  training +\d+% of the time", watched)
+        finished = weights(node, "daily")
 
-        self.start(site, "pair", "nodes: 2", pause=0.4)
-        self.wait_for_checkpoint(second, "pair", 4)
-        second.reboot()
+        assert "Its steps are 4, 8" in site.run("job restart job/job.yaml --from-step 9", status=2).stderr
+        site.run("job restart job/job.yaml --from-step 16")
+        assert weights(node, "daily") == finished
+        listed = site.hosts("job checkpoints daily")["node1"]["checkpoints"]
+        assert [each["step"] for each in listed if each["state"] == "sealed"] == [4, 8, 12, 16, 20, 24]
+        assert [each["step"] for each in listed if each["state"] == "set_aside"] == [20, 24]
 
-        assert self.weights(first, "pair") == undisturbed
-        assert wait_for_phase(second, "pair", "finished")["restarts"] >= 1
+        site.run("job fetch daily")
+        site.run("job fetch daily --step 8")
+        assert fingerprint(site.folder / "daily/final/model.safetensors").sha256 in finished
+        assert read_manifest(site.folder / "daily/checkpoint-8").step == 8

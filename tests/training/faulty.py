@@ -38,6 +38,11 @@ def wait_for_seals(folder):
 
 
 class Faults(TrainerCallback):
+    def on_prediction_step(self, args, state, control, **kwargs):
+        if "EVALUATE_AT" in os.environ:
+            print("evaluating", flush=True)
+            time.sleep(1)
+
     def on_step_end(self, args, state, control, **kwargs):
         for kind, number in SIGNALS.items():
             if strikes(kind, state.global_step):
@@ -104,9 +109,6 @@ def init(trainer, *, args, original=Trainer.__init__, **options):
     if "EVALUATE_AT" in os.environ:
         args.eval_strategy, args.eval_steps = "steps", int(os.environ["EVALUATE_AT"])
         options["eval_dataset"] = options["train_dataset"]
-        options["preprocess_logits_for_metrics"] = lambda logits, _: (
-            print("evaluating") or time.sleep(1) or logits
-        )
     if batch := os.environ.get("BATCH"):
         args.per_device_train_batch_size = int(batch)
         for layer in options["model"].model.layers:  # other ranks would draw other numbers

@@ -151,7 +151,9 @@ def test_the_other_presets_train_and_resume(tmp_path_factory, tmp_path, supervis
     built = {"TORCH_EXTENSIONS_DIR": str(tmp_path_factory.getbasetemp() / "extensions")}
     plain = supervisors.start(
         make_spec(tmp_path / "plain", deepspeed, {"FAULTS": "", **built}, retries=0)
-    ).wait()
+    ).wait(seconds=900)
+    assert ("building DeepSpeed's operators" in plain.output) is ("offload" in deepspeed)
+    assert "could not be built" not in plain.output
     killed = supervisors.start(
         make_spec(tmp_path / "killed", deepspeed, {"FAULTS": "kill:7", **built})
     ).wait()

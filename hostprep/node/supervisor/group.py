@@ -151,7 +151,8 @@ class Group:
 
     def _all_know(self, since: float) -> bool:
         if self._spec.rank:
-            return self._view.notices[self._spec.rank] == self._notice or self._left(0)
+            is_posted = self._view.notices[self._spec.rank] == self._notice
+            return is_posted or (self._left(0) and bool(self._no_answer))
         readers = [rank for rank, _ in self._notices() if not self._left(rank)]
         return all(self._view.heard[rank] > since + POST_EVERY_SECONDS for rank in readers)
 
@@ -160,8 +161,9 @@ class Group:
             self._changed.clear()
             try:
                 self._view = board.exchange(self._address, self._name, self._spec.rank, self._notice)
+                self._no_answer = ""
             except OSError as error:
-                self._no_answer = describe(error).removeprefix("OSError: ")
+                self._no_answer = error.strerror or str(error)
             if silent := [rank for rank in self._peers if self._silence(rank) > 2 * FRESH_SECONDS]:
                 self._silent_peer = silent[0]
             self._changed.wait(POST_EVERY_SECONDS)

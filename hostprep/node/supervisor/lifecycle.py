@@ -241,7 +241,8 @@ class _Lifecycle:
         self._record.note(decision.failure)
         self._record.count_restart()
         next_step = f"{decision.budget} in {decision.pause} s" if decision.budget else "this spends no retry"
-        say(f"attempt failed because {decision.failure.reason}; {next_step}")
+        how = "ended" if failure.cause == "signalled" else "failed"
+        say(f"attempt {how} because {decision.failure.reason}; {next_step}")
         self._record.enter("waiting" if decision.action == "repair" else "running")
         # A fault that a check can see is waited out for just as long as it lasts.
         if decision.action == "repair" and self._wait_until_fit():

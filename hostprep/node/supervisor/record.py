@@ -108,7 +108,7 @@ class Record:
             self._next_refresh = 0
         if report.step is not None:
             state.step, state.max_steps = report.step, report.max_steps
-            self._chart(report.step, report.loss)
+            self._chart(report.step, report.loss_step or report.step, report.loss)
         if report.folder not in (None, *state.folders):
             state.folders = [*state.folders, str(report.folder)]
         if report.checkpoint is not None:
@@ -166,13 +166,13 @@ class Record:
             state.furthest = {**state.furthest, folder: step}
             state.failures_in_a_row = state.repairs_in_a_row = 0
 
-    def _chart(self, step: int, loss: float | None) -> None:
+    def _chart(self, step: int, loss_step: int, loss: float | None) -> None:
         """Later steps are those of a launch that was lost."""
         state = self.state
         losses = [point for point in state.losses if point[0] <= step]
-        if loss is not None and loss != state.loss:
+        if loss is not None:
             state.loss = loss
-            losses.append((step, loss))
+            losses = [*(point for point in losses if point[0] < loss_step), (loss_step, loss)]
         if len(losses) > _MOST_LOSSES:  # the one whose neighbours are closest, so that they stay even
             del losses[min(range(1, _MOST_LOSSES), key=lambda at: losses[at + 1][0] - losses[at - 1][0])]
         state.losses = losses

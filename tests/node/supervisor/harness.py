@@ -1,5 +1,6 @@
 """Runs the real supervisor as a child process, as systemd or a shell would."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -71,8 +72,10 @@ class Supervised:
     def state(self) -> JobState:
         return JobState.loads(Path(self.spec.state_dir, FILE_NAME).read_bytes(), FILE_NAME)
 
-    def wait(self, status: int = 0, seconds: float = 600) -> "Supervised":
-        assert self.process.wait(seconds) == status, self.output
+    def wait(self, status: int = 0, seconds: float = 300) -> "Supervised":
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        assert self.process.returncode == status, self.output
         return self
 
     def wait_for_output(self, text: str, seconds: float = 300) -> "Supervised":

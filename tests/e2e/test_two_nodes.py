@@ -1,0 +1,97 @@
+"""A real job on two nodes under systemd, with the firewall on and no shared storage."""
+
+import re
+import shutil
+
+import pytest
+
+from hostprep.assets import STARTER
+from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase, weights
+from tests.lab import images, wait_until
+
+pytestmark = [pytest.mark.lab, pytest.mark.full]
+
+JOB = """
+name: {name}
+script: train.py
+python: /opt/venv
+args: [--steps, 60, --save_steps, 4, --pause, {pause}]
+nodes: 2
+retries: 1
+deadlines: {{peer: 10}}
+{more}
+"""
+COPY = """
+checkpoints: {copy_to: 'bucket:runs'}
+env: {RCLONE_CONFIG_BUCKET_TYPE: webdav, RCLONE_CONFIG_BUCKET_URL: 'http://%s:8080'}
+"""
+
+
+@pytest.fixture
+def bucket(lab, tmp_path_factory):
+    """A stand-in for a bucket: the real rclone, serving a folder on the controller."""
+    folder = tmp_path_factory.mktemp("bucket")
+    with lab.popen(
+        ["rclone", "serve", "webdav", f"--addr={lab.controller_address}:8080", "-q", folder]
+    ) as server:
+        yield folder
+        server.terminate()
+
+
+def new_node(lab, name):
+    archive = images.repository("bookworm", "rclone", "rclone")
+    node = lab.container(name, preinstalled=True, training=True, binds={archive: "/srv/more"})
+    node.run("echo 'deb [trusted=yes] file:/srv/more ./' >> /etc/apt/sources.list")
+    return node
+
+
+def wait_for_more_steps(node):
+    def sealed():
+        return int(re.sub(r".*-", "", state_of(node, "pair")["checkpoint"] or "0"))
+
+    wait_for_checkpoint(node, "pair", sealed() + 8)
+
+
+@pytest.mark.parametrize("strategy", ["", "deepspeed: zero2", "deepspeed: zero3"])
+def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, bucket, strategy):
+    first, second = (new_node(lab, name) for name in ("node1", "node2"))
+    operator.manage(first, second)
+    shutil.copytree(STARTER / "job", operator.folder / "job")
+    operator.run("apply")
+    assert "Status: active" in second.run("ufw status").stdout
+    operator.write("job/job.yaml", JOB.format(name="calm", pause=0, more=strategy))
+    assert "one lost node loses the run" in operator.run("job start job/job.yaml").stdout
+    undisturbed = weights(first, "calm")
+
+    operator.write(
+        "job/job.yaml", JOB.format(name="pair", pause=0.5, more=strategy + COPY % lab.controller_address)
+    )
+    operator.run("job start job/job.yaml")
+    wait_for_more_steps(second)
+    second.power_off()
+    assert "node2" in wait_for_phase(first, "pair", "waiting", timeout=120)["reason"]
+    second.power_on()
+
+    wait_for_more_steps(second)
+    first.cut_link()
+    wait_for_phase(second, "pair", "waiting", timeout=120)
+    first.restore_link()
+
+    wait_for_more_steps(second)
+    second.reboot()
+    assert "saved at step" in wait_until(
+        lambda: state_of(second, "pair")["history"][-1]["reason"], 30, "a start"
+    )
+
+    wait_for_more_steps(second)
+    third = new_node(lab, "node3")
+    first.remove()
+    operator.manage(second, third)
+    operator.run("apply")
+    operator.run("job start job/job.yaml")
+
+    assert weights(third, "pair") == undisturbed
+    assert "restored checkpoint-" in operator.run("job logs pair --limit node3 -n 500").stdout
+    assert wait_for_phase(second, "pair", "finished")["copied_step"] == 60
+    operator.run("job fetch pair --step 60")
+    assert len(list(operator.folder.glob("pair/checkpoint-60/rng_state_*"))) == 2
