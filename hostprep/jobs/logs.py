@@ -18,7 +18,7 @@ def last_failure(path: Path) -> list[str]:
     lines = [line[-_LONGEST_LINE:] for line in _COLOUR.sub("", _ending(path)).splitlines() if line.strip()]
     if not lines:
         raise InputError(f"{path} is empty", "`hostprep job logs NAME` prints a job's log.")
-    ends = [index for index, line in enumerate(lines) if _ATTEMPT_ENDS.search(line)]
+    ends = [index + 1 for index, line in enumerate(lines) if _ATTEMPT_ENDS.search(line)]
     start, end = ([0, *ends][-2:]) if ends else (0, len(lines))
     return lines[start:end][-LINES_READ:]
 

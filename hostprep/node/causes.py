@@ -1,7 +1,7 @@
 """Why a training run died, read from its last output."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -250,6 +250,17 @@ CAUSES = [
         ),
     ),
     Cause(
+        "exception",
+        "retry",
+        "the script raised an error of no known kind",
+        "Its traceback is in the log.",
+        (
+            # Neither the launcher's own, nor one that a lost peer brings about.
+            r"^(?!.*(ChildFailed|CalledProcess|Dist\w+Error|BrokenPipe|Connection|gloo|NCCL|nccl))"
+            r"(\[rank\d+\]: )?[\w.]*(Error|Exception): ",
+        ),
+    ),
+    Cause(
         "peer-lost",
         "retry",
         "another rank went away",
@@ -282,9 +293,13 @@ SYMPTOMS = ("peer", "peer-lost", "collective-timeout", "hang", "peers-unreachabl
 
 # What a library got over by itself, and hostprep's own words about an earlier attempt.
 _BESIDE_THE_POINT = re.compile(r"Retrying|\bhostprep: (?!it hung)")
+_VERDICT = re.compile(r"\bhostprep: .* \[cause: ([\w-]+)\]$")
 
 
-def explain(lines: Iterable[str]) -> Cause:
+def explain(lines: Sequence[str]) -> Cause:
+    # The supervisor has also seen the exit status, the ranks' reports and the kernel's log.
+    if lines and (verdict := _VERDICT.search(lines[-1])) and verdict[1] in BY_NAME.keys() - {UNKNOWN.name}:
+        return _with_evidence(BY_NAME[verdict[1]], [lines[-1]])
     said = [line.strip() for line in lines if line.strip() and not _BESIDE_THE_POINT.search(line)]
     for cause in CAUSES:
         signs = [re.compile(sign) for sign in cause.signs]

@@ -31,11 +31,13 @@ SAMPLES = {
     "script-error": "[rank0]: KeyError: 'labels'",
     "hang": "node1: hostprep: it hung in a step for 1800 s (deadlines.step); its ranks:",
     "collective-timeout": "RuntimeError: Timed out waiting 1800000ms for recv operation to complete",
+    "killed": "E1225 api.py:1002] failed (exitcode: -9) local_rank: 1 (pid: 7)",
+    "exception": "[rank0]: RuntimeError: something new",
     "peer-lost": PEER_LOST,
 }
 
 
-@pytest.mark.parametrize("cause", [cause.name for cause in CAUSES if cause.name != "killed"])
+@pytest.mark.parametrize("cause", [cause.name for cause in CAUSES])
 def test_a_cause_is_found_behind_the_symptoms_on_other_ranks(cause):
     found = explain([SAMPLES[cause], PEER_LOST, "  exitcode  : -15 (pid: 7)"])
     assert (found.name, found.evidence[0]) == (cause, SAMPLES[cause])
@@ -44,6 +46,13 @@ def test_a_cause_is_found_behind_the_symptoms_on_other_ranks(cause):
 def test_what_a_library_got_over_is_not_the_cause():
     lines = ["HTTP Error 503 Server Error thrown while requesting HEAD. Retrying in 1s", "NameError: x"]
     assert explain(lines).name == "script-error"
+
+
+def test_in_its_own_log_the_supervisors_verdict_stands(tmp_path):
+    verdict = "node1: hostprep: demo failed: the loss has not been finite in steps 9 to 14. [cause: diverged]"
+    (tmp_path / "log").write_text(f"{PEER_LOST}\n{verdict}\n")
+    found = explain(last_failure(tmp_path / "log"))
+    assert (found.name, found.action, found.evidence) == ("diverged", "stop", [verdict])
 
 
 def test_real_failures_get_their_listed_action(captures):

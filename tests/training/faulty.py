@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import transformers.trainer
+from safetensors.torch import save_file
 from transformers import Trainer, TrainerCallback
 
 STATE_DIR = Path(os.environ["HOSTPREP_STATE_DIR"])
@@ -96,6 +97,11 @@ def save_model(trainer, folder, original=Trainer.save_model, **options):
         engine = trainer.model_wrapped
         stage = engine.zero_optimization_stage() if hasattr(engine, "zero_optimization_stage") else 0
         print(f"{type(engine).__name__}, stage {stage}, {trainer.args.world_size} ranks", flush=True)
+        if trainer.is_fsdp_enabled:  # with sharded state, Trainer writes no model
+            whole = {name: weight.full_tensor() for name, weight in trainer.model.state_dict().items()}
+            if trainer.is_world_process_zero():
+                Path(folder).mkdir()
+                save_file(whole, Path(folder, "model.safetensors"))
         if strikes("kill-after-training", trainer.state.global_step):
             os.kill(os.getpid(), signal.SIGKILL)
     original(trainer, folder, **options)
@@ -127,6 +133,8 @@ def train(trainer, original=Trainer.train):
     )
 
 
+if stand_ins := os.environ.get("FSDP_ON_CPU"):
+    runpy.run_path(f"{stand_ins}/fsdp_on_cpu.py")["offer_fsdp"]()
 transformers.trainer.DEFAULT_CALLBACKS.append(Faults)
 Trainer._save_rng_state, Trainer.save_model = save_rng_state, save_model
 Trainer.__init__, Trainer.train, Trainer._save_checkpoint = init, train, save_checkpoint

@@ -34,11 +34,12 @@ def make_spec(
     gpus: int = 0,
     node: int | None = None,
     output: Path | None = None,
+    target: str = SCRIPT,
     accelerate_config: dict | None = None,
     **settings: object,
 ) -> JobSpec:
     args = settings.pop("args", ARGS)
-    entry = {"script": FAULTY, "args": [SCRIPT, *args]} if env else {"script": SCRIPT, "args": args}
+    entry = {"script": FAULTY, "args": [target, *args]} if env else {"script": SCRIPT, "args": args}
     file = JobFile(name="test", processes=processes, deepspeed=deepspeed, env=env or {}, **entry | settings)
     placement = Placement(
         hosts=["a"] if node is None else ["a", "b"],

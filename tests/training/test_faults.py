@@ -166,3 +166,28 @@ def test_fsdp_without_a_gpu_is_refused_by_name(tmp_path, supervisors):
     own = {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}}
     state = supervisors.start(make_spec(tmp_path, None, accelerate_config=own)).wait(EXIT_GAVE_UP).state
     assert (state.restarts, "asks for FSDP" in state.reason) == (0, True)
+
+
+def test_fsdp_resumes_from_a_folder_that_all_ranks_share(tmp_path, supervisors):
+    own = {
+        "distributed_type": "FSDP",
+        "fsdp_config": {"fsdp_version": 2, "fsdp_state_dict_type": "SHARDED_STATE_DICT"},
+    }
+    env = {"FSDP_ON_CPU": str(Path(__file__).parents[1] / "stand_ins")}
+    calm, run = (
+        supervisors.start(
+            make_spec(tmp_path / name, None, env | {"FAULTS": faults}, accelerate_config=own)
+        ).wait()
+        for name, faults in (("calm", ""), ("hit", "kill-in-save:8 term:10"))
+    )
+    assert "FSDP runs 2 ranks" in run.output
+    assert (resumed_steps(run), weights(run)) == ([4, 10], weights(calm))
+
+
+def test_a_trl_script_needs_no_edit(tmp_path, supervisors):
+    script = str(Path(__file__).with_name("sft.py"))
+    calm, run = (
+        supervisors.start(make_spec(tmp_path / name, None, {"FAULTS": faults}, target=script)).wait()
+        for name, faults in (("calm", ""), ("hit", "kill-in-save:8 term:10"))
+    )
+    assert (resumed_steps(run), weights(run)) == ([4, 10], weights(calm))

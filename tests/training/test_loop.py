@@ -1,6 +1,7 @@
 """The example of a loop of one's own, which is also the test of its API."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -19,7 +20,10 @@ EXAMPLE = str(Path(__file__).parents[2] / "examples/custom-loop/train.py")
 
 def example(root, deepspeed, pause=0, **settings):
     arguments = ["--steps", "45", "--pause", str(pause)]
-    return make_spec(root, deepspeed, script=EXAMPLE, args=arguments, launcher="torchrun", **settings)
+    spec = make_spec(root, deepspeed, script=EXAMPLE, args=arguments, launcher="torchrun", **settings)
+    # The preset sizes these by a transformers model's configuration.
+    sizes = r'("(?:reduce_bucket|stage3_p)\w+": )"auto"'
+    return replace(spec, files={name: re.sub(sizes, r"\g<1>10", text) for name, text in spec.files.items()})
 
 
 def wait_for_step(run, step):

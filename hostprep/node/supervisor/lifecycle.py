@@ -129,6 +129,7 @@ class _Lifecycle:
         if end.phase == "finished":
             self._group.leave(end.phase, "", "")
         said = f"{end.why.reason}. {end.why.remedy}" if end.why.remedy else end.why.reason
+        said += f" [cause: {end.why.cause}]" * (end.phase == "failed")
         say(f"{self._spec.name} {end.phase}" + (f": {said}" if said else ""))
         return EXIT_GAVE_UP if end.phase == "failed" else 0
 
@@ -242,7 +243,7 @@ class _Lifecycle:
         self._record.count_restart()
         next_step = f"{decision.budget} in {decision.pause} s" if decision.budget else "this spends no retry"
         how = "ended" if failure.cause == "signalled" else "failed"
-        say(f"attempt {how} because {decision.failure.reason}; {next_step}")
+        say(f"attempt {how} because {decision.failure.reason}; {next_step} [cause: {self._state.cause}]")
         self._record.enter("waiting" if decision.action == "repair" else "running")
         # A fault that a check can see is waited out for just as long as it lasts.
         if decision.action == "repair" and self._wait_until_fit():
