@@ -174,7 +174,7 @@ def fetch(
     with hosts.reach("job fetch", hosts.settings()) as fleet:
         fetched = fetching.fetch(fleet, name, folder or Path(name), step)
         report_fetch(fetched, fleet.failures, as_json)
-    pending = ["pending" for each in fetched.values() if each.changing]
+    pending = ["pending" for each in fetched.values() if each.left_out]
     leave(pending + [failure.status for failure in fleet.failures.values()])
 
 

@@ -124,14 +124,20 @@ def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, Failure], a
     for host, each in fetched.items():
         told = f"{counted(len(each.files), 'file')} in {each.folder}, {size_text(each.size)} downloaded"
         say((host, "bold"), f": {told}")
-        if each.changing:
-            say((f"left out, since the job was writing them: {some_of(each.changing)}", "yellow"), indent=2)
+        if each.left_out:
+            say(
+                (
+                    f"left out, as still being written or not the job's to read: {some_of(each.left_out)}",
+                    "yellow",
+                ),
+                indent=2,
+            )
     print_failures(failures, out)
 
 
 def _fetched_json(each: Fetched | None) -> dict[str, Any]:
     if each is None:
-        return {"folder": None, "files": [], "size": 0, "changing": []}
+        return {"folder": None, "files": [], "size": 0, "left_out": []}
     return asdict(each) | {"folder": str(each.folder)}
 
 

@@ -27,7 +27,9 @@ class Fetched:
     folder: Path
     files: list[str] = field(default_factory=list)  # all that the folder now has of this host's
     size: int = 0  # of what was downloaded
-    changing: list[str] = field(default_factory=list)  # left out, since the job was writing them
+    left_out: list[str] = field(
+        default_factory=list
+    )  # the job was writing them, or its user may not read them
 
 
 def fetch(fleet: Fleet, name: str, target: Path, step: int | None) -> dict[str, Fetched]:
@@ -47,7 +49,7 @@ def fetch(fleet: Fleet, name: str, target: Path, step: int | None) -> dict[str, 
     fetched: dict[str, Fetched] = {}
     parts = []
     for host in filter(listings.__contains__, folders):
-        taken = {file for earlier in fetched.values() for file in (*earlier.files, *earlier.changing)}
+        taken = {file for earlier in fetched.values() for file in (*earlier.files, *earlier.left_out)}
         download = _Download(fleet, host, name, folders[host], target / _WORK, destination)
         fetched[host] = download.run(listings[host], taken - {manifest.FILE_NAME} if step else taken)
         if host in fleet.failures:
@@ -137,8 +139,8 @@ class _Download:
             if self.host not in replies:
                 return
             for spans, path, reply in zip(batch, paths, replies[self.host], strict=False):
-                self._result.changing += [
-                    name for name in reply["changed"] if name not in self._result.changing
+                self._result.left_out += [
+                    name for name in reply["left_out"] if name not in self._result.left_out
                 ]
                 self._unpack(path, spans, reply["sha256"])
 
@@ -170,7 +172,7 @@ class _Download:
             for name, offset, length, changed in spans:
                 data, draft = stream.read(length), self._draft(name)
                 self._result.size += length
-                if name in self._result.changing:
+                if name in self._result.left_out:
                     draft.unlink(missing_ok=True)
                     continue
                 with draft.open("ab") as file:

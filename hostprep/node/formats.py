@@ -1,9 +1,12 @@
 """The version stamp on everything that hostprep stores."""
 
+import inspect
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 from hostprep.errors import HostprepError
+
+T = TypeVar("T")
 
 
 def parse_versioned(text: str | bytes, source: str, newest: int) -> dict[str, Any]:
@@ -21,3 +24,12 @@ def parse_versioned(text: str | bytes, source: str, newest: int) -> dict[str, An
             "Upgrade hostprep.",
         )
     return dict(document)
+
+
+def parse_record(kind: type[T], text: str | bytes, source: str, newest: int) -> T:
+    """A later release may add fields without a new version, as long as passing over them does no harm."""
+    fields, known = parse_versioned(text, source, newest), inspect.signature(kind).parameters
+    try:
+        return kind(**{name: value for name, value in fields.items() if name in known})
+    except TypeError as error:
+        raise HostprepError(f"{source} is damaged: {error}", "Restore it, or move it aside.") from error

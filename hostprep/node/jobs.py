@@ -99,7 +99,7 @@ def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
     """None where only the job's user may read it, or where a hand has broken it and apply is to mend it."""
     try:
         return JobSpec.loads(machine.text(job.spec) or "", job.spec)
-    except (PermissionError, HostprepError, TypeError):
+    except (PermissionError, HostprepError):
         return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from hostprep.node.causes import Action
-from hostprep.node.formats import parse_versioned
+from hostprep.node.formats import parse_record
 
 VERSION = 1
 
@@ -75,6 +75,4 @@ class JobSpec:
 
     @classmethod
     def loads(cls, text: str | bytes, source: str) -> "JobSpec":
-        fields = parse_versioned(text, source, VERSION)
-        del fields["version"]
-        return cls(**fields)
+        return parse_record(cls, text, source, VERSION)

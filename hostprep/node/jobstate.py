@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal, TypedDict
 
-from hostprep.node.formats import parse_versioned
+from hostprep.node.formats import parse_record
 
 VERSION = 1
 FILE_NAME = "state.json"
@@ -57,6 +57,4 @@ class JobState:
 
     @classmethod
     def loads(cls, text: str | bytes, source: str) -> "JobState":
-        fields = parse_versioned(text, source, VERSION)
-        del fields["version"]
-        return cls(**fields)
+        return parse_record(cls, text, source, VERSION)

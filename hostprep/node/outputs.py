@@ -50,7 +50,7 @@ class Listing(TypedDict):
 class Piece(TypedDict):
     path: str
     sha256: str
-    changed: list[str]  # since they were listed; zeros stand in their place
+    left_out: list[str]  # changed since they were listed, or unreadable; zeros stand in their place
 
 
 Span = tuple[str, int, int, int]  # a file's name, an offset, a length and its listed time of change
@@ -129,26 +129,26 @@ def stage(machine: Machine, name: str, token: str, folder: str, spans: list[Span
             if old.name == token or time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
                 old.unlink()
     if not spans:
-        return Piece(path="", sha256="", changed=[])
+        return Piece(path="", sha256="", left_out=[])
 
     with open(stage_folder / token, "xb", buffering=0) as staged:
 
         def copy() -> Piece:
-            digest, changed = hashlib.sha256(), []
+            digest, left_out = hashlib.sha256(), []
             for file, offset, length, listed_time in spans:
                 data = _read(machine.path(folder) / file, offset, length, listed_time)
                 if data is None:
                     data = bytes(length)
-                    changed.append(file)
+                    left_out.append(file)
                 digest.update(data)
                 staged.write(data)
-            return Piece(path=str(stage_folder / token), sha256=digest.hexdigest(), changed=changed)
+            return Piece(path=str(stage_folder / token), sha256=digest.hexdigest(), left_out=left_out)
 
         return _as_user_of(machine, name, copy)
 
 
 def _read(path: Path, offset: int, length: int, listed_time: int) -> bytes | None:
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+    with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "rb") as file:
         file.seek(offset)
         data = file.read(length)
         if len(data) == length and os.fstat(file.fileno()).st_mtime_ns == listed_time:

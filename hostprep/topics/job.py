@@ -161,6 +161,8 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[N
     status = host.snapshot[jobs].get(deployment.name)
     state = status["state"] if status else "pending"
     just_started = status is not None and status["start_token"] == deployment.token and state != "pending"
+    if just_started or state in STARTS_FROM[deployment.command]:
+        yield from _warnings(host, deployment.job)
     if status and just_started and state == "failed":
         yield Note(
             "error",
@@ -262,9 +264,15 @@ def _gpus(host: Host, job: Job) -> list[str]:
     return usable_gpus(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
 
 
-def _is_local(host: Host, layout: Layout) -> bool:
-    mount = holding(host.snapshot[mounts], layout.output_dir)
-    return mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS
+def _warnings(host: Host, job: Job) -> Iterator[Note]:
+    settings, output_dir = job.settings, Layout.of(job, host.config).output_dir
+    mount = holding(host.snapshot[mounts], output_dir)
+    is_local = mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS
+    if is_local and settings.nodes > 1 and not (settings.command or settings.checkpoints.copy_to):
+        reason = f"one lost node loses the run, since {output_dir} is on this host's own disk"
+        yield Note(
+            "warning", f"job {settings.name}", reason, "Set checkpoints.copy_to, or use shared storage."
+        )
 
 
 def _proxy_variables(config: HostConfig) -> dict[str, str]:
@@ -294,11 +302,6 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         )
     elif settings.checkpoints.copy_to and not any(host.snapshot.state("interpreter", at) for at in _RCLONES):
         yield package("rclone", "copies the job's checkpoints")
-    if len(nodes) > 1 and settings.runtime and not settings.checkpoints.copy_to and _is_local(host, layout):
-        reason = f"one lost node loses the run, since {layout.output_dir} is on this host's own disk"
-        yield Note(
-            "warning", f"job {deployment.name}", reason, "Set checkpoints.copy_to, or use shared storage."
-        )
     for folder in (paths.PROGRAMS, job.folder):
         yield Resource("directory", folder, _ROOT_FOLDER, "hostprep's own files")
     yield Resource("directory", job.state_dir, {"mode": "0755", **owner}, "the supervisor's state")

@@ -11,6 +11,8 @@ from hostprep.training.manifest import fingerprint, read_manifest
 from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase, weights
 from tests.e2e.operator import Operator, findings, names
 from tests.lab import Lab, wait_until
+from tests.stand_ins.hardware import bus, devices
+from tests.stand_ins.wheels import write_wheel
 
 pytestmark = pytest.mark.lab
 
@@ -185,6 +187,36 @@ def test_an_environment_is_built_once_and_shared(lab, operator):
 
 
 @pytest.mark.full
+def test_torch_comes_from_the_index_for_the_gpu_and_a_new_node_gets_the_versions_of_the_first(lab, operator):
+    index = operator.folder / "index"
+    write_wheel(index / "builds/rocm7.2/torch", "torch", "2.0+rocm7.2")
+    write_wheel(index / "pypi/torch", "torch", "2.1")
+    write_wheel(index / "pypi/peft", "peft", "1")
+    nodes = [
+        lab.container(
+            name,
+            preinstalled=True,
+            pci=bus(devices(1, "0x74a1", "0x120000", "0x1002")),
+            binds={index: "/srv/index"},
+        )
+        for name in ("node1", "node2")
+    ]
+    for node in nodes:
+        node.run("cat > /etc/pip.conf", input="[global]\nindex-url = file:///srv/index/pypi\n")
+    operator.manage(*nodes)
+    operator.configure("catalog: {torch: {url: 'file:/srv/index/builds'}}")
+    for count in (1, 2):
+        operator.write(
+            "job/job.yaml", f"name: demo\ncommand: ['true']\nrequirements: [torch, peft]\nnodes: {count}"
+        )
+        operator.run("job restart job/job.yaml")
+        wait_for_phase(nodes[count - 1], "demo", "finished")
+        write_wheel(index / "pypi/peft", "peft", "2")
+    locks = [node.run("cat /data/runs/demo/hostprep-requirements.lock").stdout for node in nodes]
+    assert locks == ["peft==1\ntorch==2.0+rocm7.2\n"] * 2
+
+
+@pytest.mark.full
 def test_fetch_brings_any_file_once_and_none_that_the_jobs_user_could_not_read(operator, node):
     operator.write("job/job.yaml", WORKER_JOB)
     operator.write("job/worker.py", WORKER % 1)
@@ -205,7 +237,8 @@ def test_fetch_brings_any_file_once_and_none_that_the_jobs_user_could_not_read(o
     assert node.run("ls /run/hostprep-fetch").stdout == ""
     assert "not from a fetch" in operator.run("job fetch demo job", status=2).stderr
     node.run(f"ln -s /etc/shadow {OUT}/link")
-    assert "Permission denied" in operator.run("job fetch demo", status=1).stdout
+    assert operator.hosts("job fetch demo", status=3)["node1"]["left_out"] == ["link"]
+    assert not (operator.folder / "demo/link").exists()
 
 
 class TestRealTraining:

@@ -14,12 +14,14 @@ import time
 from pathlib import Path
 
 import transformers.trainer
+from _hostprep_runtime import manifest
 from safetensors.torch import save_file
 from transformers import Trainer, TrainerCallback
 
 STATE_DIR = Path(os.environ["HOSTPREP_STATE_DIR"])
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
 SAVE_SECONDS = []
+SEAL_MAY_END = threading.Event()
 
 
 def strikes(kind, step):
@@ -54,6 +56,9 @@ class Faults(TrainerCallback):
             print(f"pausing at step {state.global_step}", flush=True)
             while not (STATE_DIR / f"go-on-{state.global_step}").exists():
                 time.sleep(0.05)
+        if state.global_step == 7 and "SLOW_SEAL" in os.environ:
+            print("at step 7 there is", *sorted(os.listdir(args.output_dir)), flush=True)
+            SEAL_MAY_END.set()
         if state.global_step == int(os.environ.get("POISON_AT", 0)):
             next(kwargs["model"].parameters()).data.fill_(float("nan"))
         if strikes("hold", state.global_step):
@@ -133,6 +138,8 @@ def train(trainer, original=Trainer.train):
     )
 
 
+if "SLOW_SEAL" in os.environ:
+    manifest.fingerprint = lambda path, original=manifest.fingerprint: SEAL_MAY_END.wait() and original(path)
 if stand_ins := os.environ.get("FSDP_ON_CPU"):
     runpy.run_path(f"{stand_ins}/fsdp_on_cpu.py")["offer_fsdp"]()
 transformers.trainer.DEFAULT_CALLBACKS.append(Faults)

@@ -92,6 +92,12 @@ def test_a_diverged_run_prunes_nothing_fails_and_can_be_taken_back(tmp_path, sup
     assert (resumed_steps(run), weights(run)) == ([4, 8], undisturbed(None))
 
 
+def test_training_goes_on_while_a_checkpoint_is_sealed(tmp_path, supervisors, undisturbed):
+    run = supervisors.start(make_spec(tmp_path, None, {"FAULTS": "", "SLOW_SEAL": "1"})).wait()
+    assert "at step 7 there is .checkpoint-4.saving checkpoint-4" in run.output
+    assert weights(run) == undisturbed(None)
+
+
 def test_saves_by_time_change_nothing(tmp_path, supervisors, undisturbed):
     arguments = ["--steps", "18", "--save_steps", "1000", "--pause", "0.4"]
     spec = make_spec(

@@ -1,7 +1,10 @@
 """What each kind of failure leads to, and what holds a launch back."""
 
 import json
+import os
+import signal
 import socket
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -150,9 +153,23 @@ if attempt == 1:
     assert "status 9" in supervisors.start(job(code)).wait().state.history[0]["reason"]
 
 
+def test_a_process_that_cannot_be_killed_is_reported_and_waited_for(tmp_path, supervisors, job):
+    stuck_in_the_driver = """
+from hostprep.node.supervisor import processes
+processes._KILL_WAIT_SECONDS, processes.send = 0.2, lambda *_: None
+exec(__import__("sys").argv.pop(2).replace("sys.argv[", "sys.argv[1 + "))
+"""
+    spec = job("if attempt == 1: start_worker(); sys.exit(1)")
+    run = supervisors.start(spec, python=[sys.executable, "-c", stuck_in_the_driver])
+    state, worker = run.wait_for_phase("waiting"), int(Path(spec.workdir, "worker-1").read_text())
+    assert (state.cause, f"process {worker} " in state.reason) == ("unkillable", True)
+    os.kill(worker, signal.SIGKILL)
+    assert run.wait().state.phase == "finished"
+
+
 def test_a_state_with_only_the_first_fields_of_version_1_opens(supervisors, job):
     spec = job()
     Path(spec.state_dir).mkdir()
     old = {"version": 1, "phase": "interrupted", "start_token": "first", "boot_id": "x", "updated": 1.0}
-    Path(spec.state_dir, "state.json").write_text(json.dumps(old | {"restarts": 3}))
+    Path(spec.state_dir, "state.json").write_text(json.dumps(old | {"restarts": 3, "added_later": 1}))
     assert supervisors.start(spec).wait().state.restarts == 4
