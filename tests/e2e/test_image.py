@@ -11,8 +11,20 @@ from tests.lab import images
 
 pytestmark = [pytest.mark.lab, pytest.mark.full]
 
-# What Docker needs in order to run inside a container.
-NESTED = {"storage-driver": "vfs", "bridge": "none", "iptables": False, "ip-forward": False}
+# A lab node has no keyring and no device filter to give, so its Docker runs containers without them.
+RUNTIME = """#!/bin/bash
+for word; do words+=("$word"); [[ $word == create ]] && words+=(--no-new-keyring); done
+exec crun --cgroup-manager=disabled "${words[@]}"
+"""
+NESTED = {
+    "storage-driver": "vfs",
+    "bridge": "none",
+    "iptables": False,
+    "ip-forward": False,
+    "runtimes": {"nested": {"path": "/usr/local/bin/nested"}},
+    "default-runtime": "nested",
+    "exec-opts": ["native.cgroupdriver=cgroupfs"],
+}
 # The node's own Python as the image; torch comes in as a volume.
 IMAGE = (
     "tar -cC / bin lib lib64 etc/alternatives usr/bin usr/lib64 usr/lib/python3.11 usr/lib/x86_64-linux-gnu"
@@ -30,7 +42,7 @@ secrets: HF_TOKEN
 
 
 def test_a_job_in_an_image_is_killed_stopped_and_resumed_like_any_other(lab, operator):
-    archive = images.repository("bookworm", "docker.io", "docker", " contrib non-free non-free-firmware")
+    archive = images.repository("bookworm", "docker.io crun", "nested-docker")
     node = lab.container("node1", preinstalled=True, training=True, binds={archive: "/srv/more"})
     operator.manage(node)
     operator.env["HF_TOKEN"] = "hf_hush_hush"
@@ -39,6 +51,8 @@ def test_a_job_in_an_image_is_killed_stopped_and_resumed_like_any_other(lab, ope
     assert "needs Docker" in operator.run("job start job/job.yaml", status=1).stdout
     node.run("echo 'deb [trusted=yes] file:/srv/more ./' >> /etc/apt/sources.list")
     node.run("install -Dm644 /dev/stdin /etc/docker/daemon.json", input=json.dumps(NESTED))
+    node.run("install -m755 /dev/stdin /usr/local/bin/nested", input=RUNTIME)
+    node.run("apt-get update && apt-get install -y --no-install-recommends crun")
     operator.configure("containers: true")
     operator.run("apply --only containers,training")
     node.run(f"mkdir -m 1777 -p /srv/image/tmp; {IMAGE} -C /srv/image tmp | docker import - lab/python")

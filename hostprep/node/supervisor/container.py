@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -22,9 +23,6 @@ _SHARED = [
     "--network=host",
     "--ipc=host",  # Docker's own /dev/shm has 64 MB
     "--pid=host",  # so that the supervisor can find, signal and kill each rank
-    "--ulimit=memlock=-1",
-    "--ulimit=stack=67108864",
-    "--ulimit=nofile=1048576",
     "--cap-add=SYS_NICE",  # Docker's seccomp filter allows a NUMA policy only with it
     "--log-driver=none",  # it would keep the output with its secrets unmasked
 ]
@@ -43,6 +41,7 @@ def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> list[str]:
         *("docker", "run", "--rm", "--init", f"--name={paths.container(spec.state_dir)}", *_SHARED),
         f"--user={os.getuid()}:{os.getgid()}",
         *(f"--group-add={group}" for group in os.getgroups()),
+        *_limits(),
         *_devices(spec, machine),
         *(_mount(source, target) for source, target in _folders(spec, env, home).items()),
         *(f"--env={name}" for name in sorted(named & env.keys() - set(_NEVER_BY_NAME))),
@@ -62,6 +61,12 @@ def remove(spec: JobSpec) -> None:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             removal = ["docker", "rm", "--force", paths.container(spec.state_dir)]
             subprocess.run(removal, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False)
+
+
+def _limits() -> list[str]:
+    """The unit's own. A login's limit on locked memory is too low for RDMA, and Docker may exceed it."""
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] if "NOTIFY_SOCKET" in os.environ else -1
+    return [f"--ulimit=memlock={locked}", f"--ulimit=nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[1]}"]
 
 
 def _devices(spec: JobSpec, machine: Machine) -> list[str]:
