@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import posixpath
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from hostprep.fleet.fleet import Fleet
 from hostprep.node.outputs import Listing, Span
 from hostprep.node.wording import size_text
 from hostprep.training import manifest
+from hostprep.training.checkpoints import step_of
 
 # Marks a folder as one that a fetch may write into again, and holds the files that are on their way.
 _WORK = ".hostprep-fetch"
@@ -37,29 +39,46 @@ def fetch(fleet: Fleet, name: str, target: Path, step: int | None) -> dict[str, 
     _require_own_folder(target, name)
     found = {host: installed[name] for host, installed in jobs.statuses(fleet, name).items()}
     in_order = sorted(found, key=lambda host: [*found[host]["hosts"], host].index(host))
-    if step is None:
-        folders = {host: str(found[host]["output_dir"]) for host in in_order}
-    else:
-        folders = _checkpoint_folders(fleet, name, in_order, step)
-    requests = {host: {"action": "files", "job": name, "folder": folder} for host, folder in folders.items()}
-    listings = {host: reply[name] for host, reply in fleet.ask(requests, "Looking").items() if reply}
     if any(host in fleet.failures for job in found.values() for host in job["hosts"]):
         return {}  # another node's file would stand in for one of that node's
-    destination = target if step is None else target / f"checkpoint-{step}"
-    fetched: dict[str, Fetched] = {}
-    parts = []
-    for host in filter(listings.__contains__, folders):
-        taken = {file for earlier in fetched.values() for file in (*earlier.files, *earlier.left_out)}
-        download = _Download(fleet, host, name, folders[host], target / _WORK, destination)
-        fetched[host] = download.run(listings[host], taken - {manifest.FILE_NAME} if step else taken)
-        if host in fleet.failures:
-            return fetched
-        if step and (destination / manifest.FILE_NAME).exists():
-            parts.append(manifest.read_manifest(destination))
-            (destination / manifest.FILE_NAME).unlink()
-    if step:
-        _seal(destination, parts)
+    fetched = {host: Fetched(target) for host in in_order}
+    if step is not None:
+        folders = _checkpoint_folders(fleet, name, in_order, step)
+        parts = _fetch_folder(fleet, name, folders, f"checkpoint-{step}", fetched)
+        if not fleet.failures.keys() & found:
+            _seal(target / f"checkpoint-{step}", parts)
+        return fetched
+    _fetch_folder(fleet, name, {host: str(found[host]["output_dir"]) for host in in_order}, "", fetched)
+    # A script may save elsewhere than where it is told to.
+    for job in list(found.values())[:1]:
+        for folder in job["folders"]:
+            if not PurePosixPath(folder).is_relative_to(str(job["output_dir"])):
+                _fetch_folder(
+                    fleet, name, dict.fromkeys(in_order, folder), PurePosixPath(folder).name, fetched
+                )
     return fetched
+
+
+def _fetch_folder(
+    fleet: Fleet, name: str, folders: dict[str, str], inner: str, fetched: dict[str, Fetched]
+) -> list[manifest.Manifest]:
+    """Into `inner`, adding to `fetched`. Returns the nodes' manifests, if the folder is a checkpoint."""
+    requests = {host: {"action": "files", "job": name, "folder": folder} for host, folder in folders.items()}
+    listings, taken, parts = fleet.ask(requests, "Looking"), set[str](), []
+    for host, folder in folders.items():
+        if fleet.failures.keys() & folders:
+            break
+        total = fetched[host]
+        download = _Download(fleet, host, name, folder, total.folder / _WORK, total.folder / inner)
+        new = download.run(listings[host][name], taken - {manifest.FILE_NAME})
+        taken |= {*new.files, *new.left_out}
+        total.files += [posixpath.join(inner, file) for file in new.files]
+        total.left_out += [posixpath.join(inner, file) for file in new.left_out]
+        total.size += new.size
+        if step_of(Path(inner)) and manifest.FILE_NAME in new.files:
+            parts.append(manifest.read_manifest(new.folder))
+            (new.folder / manifest.FILE_NAME).unlink()
+    return parts
 
 
 def _require_own_folder(target: Path, name: str) -> None:

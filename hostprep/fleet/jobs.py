@@ -10,7 +10,7 @@ from hostprep.fleet.converge import Convergence
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.placement import deployment_of, nodes_of
 from hostprep.fleet.reports import Report
-from hostprep.jobs.environment import require_secrets
+from hostprep.jobs.environment import require_runtime, require_secrets
 from hostprep.node.jobs import Status
 from hostprep.node.jobstate import ACTIVE
 from hostprep.node.outputs import Checkpoint
@@ -27,6 +27,7 @@ Statuses = dict[str, dict[str, Status]]
 def start(
     fleet: Fleet, job: Job, command: Command, from_step: int | None, force: bool
 ) -> tuple[list[Report], Statuses]:
+    require_runtime(job, from_step)
     name, deployment = job.settings.name, deployment_of(fleet, job, command, from_step, force)
     work = Convergence(fleet, [], [deployment])
     work.look()
@@ -107,9 +108,9 @@ def split_jobs(statuses: Statuses) -> dict[str, str]:
         found = {host: installed[name] for host, installed in statuses.items() if name in installed}
         waiting = [host for host, job in found.items() if job["state"] in ACTIVE]
         peers = {peer for host in waiting for peer in found[host]["hosts"]}
-        if down := [
-            host for host, job in found.items() if host in peers and job["state"] in ("stopped", "failed")
-        ]:
+        # Nodes finish a moment apart, while the last of them still shows as running.
+        ended = ("stopped", "failed", *["finished"] * any(found[at]["state"] == "waiting" for at in waiting))
+        if down := [host for host, job in found.items() if host in peers and job["state"] in ended]:
             split[name] = f"job {name} waits on {some_of(waiting)} for {some_of(down)}, where it does not run"
     return split
 

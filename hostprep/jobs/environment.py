@@ -64,6 +64,11 @@ def user_folder(xdg_variable: str, default: str) -> Path:
     return Path(os.environ.get(xdg_variable) or Path.home() / default) / "hostprep"
 
 
+def require_runtime(job: Job, from_step: int | None) -> None:
+    if from_step is not None and not job.settings.runtime:
+        raise InputError(f"{job.path}: --from-step needs the runtime", "Remove `runtime: false`.")
+
+
 def require_secrets(job: Job) -> None:
     if missing := [name for name in job.settings.all_secrets if not os.environ.get(name)]:
         raise InputError(

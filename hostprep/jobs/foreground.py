@@ -13,7 +13,7 @@ from hostprep.checks.start_gate import health
 from hostprep.config.catalog import Catalog
 from hostprep.config.job import Job
 from hostprep.errors import HostprepError, InputError
-from hostprep.jobs.environment import Recipe, interpreters_at, require_secrets, user_folder
+from hostprep.jobs.environment import Recipe, interpreters_at, require_runtime, require_secrets, user_folder
 from hostprep.jobs.folder import local_output_dir
 from hostprep.jobs.gpus import usable_gpus
 from hostprep.jobs.launch import Placement, job_spec
@@ -32,6 +32,7 @@ def run_here(job: Job, from_step: int | None, force: bool) -> bool:
     """Whether the job ended without failing."""
     if job.settings.nodes > 1:
         raise InputError(f"{job.path}: the job needs {job.settings.nodes} nodes", "Use `hostprep job start`.")
+    require_runtime(job, from_step)
     require_secrets(job)
     output_dir = local_output_dir(job)
     # Keyed by the output folder, so that two runs which would write the same checkpoints meet at one lock.

@@ -1,7 +1,7 @@
 """Why a training run died, read from its last output."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -293,6 +293,7 @@ SYMPTOMS = ("peer", "peer-lost", "collective-timeout", "hang", "peers-unreachabl
 
 # What a library got over by itself, and hostprep's own words about an earlier attempt.
 _BESIDE_THE_POINT = re.compile(r"Retrying|\bhostprep: (?!it hung)")
+_IN_A_TRACEBACK = re.compile(r"Traceback \(most|(^|: )  +\S")
 _VERDICT = re.compile(r"\bhostprep: .* \[cause: ([\w-]+)\]$")
 
 
@@ -300,12 +301,25 @@ def explain(lines: Sequence[str]) -> Cause:
     # The supervisor has also seen the exit status, the ranks' reports and the kernel's log.
     if lines and (verdict := _VERDICT.search(lines[-1])) and verdict[1] in BY_NAME.keys() - {UNKNOWN.name}:
         return _with_evidence(BY_NAME[verdict[1]], [lines[-1]])
-    said = [line.strip() for line in lines if line.strip() and not _BESIDE_THE_POINT.search(line)]
+    said = [line.strip() for line in _heeded(lines) if line.strip() and not _BESIDE_THE_POINT.search(line)]
     for cause in CAUSES:
         signs = [re.compile(sign) for sign in cause.signs]
         if found := [line for line in said if any(sign.search(line) for sign in signs)]:
             return _with_evidence(cause, list(dict.fromkeys(found))[:_MOST_EVIDENCE])
     return _with_evidence(UNKNOWN, said[-_MOST_EVIDENCE:])
+
+
+def _heeded(lines: Sequence[str]) -> Iterator[str]:
+    """Without the tracebacks that Python prints and ignores, as it does for a destructor or at its exit."""
+    is_ignored = False
+    for line in lines:
+        if "Exception ignored" in line or not is_ignored:
+            is_ignored = "Exception ignored" in line
+        elif not _IN_A_TRACEBACK.search(line):
+            is_ignored = False
+            continue  # its last line
+        if not is_ignored:
+            yield line
 
 
 def _with_evidence(cause: Cause, lines: list[str]) -> Cause:

@@ -116,8 +116,12 @@ def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str
 
 
 def stop(machine: Machine, name: str) -> None:
-    files.remove(machine, JobPaths(name).paused)
+    job = JobPaths(name)
+    files.remove(machine, job.paused)
     _stop_unit(machine, name)
+    # Once the supervisor has it on record, it sits a boot out by itself, and a start by hand lasts.
+    if status(machine, name)["reason"].startswith(jobstate.ASKED_TO_STOP):
+        machine.output("systemctl", "enable", "--no-reload", "--", job.unit)
 
 
 def pause(machine: Machine, name: str) -> None:
@@ -155,7 +159,7 @@ def _stop_unit(machine: Machine, name: str) -> None:
 def remove(machine: Machine, name: str) -> None:
     """The working folder and the outputs stay."""
     job = JobPaths(name)
-    stop(machine, name)
+    _stop_unit(machine, name)
     with exclusively(machine):
         ledger = Ledger.load(machine)
         for key, owned in list(ledger.owned.items()):

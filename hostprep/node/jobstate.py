@@ -13,6 +13,7 @@ FILE_NAME = "state.json"
 Phase = Literal["running", "waiting", "interrupted", "stopped", "finished", "failed"]
 # In these the supervisor runs.
 ACTIVE = ("running", "waiting")
+ASKED_TO_STOP = "asked to stop"
 
 
 class Restart(TypedDict):
@@ -51,6 +52,8 @@ class JobState:
     copied_step: int | None = None
     copy_problem: str = ""
     from_step: int | None = None  # until the ranks have gone back to it
+    stale: list[str] = field(default_factory=list)  # later stages' folders that are yet to begin again
+    sound_step: int | None = None
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

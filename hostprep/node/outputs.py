@@ -57,8 +57,10 @@ Span = tuple[str, int, int, int]  # a file's name, an offset, a length and its l
 
 
 def checkpoints(machine: Machine, name: str, job: Status) -> list[Checkpoint]:
+    named = [*job["folders"], *filter(None, [job["output_dir"]])]
+
     def look() -> list[Checkpoint]:
-        folders = dict.fromkeys(machine.path(folder).resolve() for folder in folders_of(job))
+        folders = dict.fromkeys(machine.path(folder).resolve() for folder in named)
         paths = (path for at in folders for path in (*at.glob("checkpoint-*"), *at.glob(f"{SET_ASIDE}/*")))
         found: list[Checkpoint] = []
         for path in paths:
@@ -67,10 +69,6 @@ def checkpoints(machine: Machine, name: str, job: Status) -> list[Checkpoint]:
         return sorted(found, key=lambda each: (each["step"], each["time"]))
 
     return _as_user_of(machine, name, look)
-
-
-def folders_of(job: Status) -> list[str]:
-    return [*job["folders"], *filter(None, [job["output_dir"]])]
 
 
 def _described(path: Path) -> Iterator[Checkpoint]:

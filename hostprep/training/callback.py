@@ -1,6 +1,7 @@
 """Ties one train() call of a Trainer to a session."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,10 @@ from .checkpoints import step_of
 from .session import Session
 
 _REPLACED = ("_save_checkpoint", "evaluate", "training_step", "get_batch_samples")
+
+
+def saved_state(checkpoint: Path) -> dict[str, Any]:
+    return dict(json.loads((checkpoint / "trainer_state.json").read_bytes()))
 
 
 class _StopIsUrgentError(BaseException):
@@ -48,13 +53,11 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             vars(trainer).update(own)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._session.saved_step is not None and state.global_step >= state.max_steps:
+        if self._session.saved_step is not None and self._had_ended(state):
             # Trainer looks at max_steps only after a step, so it would take one too many.
             self._trainer.get_batch_samples = lambda *_, **__: ([], None)
             control.should_training_stop = True
-            self._session.reporter.say(
-                f"all {state.max_steps} steps are done already; running the rest of the script"
-            )
+            self._session.reporter.say(f"training had ended at step {state.global_step}; running the rest")
         self._session.begin(state.global_step, state.max_steps)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -80,6 +83,19 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         best = step_of(Path(state.best_model_checkpoint or ""))
         self._session.after_save(state.global_step, best, self._wants_save or not args.save_only_model)
         self._wants_save = False
+
+    def _had_ended(self, state: Any) -> bool:
+        """It also gives callbacks their state back, such as the patience that early stopping has left."""
+        checkpoint = self._session.checkpoints.path(state.global_step)
+        saved = saved_state(checkpoint)
+        states = saved.get("stateful_callbacks") or {}
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(own := states.get(type(callback).__name__), dict):
+                vars(callback).update(own.get("attributes", {}))
+        was_stopped = states.get("TrainerControl", {}).get("args", {}).get("should_training_stop")
+        # A job that has finished and is started again is meant to train on.
+        is_same_run = self._session.was_trained_here and saved.get("max_steps") == state.max_steps
+        return bool(state.global_step >= state.max_steps or (was_stopped and is_same_run))
 
     def _train_and_see_loss(self, *positional: Any, **named: Any) -> Any:
         """What Trainer logs will not do: it puts an average in place of a loss that is not finite."""

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import signal
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -37,7 +37,10 @@ class Briefing:
     stop_timeout: int = 600
     copy_timeout: int | None = None
     last_checkpoint: str | None = None  # while there is one, its folder may not begin again at step 0
+    folders: list[str] = field(default_factory=list)  # that it has trained in
+    sound_step: int | None = None
     from_step: int | None = None
+    stale: list[str] = field(default_factory=list)  # folders of later stages, which a rewind empties
 
 
 @dataclass
@@ -56,7 +59,8 @@ class Report:
     loss_step: int | None = None
     folder: str | None = None  # of the checkpoints
     waiting: str = ""  # what holds the ranks up
-    has_rewound: bool = False
+    rewound: list[str] = field(default_factory=list)  # folders
+    sound_step: int | None = None  # of the newest checkpoint after which the loss was finite
     copied_step: int | None = None
     copy_problem: str = ""
     seconds_per_step: float | None = None

@@ -7,7 +7,6 @@ import atexit
 import contextlib
 import math
 import os
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class Session:
         self.reporter = reporter = this_rank()
         self.briefing = briefing = reporter.channel.briefing()
         self.saved_step: int | None = None
-        self.is_stopping = False
+        self.is_stopping = self.was_trained_here = False
         self._device = device
         self._stop = StopSignal(reporter.channel)
         self._ranks = ranks = StoreRanks.meeting(device)
@@ -63,7 +62,6 @@ class Session:
         self._finite: list[Any] = []  # of this step's batches
         self._is_finite = True
         self._steps_without_loss = 0
-        self._last_good_step: int | None = None
         self._to_keep: set[int] | None = None  # while a pruning is owed
         self._save_began = 0.0
 
@@ -72,7 +70,7 @@ class Session:
         return self._call > 1
 
     def __enter__(self) -> "Session":
-        self.reporter.report.stage, self.reporter.report.folder = "training", str(self.checkpoints.folder)
+        self.reporter.report.stage = "training"
         self.reporter.sign_in("inside")
         self._stop.catch()
         self.reporter.beat("start")
@@ -96,8 +94,8 @@ class Session:
             self.reporter.report.stage, self.reporter.report.activity = "trained", None
             self.reporter.send()
 
-    def resume(self, also_needed: Callable[[Path], int | None] | None = None) -> Path | None:
-        """The folder to load, if any. `also_needed` reads from it an earlier step to have here too."""
+    def resume(self, best_of: Callable[[Path], int | None] | None = None) -> Path | None:
+        """The folder to load, if any. `best_of` reads from it the step of the best checkpoint so far."""
         folder, say = self.checkpoints.folder, self.reporter.say
         if self.is_repeat:
             say(
@@ -110,12 +108,15 @@ class Session:
                 "Set checkpoints.copy_to, or use shared storage."
             )
         resumption = Resumption(self.checkpoints, self._copies, say)
-        if (step := self._choose(resumption)) is None:
+        step = self._choose(resumption)
+        self.reporter.report.folder = str(folder)
+        if step is None:
             return None
         path = self.checkpoints.path(step)
-        if also_needed and (earlier := self.checkpoints.by_leader(lambda: also_needed(path))):
-            resumption.bring_back(earlier)
-        self.saved_step = self._last_good_step = step
+        if best := best_of and self.checkpoints.by_leader(lambda: best_of(path)):
+            resumption.bring_back(best)
+        # The launch that saved it may have ended before it could prune.
+        self.saved_step, self._to_keep = step, {step, best or step}
         self._keeper.take_over(step)
         say(f"resuming from {path}")
         sealed = self.checkpoints.by_leader(lambda: read_manifest(path))
@@ -160,7 +161,7 @@ class Session:
             raise self._divergence(step)
         # Only a step with a finite loss shows that the weights of the save before it were sound.
         self._prune_if_finite()
-        return bool(stop or is_due)
+        return bool(stop or is_due or (self.briefing.every and step >= max_steps))
 
     def must_cut_evaluation_short(self) -> bool:
         """Whether a stop has waited so long that the save might no longer fit into its time."""
@@ -172,6 +173,7 @@ class Session:
         began = time.monotonic()
         self._keeper.sealed().wait()
         self._keeper.raise_failure()
+        self.reporter.beat()
         waited = time.monotonic() - began
         self._room.wait_for(self._keeper.last_size, self._stop.is_pending)
         self._save_began = time.monotonic() - waited
@@ -201,28 +203,39 @@ class Session:
             raise RefusalError(f"{holder_there} saves to {folder}. Give this job another.", "taken")
 
     def _choose(self, resumption: Resumption) -> int | None:
-        last, report = self.briefing.last_checkpoint, self.reporter.report
-        was_here = any(self._ranks.gather(last is not None and Path(last).parent == self.checkpoints.folder))
-        is_meant = was_here or (not any(self._ranks.gather(last)) and not report.has_rewound)
+        folder, rewound = str(self.checkpoints.folder), self.reporter.report.rewound
+        told = self._ranks.gather(self.briefing)
+        lasts = [each.last_checkpoint for each in told if each.last_checkpoint]
+        was_here = any(os.path.dirname(last) == folder for last in lasts)
         # Once one node has forgotten the order, all had carried it out.
-        orders = set(self._ranks.gather(self.briefing.from_step))
-        if len(orders) == 1 and (step := orders.pop()) is not None and (is_meant or step == 0):
+        step = told[0].from_step if len({each.from_step for each in told}) == 1 else None
+        if (step and rewound) or any(folder in each.stale for each in told):
+            step = 0  # a later stage, which built on what has been given up
+        if step == 0 or (step and (was_here or not lasts)):
             chosen = resumption.rewind(step)
-            report.has_rewound = True
+            rewound.append(folder)
             return chosen
-        return resumption.newest(had_one=was_here)
+        chosen = resumption.newest(had_one=was_here and not rewound)
+        self.was_trained_here = any(folder in each.folders for each in told)
+        if chosen is None and lasts and not self.was_trained_here and len(_calls) == 1:
+            raise RefusalError(
+                f"the script now saves to {folder}, which is empty, and its last checkpoint is {lasts[0]}. "
+                "Give it the same folder at every launch, or restart the job with --from-step 0.",
+                "no-checkpoint",
+            )
+        return chosen
 
     def _prune_if_finite(self) -> None:
         if self._to_keep is not None and self._is_finite:
             self._keeper.prune(self._to_keep)
-            self._to_keep, self._last_good_step = None, self.saved_step
+            self._to_keep, self.reporter.report.sound_step = None, self.saved_step
 
     def _divergence(self, step: int) -> RefusalError:
         self._keeper.sealed().wait()
-        count = self._steps_without_loss
+        count, sound = self._steps_without_loss, self.reporter.report.sound_step or self.briefing.sound_step
         return RefusalError(
             f"the loss has not been finite in steps {step - count + 1} to {step}. Lower the learning rate "
-            f"or use bf16 for fp16; then restart the job with --from-step {self._last_good_step or 0}.",
+            f"or use bf16 for fp16; then restart the job with --from-step {sound or 0}.",
             "diverged",
         )
 
@@ -232,14 +245,17 @@ class Session:
         self.reporter.beat("save")
         self._keeper.sealed().wait()
         self._keeper.raise_failure()
-        if not self._wait_beating(self._keeper.copied(), self.briefing.copy_timeout):
-            self.reporter.report.copy_problem = "the last copy did not end within deadlines.save"
+        if not self._wait_for_copy():
+            self.reporter.report.copy_problem = "there was no time left to copy the last checkpoint"
             self.reporter.say(f"WARNING: {self.reporter.report.copy_problem}")
         self._ranks.gather("settled")
         total([0], self._device)  # the store may end with the first rank, so that must not leave first
 
-    def _wait_beating(self, event: threading.Event, seconds: float | None) -> bool:
-        deadline = time.monotonic() + (seconds or math.inf)
-        while not event.wait(1) and time.monotonic() < deadline:
+    def _wait_for_copy(self) -> bool:
+        copied, deadline = self._keeper.copied(), time.monotonic() + (self.briefing.copy_timeout or math.inf)
+        while not copied.wait(0.5):
             self.reporter.beat()
-        return event.is_set()
+            is_late = time.monotonic() > deadline or self._stop.is_pending(0.9 * self.briefing.stop_timeout)
+            if is_late:
+                return False
+        return True

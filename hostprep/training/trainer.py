@@ -1,11 +1,10 @@
 """The hook around transformers.Trainer.train(): checks the launch and decides where to resume."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
-from .callback import HostprepCallback
+from .callback import HostprepCallback, saved_state
 from .checkpoints import step_of
 from .launch_check import check_launch, weight_bytes
 from .local_trainer import save_on_each_node
@@ -61,17 +60,20 @@ def _starting_point(trainer: Any, session: Session, asked: Any) -> Any:
     folder, say = session.checkpoints.folder, session.reporter.say
     if not session.checkpoints.is_shared:
         save_on_each_node(trainer, session.checkpoints, session.reporter)
-    if path := session.resume(also_needed=_best_step if trainer.args.load_best_model_at_end else None):
+    named = Path(asked).resolve() if asked and asked is not True else None
+    was_there = named is not None and named.exists()
+    if path := session.resume(_best_step):
         return str(path)
     if session.is_repeat:
         return asked
-    if asked and asked is not True and Path(asked).resolve().parent != folder:
+    if named and (named.parent != folder or step_of(named) is None):
         say(f"starting from {asked}, as the script asks")
         return asked
+    if named and not (was_there or session.reporter.report.rewound):
+        raise RefusalError(f"the script resumes from {asked}, which is not there.", "no-checkpoint")
     say(f"starting from step 0; checkpoints go to {folder}")
     return None
 
 
 def _best_step(checkpoint: Path) -> int | None:
-    best = json.loads((checkpoint / "trainer_state.json").read_bytes()).get("best_model_checkpoint")
-    return step_of(Path(best or ""))
+    return step_of(Path(saved_state(checkpoint).get("best_model_checkpoint") or ""))

@@ -26,9 +26,10 @@ NESTED = {
     "exec-opts": ["native.cgroupdriver=cgroupfs"],
 }
 # The node's own Python as the image; torch comes in as a volume.
-IMAGE = (
-    "tar -cC / bin lib lib64 etc/alternatives usr/bin usr/lib64 usr/lib/python3.11 usr/lib/x86_64-linux-gnu"
-)
+IMAGE = """
+cd / && tar -c --no-recursion . etc tmp usr usr/lib --recursion bin lib lib64 usr/lib64 usr/bin/dash usr/bin/sh \
+    usr/bin/python3* usr/lib/python3.11 usr/lib/x86_64-linux-gnu | docker import - lab/python
+"""
 JOB = """
 name: {name}
 script: train.py
@@ -55,7 +56,7 @@ def test_a_job_in_an_image_is_killed_stopped_and_resumed_like_any_other(lab, ope
     node.run("apt-get update && apt-get install -y --no-install-recommends crun")
     operator.configure("containers: true")
     operator.run("apply --only containers,training")
-    node.run(f"mkdir -m 1777 -p /srv/image/tmp; {IMAGE} -C /srv/image tmp | docker import - lab/python")
+    node.run(IMAGE)
     operator.run("job start job/job.yaml")
     undisturbed = weights(node, "calm")
 

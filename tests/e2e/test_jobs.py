@@ -100,6 +100,9 @@ def test_apply_starts_a_job_once_and_never_restarts_it(operator, node):
     assert job_state(operator) == "stopped"
     assert "hostprep" not in node.run("systemd-inhibit --list").stdout
     assert len(starts(node, 1)) == 1
+    assert node.host.service(
+        "hostprep-job@demo"
+    ).is_enabled  # or a start by hand would be taken for the boot's
 
     operator.run("job start job/job.yaml")
     assert starts(node, 2)[1]["code"] == 2

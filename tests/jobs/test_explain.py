@@ -48,6 +48,19 @@ def test_what_a_library_got_over_is_not_the_cause():
     assert explain(lines).name == "script-error"
 
 
+def test_an_exception_that_python_ignores_is_not_the_cause():
+    ignored = [
+        "Exception ignored in: <function f>",
+        "Traceback (most recent call last):",
+        '  File "a.py"',
+        "    x",
+        "AssertionError: no",
+    ]
+    for prefix in ("", "[rank1]: "):
+        lines = [prefix + line for line in ignored]
+        assert explain([*lines, SAMPLES["collective-timeout"], *lines]).name == "collective-timeout"
+
+
 def test_in_its_own_log_the_supervisors_verdict_stands(tmp_path):
     verdict = "node1: hostprep: demo failed: the loss has not been finite in steps 9 to 14. [cause: diverged]"
     (tmp_path / "log").write_text(f"{PEER_LOST}\n{verdict}\n")

@@ -55,14 +55,14 @@ class Attempt:
         self._interruption: Failure | None = None
         self._pids: set[int] = set()
         self._bereaved: list[psutil.Process] = []
-        self._has_runtime = False
+        self._has_runtime = self._has_signalled = False
         self._next_look = self._last_read = self._before_last_step = 0.0
         self._stop_deadline: float | None = None
 
     def run(self) -> Ending:
         workspace.clear_build_locks(self._spec)
         self._channel.open(self._record.briefing())
-        kernel = KernelWatch(self._machine)
+        self._kernel = kernel = KernelWatch(self._machine)
         child = self._launch()
         assert child.stdout is not None
         self._relay = relay = Relay(child.stdout, self._secrets.values())
@@ -75,12 +75,17 @@ class Attempt:
             output = relay.finish()
         self._read_report()
         status = -signal.SIGKILL if child.poll() is None else child.returncode
-        said = kernel.close({child.pid, *self._pids}, [gpu.address for gpu in self._gpus])
+        status = status or -signal.SIGTERM * self._has_signalled  # it has not run to its end
+        kernel.close()
+        since, gpus = self._before_last_step, [gpu.address for gpu in self._gpus]
+        said = kernel.lines_since(since, {child.pid, *self._pids}, gpus)
         for line in said[-20:] if status else ():
             say(f"kernel: {line}")
         end = relay.last_heard if self._interruption else time.monotonic()
-        recent = relay.lines_since(max(self._before_last_step, end - _RECENT_SECONDS))
-        return Ending(status, self._report, output, recent, said, kernel.oom_kills, self._interruption)
+        recent = relay.lines_since(max(since, end - _RECENT_SECONDS))
+        has_vanished = list(self._channel.ranks().values()) == ["inside"]
+        oom_kill = kernel.oom_kill_since(since)
+        return Ending(status, self._report, output, recent, said, oom_kill, self._interruption, has_vanished)
 
     def _launch(self) -> "subprocess.Popen[bytes]":
         spec = self._spec
@@ -112,26 +117,27 @@ class Attempt:
 
     def _watch(self, child: "subprocess.Popen[bytes]") -> None:
         """Return once whatever is left may be killed."""
-        signalled = False
         while child.poll() is None:
             if not self._keep_waiting(child):
                 return
-            if self._stop.made and not signalled and not self._ask_ranks_to_stop():
+            if self._stop.made and not self._has_signalled and not self._ask_ranks_to_stop():
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGTERM)
-                signalled = True
+                self._has_signalled = True
         leftovers = self._alive()
-        if signalled:  # a shell dies at once, while the program that it started may still be saving
+        if self._has_signalled:  # a shell dies at once, while the program that it started may still be saving
             leftovers = [process for process in leftovers if _group_of(process.pid) != child.pid]
         processes.send(leftovers, signal.SIGTERM)
         grace = time.monotonic() + _LEFTOVER_GRACE_SECONDS
-        while self._alive() and (signalled or time.monotonic() < grace):
+        while self._alive() and (self._has_signalled or time.monotonic() < grace):
             if not self._keep_waiting(child):
                 return
 
     def _ask_ranks_to_stop(self) -> bool:
+        """Whether the stop is in better hands than a signal's."""
         if self._report is None or self._report.stage != "training":
-            return False
+            # With the last steps in no checkpoint, the rest of the script may be all that keeps them.
+            return self._report is not None and self._has_runtime and bool(self._record.unsaved_steps())
         try:
             self._channel.request_stop()
         except OSError:
@@ -171,6 +177,7 @@ class Attempt:
 
     def _look_around(self, child: "subprocess.Popen[bytes]") -> None:
         self._descendants.reap(except_pid=child.pid)
+        self._kernel.look()
         ranks = self._channel.ranks()
         self._pids |= {*ranks, *(process.pid for process in self._descendants.alive())}
         alive = {process.pid: process for process in processes.with_ids(ranks)}
@@ -180,7 +187,7 @@ class Attempt:
         processes.send(self._bereaved, signal.SIGKILL)
         lost = [pid for pid in ranks if pid not in alive and ranks[pid] != "outside"]
         self._bereaved = [process for pid, process in alive.items() if lost and ranks[pid] == "inside"]
-        for pid in lost:
+        for pid in lost if alive else ():
             self._channel.sign_in(pid, "outside")
 
     def _read_report(self) -> None:

@@ -8,6 +8,8 @@ from hostprep.node import causes
 from hostprep.training.channel import Report
 
 _KEPT_LINES = 80
+# A command that was still running had got over any exception that it printed.
+_NO_GROUND_TO_OVERRULE = (*causes.SYMPTOMS, "killed", "script-error", "exception")
 _BY_SIGKILL = re.compile(r"return code = -9|signal: Killed")
 
 
@@ -30,8 +32,9 @@ class Ending:
     output: list[str]
     recent_output: list[str]  # what came before the last step cannot be why it died
     kernel_log: list[str]
-    oom_kills: int | None  # None if there was no way to tell
+    oom_kill: bool | None  # None if there was no way to tell
     interruption: Failure | None  # if the supervisor ended it
+    has_vanished: bool = False  # its only rank
 
     @property
     def stage(self) -> str | None:
@@ -46,7 +49,7 @@ class Ending:
         if self.status == 0 and self.interruption is None:
             return None
         cause, how = self._cause(), self.interruption.reason if self.interruption else self._exit()
-        if self.interruption and (cause.name in causes.SYMPTOMS or cause.name == "killed"):
+        if self.interruption and cause.name in _NO_GROUND_TO_OVERRULE:
             cause = causes.BY_NAME[self.interruption.cause]
         elif cause.name not in ("unknown", "killed"):
             how = f"{cause.summary} ({cause.evidence[-1]}), and {how}"
@@ -61,9 +64,11 @@ class Ending:
         is_guess = cause.name == "host-out-of-memory" and all(map(_BY_SIGKILL.search, cause.evidence))
         # Killed from outside, it has had no time to say anything.
         is_killed = self.status in (-signal.SIGHUP, -signal.SIGKILL, -signal.SIGTERM)
-        if self.oom_kills and (is_killed or self.status == 137 or cause.name in ("killed", "peer-lost")):
+        if self.oom_kill and (is_killed or cause.name in ("killed", "peer-lost", "unknown")):
             return causes.explain(["oom-kill: the OOM killer struck in the job's control group"])
-        return causes.BY_NAME["killed"] if is_killed or (is_guess and self.oom_kills == 0) else cause
+        # accelerate does not say that its one process was killed, but that has left train() without a word.
+        is_killed |= cause.name == "unknown" and self.has_vanished
+        return causes.BY_NAME["killed"] if is_killed or (is_guess and self.oom_kill is False) else cause
 
     def _exit(self) -> str:
         if self.status < 0:

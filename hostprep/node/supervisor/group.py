@@ -109,7 +109,10 @@ class Group:
     def awaited_for_finish(self) -> str | Failure | None:
         """A job has finished once its command has ended well on every node."""
         self.post(stage="done")
-        busy = [rank for rank in self._peers if not self._has_done(rank)]
+        if any(self._is(rank, "finished", math.inf) for rank in self._peers):
+            return None
+        # One that has gone down since it was done will come back, and must not find itself alone.
+        busy = [rank for rank in self._peers if not self._is(rank, "done")]
         silent = [rank for rank in busy if self._silence(rank) > FRESH_SECONDS]
         return (self._gone() or (silent and self._describe(silent)) or "") if busy else None
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import re
+import time
+from collections import deque
 from collections.abc import Collection
 
 from hostprep.node.machine import Machine
@@ -20,42 +23,37 @@ def keep_capabilities_from_children() -> None:
 
 
 class KernelWatch:
-    """Sees what happens from its making until `close`."""
+    """Sees what happens from its making until `close`. What it sees is dated by `look`."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._kills_before = self._kills_in_cgroup()
+        self._kills = self._kills_in_cgroup()
+        self._last_kill = -math.inf
+        self._lines: deque[tuple[float, str]] = deque(maxlen=1000)
         self._log: int | None = None
         with contextlib.suppress(OSError):
             self._log = os.open(machine.path("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._log, 0, os.SEEK_END)
 
-    @property
-    def oom_kills(self) -> int | None:
+    def look(self) -> None:
+        now = time.monotonic()
+        lines = [] if self._log is None else read_kmsg(self._log)
+        self._lines += ((now, line) for line in lines if _GPU_DRIVERS.search(line) or _OOM_KILL.search(line))
+        if (kills := self._kills_in_cgroup()) != self._kills:
+            self._kills, self._last_kill = kills, now
+
+    def close(self) -> None:
+        self.look()
+        if self._log is not None:
+            os.close(self._log)
+
+    def lines_since(self, moment: float, pids: Collection[int], gpus: Collection[str | None]) -> list[str]:
+        """Those that concern these processes and these GPUs, of which an unknown one is None."""
+        return [line for seen, line in self._lines if seen >= moment and _concerns(line, pids, gpus)]
+
+    def oom_kill_since(self, moment: float) -> bool | None:
         """In this process's control group, which needs no right to the log. None if neither can be read."""
-        if self._kills_before is None:
-            return None if self._log is None else 0
-        return (self._kills_in_cgroup() or 0) - self._kills_before
-
-    def close(self, pids: Collection[int], gpus: Collection[str | None]) -> list[str]:
-        """The lines that concern these processes and these GPUs, of which an unknown one is None."""
-        return [line for line in self._read() if _concerns(line, pids, gpus)]
-
-    def _read(self) -> list[str]:
-        if self._log is None:
-            return []
-        records = b""
-        with open(self._log, "rb", buffering=0) as log:
-            while True:
-                try:
-                    if not (record := log.read(16384)):
-                        break
-                    records += record
-                except BrokenPipeError:
-                    continue  # older records have been overwritten
-                except OSError:
-                    break
-        return [line.partition(";")[2] for line in records.decode(errors="replace").splitlines()]
+        return None if self._kills is None and self._log is None else self._last_kill >= moment
 
     def _kills_in_cgroup(self) -> int | None:
         with contextlib.suppress(OSError):
@@ -73,3 +71,18 @@ def _concerns(line: str, pids: Collection[int], gpus: Collection[str | None]) ->
         return False
     named = _ADDRESS.search(line)
     return not named or any(gpu is None or gpu.startswith(named[0]) for gpu in gpus)
+
+
+def read_kmsg(descriptor: int) -> list[str]:
+    """The messages that are waiting on an open, non-blocking /dev/kmsg."""
+    records = bytearray()
+    while True:
+        try:
+            if not (record := os.read(descriptor, 16384)):
+                break
+            records += record
+        except BrokenPipeError:
+            continue  # older records have been overwritten
+        except OSError:
+            break
+    return [line.partition(";")[2] for line in records.decode(errors="replace").splitlines()]

@@ -16,7 +16,7 @@ from hostprep.node import gate
 from hostprep.node.causes import SYMPTOMS
 from hostprep.node.gate import HealthChecks, Obstacle
 from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec, Start
-from hostprep.node.jobstate import ACTIVE, Phase
+from hostprep.node.jobstate import ACTIVE, ASKED_TO_STOP, Phase
 from hostprep.node.machine import Machine
 from hostprep.node.supervisor import container, devices, kernel, policy, processes, systemd, workspace
 from hostprep.node.supervisor.attempt import Attempt
@@ -217,9 +217,15 @@ class _Lifecycle:
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
         ending = self._launch(self._spec)
-        if self._stop.made and ending.stage != "refused":
-            is_saved = Path(self._state.checkpoint or "").name == f"checkpoint-{self._state.step}"
-            raise self._stopped(is_saved and ending.stage in ("stopped", "training"))
+        if self._stop.made and ending.stage != "refused" and (ending.status or ending.stage != "trained"):
+            lost, told = self._record.unsaved_steps(), ""
+            if ending.report and ending.report.step:
+                told = (
+                    f"; steps {lost[0]} to {lost[-1]} were not saved"
+                    if lost
+                    else f"; saved at step {self._state.step}"
+                )
+            raise self._stopped(told)
         if failure := ending.failure():
             return failure
         if failure := self._wait_for_peers(self._group.awaited_for_finish):
@@ -320,7 +326,7 @@ class _Lifecycle:
 
     def _heed_ends(self) -> None:
         if self._stop.made:
-            raise self._stopped(is_saved=False)
+            raise self._stopped()
         if failure := self._group.failed_peer():
             raise _EndError("failed", failure, is_own=False)
 
@@ -341,8 +347,7 @@ class _Lifecycle:
             say(f"stopping; the job has {self._spec.stop_timeout} s to save")
         return self._phase_after_stop
 
-    def _stopped(self, is_saved: bool) -> _EndError:
+    def _stopped(self, of_the_steps: str = "") -> _EndError:
         phase = self._acknowledge_stop()
-        why = Failure.of("shutdown") if phase == "interrupted" else Failure("", "asked to stop")
-        saved = f"; saved at step {self._state.step}" if is_saved else ""
-        return _EndError(phase, replace(why, reason=why.reason + saved))
+        why = Failure.of("shutdown") if phase == "interrupted" else Failure("", ASKED_TO_STOP)
+        return _EndError(phase, replace(why, reason=why.reason + of_the_steps))

@@ -47,7 +47,8 @@ def exhausted(failure: Failure, count: int) -> Failure:
 
 
 def _usual_action(state: JobState, failure: Failure) -> Action:
-    # One exception may come from a flaky file system or server. The same place twice is a bug.
-    if failure.cause == "script-error" and not state.failures_in_a_row:
+    # One exception may come from a flaky file system or server. Two in a row are a bug.
+    last = state.history[-1]["cause"] if state.history and state.failures_in_a_row else None
+    if failure.cause == "script-error" and last != "script-error":
         return "retry"
     return causes.BY_NAME.get(failure.cause, causes.UNKNOWN).action

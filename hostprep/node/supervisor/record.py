@@ -21,6 +21,7 @@ _MOST_LOSSES = 120
 # What a new start of the same run goes on with.
 _OF_THE_RUN = (
     *("checkpoint", "step", "max_steps", "loss", "losses", "folders", "copied_step"),
+    *("sound_step", "stale"),
     *("wall_seconds", "step_seconds", "sealed_seconds"),
 )
 
@@ -43,12 +44,10 @@ class Record:
         """Apply the start rules, and return whether this start is meant to run the job."""
         last = self.state
         if token != last.start_token or not last.boot_id:
-            self.state = JobState("running", token, boot_id, updated=0, from_step=last.from_step)
+            self.state = JobState("running", token, boot_id, updated=0)
             if last.phase != "finished" and last.output_dir == self._spec.output_dir:
                 self.state = replace(self.state, **{name: getattr(last, name) for name in _OF_THE_RUN})
-            # A rewind that has been refused is not tried again; one that was cut short is.
-            if (start := Start.of(token)).from_step is not None or last.phase == "failed":
-                self.state.from_step = start.from_step
+            self._order_rewind(Start.of(token).from_step, last)
             self._clock_runs = False
         elif last.phase == "finished" or (last.phase in ("stopped", "failed") and last.boot_id != boot_id):
             last.boot_id = boot_id  # the first start in a boot is systemd's own; the next is a person's
@@ -65,6 +64,15 @@ class Record:
             last.phase, last.boot_id = "running", boot_id
         self.state.output_dir = self._spec.output_dir
         return True
+
+    def _order_rewind(self, step: int | None, last: JobState) -> None:
+        state = self.state
+        if step is not None:
+            state.from_step, state.stale = step, last.folders * (step == 0)
+        elif last.phase not in ("failed", "finished"):
+            state.from_step = last.from_step  # it was cut short
+        elif last.from_step is not None:
+            state.stale = []  # it was refused
 
     def out_of_retries(self) -> bool:
         return self.state.failures_in_a_row > self._spec.retries
@@ -98,14 +106,17 @@ class Record:
             stop_timeout=spec.stop_timeout,
             copy_timeout=spec.deadlines.get("save"),
             last_checkpoint=state.checkpoint,
+            folders=state.folders,
+            sound_step=state.sound_step,
             from_step=state.from_step,
+            stale=state.stale,
         )
 
     def absorb(self, report: Report) -> None:
         state = self.state
-        if report.has_rewound and state.from_step is not None:
-            state.from_step = state.checkpoint = state.copied_step = state.loss = None
-            self._next_refresh = 0
+        if report.rewound:
+            self._absorb_rewinds(report.rewound)
+        state.sound_step = report.sound_step or state.sound_step
         if report.step is not None:
             state.step, state.max_steps = report.step, report.max_steps
             self._chart(report.step, report.loss_step or report.step, report.loss)
@@ -121,6 +132,10 @@ class Record:
         if self._earlier_seconds is not None and bool(report.waiting) != (state.phase == "waiting"):
             self.note(Failure("disk-full", report.waiting) if report.waiting else Failure("", ""))
             self.enter("waiting" if report.waiting else "running")
+
+    def unsaved_steps(self) -> range:
+        saved = step_of(Path(self.state.checkpoint or "")) or 0
+        return range(saved + 1, (self.state.step or 0) + 1)
 
     def lost_checkpoints(self) -> Failure | None:
         """It must not begin again at step 0 because a volume is not mounted."""
@@ -155,6 +170,15 @@ class Record:
     def refresh(self) -> None:
         if self.state != self._saved and time.monotonic() >= self._next_refresh:
             self.save()
+
+    def _absorb_rewinds(self, folders: list[str]) -> None:
+        state = self.state
+        if state.from_step is not None:
+            later = state.folders[state.folders.index(folders[0]) :] if folders[0] in state.folders else []
+            state.stale = list(dict.fromkeys([*state.stale, *later]))
+            state.from_step = state.checkpoint = state.copied_step = state.sound_step = state.loss = None
+            self._next_refresh = 0
+        state.stale = [folder for folder in state.stale if folder not in folders]
 
     def _absorb_checkpoint(self, checkpoint: Path) -> None:
         state, folder, step = self.state, str(checkpoint.parent), step_of(checkpoint) or 0

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 
@@ -76,7 +77,9 @@ def test_only_new_kernel_lines_about_this_jobs_gpus_and_processes_count(machine)
     watch = KernelWatch(machine)
     with machine.path("/dev/kmsg").open("a") as log:
         log.writelines(f"3,2,2,-;{line}\n" for line in (*others, *ours))
-    assert watch.close({7}, [SLOTS[0]]) == ours
+    watch.close()
+    assert watch.lines_since(0, {7}, [SLOTS[0]]) == ours
+    assert watch.lines_since(time.monotonic(), {7}, [SLOTS[0]]) == []
 
 
 def test_a_conda_prefix_is_activated(tmp_path, supervisors, job):

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,17 @@ def test_nothing_is_launched_before_all_are_there_whatever_else_knocks(superviso
     assert attempts(specs[0]) == 0
     supervisors.start(specs[1]).wait()
     assert "Traceback" not in first.wait().output
+
+
+@pytest.mark.full
+def test_a_node_that_goes_down_after_its_part_is_not_left_alone(supervisors, nodes):
+    specs = nodes("time.sleep(8 * (attempt == 1))", "")
+    first, second = (supervisors.start(spec) for spec in specs)
+    wait_for(lambda: all(map(attempts, specs)))
+    time.sleep(1)
+    second.process.kill()
+    first.wait_for_phase("waiting")
+    assert supervisors.start(specs[1]).wait().state.phase == first.wait().state.phase == "finished"
 
 
 def test_a_node_has_not_finished_until_all_have(supervisors, nodes):

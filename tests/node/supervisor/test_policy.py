@@ -30,9 +30,9 @@ def test_a_cause_that_a_retry_cannot_help_fails_at_once_with_its_remedy(supervis
 
 
 def test_a_bug_gets_one_more_try_and_is_quoted(supervisors, job):
-    spec = job("{}['labels']", retries=9)
+    spec = job("sys.exit(1) if attempt == 1 else {}['labels']", retries=9)
     state = supervisors.start(spec).wait(EXIT_GAVE_UP).state
-    assert (state.cause, attempts(spec)) == ("script-error", 2)
+    assert (state.cause, attempts(spec)) == ("script-error", 3)
     assert "KeyError: 'labels'" in state.reason
 
 
@@ -50,12 +50,37 @@ def test_an_error_from_before_the_last_step_is_not_the_cause(supervisors, job):
         (1, SIGKILLED_RANK, "", 0, "killed"),
         (1, "exits with return code = -9", "", 0, "killed"),
         (1, "exits with return code = -9", "", None, "host-out-of-memory"),
+        (1, "step 40", "", 1, "host-out-of-memory"),
         (-9, OUT_OF_MEMORY, "", 0, "killed"),
         (1, "ValueError: bad", "", 1, "script-error"),
     ],
 )
 def test_the_kernel_and_the_exit_status_outrank_the_output(status, said, kernel, oom_kills, cause):
-    assert Ending(status, None, [said], [said], [kernel], oom_kills, None).failure().cause == cause
+    assert (
+        Ending(
+            status, None, [said], [said], [kernel], oom_kills if oom_kills is None else bool(oom_kills), None
+        )
+        .failure()
+        .cause
+        == cause
+    )
+
+
+def test_an_exception_that_a_running_job_had_got_over_does_not_take_a_peers_blame():
+    said = ["AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'"]
+    assert Ending(-9, None, said, said, [], False, Failure.of("peer")).failure().cause == "peer"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "ended"), [(1, "finished: "), (600, "stopped: asked to stop; steps 5 to 9 were not saved")]
+)
+def test_a_stop_lets_a_script_finish_whose_last_steps_are_in_no_checkpoint(supervisors, job, seconds, ended):
+    code = f"""
+seal(4); channel.sign_in(os.getpid(), "outside"); time.sleep(2.5)
+channel.send(Report("trained", 9)); time.sleep(0.5); print("saving"); time.sleep({seconds})
+"""
+    state = supervisors.start(job(code, stop_timeout=3)).wait_for_output("saving").stop().state
+    assert f"{state.phase}: {state.reason}" == ended
 
 
 def test_repairs_have_their_own_budget_and_a_job_can_choose_another_action(job):
@@ -130,7 +155,7 @@ def test_two_jobs_get_neither_the_same_gpu_nor_the_same_folder(tmp_path, supervi
 def test_a_rewind_is_ordered_until_the_ranks_have_carried_it_out(supervisors, job):
     code = """
 print("order", channel.briefing().from_step)
-channel.send(Report("training", 4, has_rewound=attempt > 1))
+channel.send(Report("training", 4, rewound=["/out"] * (attempt > 1)))
 sys.exit(attempt < 3)
 """
     run = supervisors.start(job(code, retries=2), Start("first", from_step=4).token).wait()
