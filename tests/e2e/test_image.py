@@ -27,8 +27,9 @@ NESTED = {
 }
 # The node's own Python as the image; torch comes in as a volume.
 IMAGE = """
-cd / && tar -c --no-recursion . etc tmp usr usr/lib --recursion bin lib lib64 usr/lib64 usr/bin/dash usr/bin/sh \
-    usr/bin/python3* usr/lib/python3.11 usr/lib/x86_64-linux-gnu | docker import - lab/python
+cd / && tar -c --no-recursion . etc tmp usr usr/bin usr/lib --recursion bin lib lib64 usr/lib64 \
+    usr/bin/dash usr/bin/sh usr/bin/python3* usr/lib/python3.11 usr/lib/x86_64-linux-gnu |
+    docker import - lab/python
 """
 JOB = """
 name: {name}
