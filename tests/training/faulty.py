@@ -20,6 +20,7 @@ from transformers import Trainer, TrainerCallback
 
 STATE_DIR = Path(os.environ["HOSTPREP_STATE_DIR"])
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+KILLS_BEFORE_THIS_LAUNCH = len(list(STATE_DIR.glob("struck-in-save-*")))
 SAVE_SECONDS = []
 SEAL_MAY_END = threading.Event()
 
@@ -74,7 +75,7 @@ def save_checkpoint(trainer, *arguments, original=Trainer._save_checkpoint):
         with contextlib.suppress(OSError), open(filler, "wb", buffering=0) as file:
             while file.write(bytes(2**16)):
                 pass
-    done = len(list(STATE_DIR.glob("struck-in-save-*")))
+    done = KILLS_BEFORE_THIS_LAUNCH
     if (
         SAVE_SECONDS
         and done < int(os.environ.get("KILLS_IN_SAVES", 0))

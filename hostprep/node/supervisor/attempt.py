@@ -52,6 +52,7 @@ class Attempt:
         self._hangs = hangs.HangWatch(spec.deadlines)
         self._secrets = workspace.read_secrets(spec)
         self._report: Report | None = None
+        self._spared: Report | None = None
         self._interruption: Failure | None = None
         self._pids: set[int] = set()
         self._bereaved: list[psutil.Process] = []
@@ -137,7 +138,9 @@ class Attempt:
         """Whether the stop is in better hands than a signal's."""
         if self._report is None or self._report.stage != "training":
             # With the last steps in no checkpoint, the rest of the script may be all that keeps them.
-            return self._report is not None and self._has_runtime and bool(self._record.unsaved_steps())
+            if self._has_runtime and self._record.unsaved_steps():
+                self._spared = self._report  # which outlasts the ranks, whose launcher ends after them
+            return self._report is not None and self._report == self._spared
         try:
             self._channel.request_stop()
         except OSError:
