@@ -1,25 +1,35 @@
-"""Room on the file systems that hold data."""
+"""The file systems that hold data, and the disks under them."""
 
+import re
 import shlex
 
-from hostprep.checks.findings import Status, Verdict
-from hostprep.node.probe.storage import Space, space
+from hostprep.checks.findings import Problem, Status, Verdict, worst_of
+from hostprep.checks.site import Site
+from hostprep.node.machine import UnsupportedError
+from hostprep.node.mounts import holding
+from hostprep.node.probe.records import jobs
+from hostprep.node.probe.storage import Space, mounts, space
+from hostprep.node.probe.vitals import Wear, nvme_wear
 from hostprep.node.snapshot import Snapshot
 from hostprep.node.wording import counted, size_text
 
 _GIB = 2**30
-# Both must be reached: 5% of a 30 TB array is still room for many checkpoints.
-_LIMITS: tuple[tuple[Status, float, int], ...] = (("fail", 0.03, 20 * _GIB), ("warn", 0.10, 200 * _GIB))
+_STATUSES: tuple[Status, ...] = ("fail", "warn")
+# Parallel file systems such as Lustre are made for this.
+_SLOW_STORAGE = re.compile(r"nfs4?|cifs|smb3|9p|fuse\.(sshfs|s3fs|gcsfuse|rclone|mountpoint-s3|blobfuse2?)")
+_HOT = 0b10  # among an NVMe controller's warnings
 
 
-def free_space(snapshot: Snapshot) -> Verdict:
+def free_space(snapshot: Snapshot, site: Site) -> Verdict:
     """Every file system answers, and has space and inodes left."""
     usage = snapshot[space]
     if silent := {path: found["error"] for path, found in usage.items() if "error" in found}:
         first = next(iter(silent))
         evidence = [f"{path}: {error}" for path, error in silent.items()]
         return Verdict("unknown", f"{first} could not be measured", evidence, f"findmnt {shlex.quote(first)}")
-    for status, share, amount in _LIMITS:
+    for status in _STATUSES:
+        # Both must be reached: 5% of a 30 TB array is still room for many checkpoints.
+        share, amount = site[f"disk.space.{status}_percent"] / 100, site[f"disk.space.{status}_gib"] * _GIB
         if short := [path for path, found in usage.items() if _is_short(found, share, amount)]:
             remedy = f"find what fills it: sudo du -xh --max-depth=2 {shlex.quote(short[0])} | sort -h | tail"
             summary = f"{', '.join(short)} {'is' if len(short) == 1 else 'are'} nearly full"
@@ -28,7 +38,7 @@ def free_space(snapshot: Snapshot) -> Verdict:
     return Verdict("pass", f"{counted(len(usage), 'file system')} with room", evidence)
 
 
-def _is_short(found: Space, share: float, amount: int) -> bool:
+def _is_short(found: Space, share: float, amount: float) -> bool:
     return (
         found["free"] < min(found["size"] * share, amount)
         or found["free_inodes"] < found["inodes"] * share / 3
@@ -38,3 +48,45 @@ def _is_short(found: Space, share: float, amount: int) -> bool:
 def _told(path: str, found: Space) -> str:
     inodes = f", {found['free_inodes'] / found['inodes']:.0%} of inodes" if found["inodes"] else ""
     return f"{path}: {size_text(found['free'])} free of {size_text(found['size'])}{inodes}"
+
+
+def wear(snapshot: Snapshot, site: Site) -> Verdict:
+    """No NVMe disk raises a warning, has media errors or nears the end of its rated life."""
+    disks = snapshot[nvme_wear]
+    unread = [f"{name}: {found['error']}" for name, found in disks.items() if "error" in found]
+    read = {name: found for name, found in disks.items() if "error" not in found}
+    if problems := [problem for name, found in read.items() if (problem := _worn(name, found, site))]:
+        return worst_of(problems, "disk", unread)
+    if unread:
+        return Verdict("unknown", "could not look", unread, "Run doctor with sudo." * ("root" in unread[0]))
+    return Verdict(
+        "pass", f"{counted(len(read), 'disk')}, at most {max(d['used'] for d in read.values())}% worn"
+    )
+
+
+def _worn(name: str, found: Wear, site: Site) -> Problem | None:
+    told = f"{name}: {found['used']}% worn, {found['spare']}% spare, {found['media_errors']} media errors"
+    told += f", warning bits {found['critical']:#x}" * bool(found["critical"])
+    replace = "Keep copies of the checkpoints elsewhere, and have it replaced."
+    if found["critical"] & ~_HOT or found["spare"] < found["least_spare"]:
+        return Problem("fail", "it warns that it is failing", told, replace)
+    if found["critical"]:
+        return Problem("warn", "too hot", told, "Have its cooling looked at.")
+    if found["media_errors"] or found["used"] >= site["disk.nvme.used_percent"]:
+        return Problem("warn", "worn, or with media errors", told, replace)
+    return None
+
+
+def checkpoints(snapshot: Snapshot, site: Site) -> Verdict:
+    """No job saves to NFS, SMB or a mounted bucket, where every rank waits for each save."""
+    folders = [
+        at for job in snapshot[jobs].values() for at in (*job.get("folders", ()), job["output_dir"]) if at
+    ]
+    held = {at: holding(snapshot[mounts], at) for at in folders or filter(None, [site.runs_dir])}
+    if not held:
+        raise UnsupportedError("no job is installed")
+    told = {at: f"{at}: {mount['fstype']}" for at, mount in held.items() if mount}
+    if slow := [told[at] for at, mount in held.items() if mount and _SLOW_STORAGE.fullmatch(mount["fstype"])]:
+        remedy = "Save to a local disk, and name this place in the job's checkpoints.copy_to."
+        return Verdict("warn", "checkpoints go to slow network storage", slow, remedy)
+    return Verdict("pass", "checkpoints do not go to slow storage", list(told.values()))

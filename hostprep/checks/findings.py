@@ -1,13 +1,17 @@
 """What a check concludes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from hostprep.checks.site import Site
 from hostprep.node.snapshot import Snapshot
+from hostprep.node.wording import counted
 
 # unknown: it could not look.  skip: there is nothing to look at.  Neither is ever shown as pass.
 Status = Literal["pass", "warn", "fail", "unknown", "skip"]
+# What a snapshot raises that has been edited. One odd reading must not cost the other findings.
+NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,30 @@ class Verdict:
     evidence: list[str] = field(default_factory=list)
     remedy: str = ""
 
+    @property
+    def is_silenced(self) -> bool:
+        return self.status == "skip" and self.summary.startswith("silenced (")
+
 
 Findings = dict[str, Verdict]  # by the check's id
-Check = Callable[[Snapshot], Verdict]
+Check = Callable[[Snapshot, Site], Verdict]
+
+
+class Problem(NamedTuple):
+    """Of one device or one event."""
+
+    status: Status
+    summary: str
+    evidence: str
+    remedy: str
+
+
+def worst_of(problems: list[Problem], noun: str | None, more_evidence: Sequence[str] = ()) -> Verdict:
+    """`noun` is what the summary counts, as in "2 GPUs: too hot"."""
+    ranked = sorted(problems, key=lambda problem: problem.status != "fail")
+    first = ranked[0]
+    alike = sum(problem.summary == first.summary for problem in ranked)
+    summary = f"{counted(alike, noun)}: {first.summary}" if noun else first.summary
+    summary += f", and {len(ranked) - alike} more" * (len(ranked) > alike)
+    evidence = [each.evidence + f" ({each.summary})" * (each.summary != first.summary) for each in ranked]
+    return Verdict(first.status, summary, [*evidence, *more_evidence], first.remedy)

@@ -1,6 +1,7 @@
 """The GPUs on the PCI bus against what the driver makes of them."""
 
 from hostprep.checks.findings import Verdict
+from hostprep.checks.site import Site
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe import nvml as codes
 from hostprep.node.probe.hardware import PciGpu, nvidia_module, pci_gpus
@@ -23,7 +24,7 @@ def _listed(gpus: list[PciGpu]) -> list[str]:
     return [f"{gpu['address']}: device {gpu['device']}, driver {gpu['driver'] or 'none'}" for gpu in gpus]
 
 
-def driver(snapshot: Snapshot) -> Verdict:
+def driver(snapshot: Snapshot, site: Site) -> Verdict:
     """The driver is installed, loaded, matches its libraries, and answers in time."""
     nvidia, seen = _on_bus(snapshot, "nvidia"), snapshot[nvml]
     if not nvidia and not seen["gpus"]:
@@ -67,9 +68,12 @@ def _amd_driver(amd: list[PciGpu]) -> Verdict:
     return Verdict("pass", f"{counted(len(amd), 'AMD GPU')} bound to a driver")
 
 
-def count(snapshot: Snapshot) -> Verdict:
-    """NVML sees every NVIDIA GPU that is on the PCI bus."""
+def count(snapshot: Snapshot, site: Site) -> Verdict:
+    """NVML sees every NVIDIA GPU that is on the PCI bus, and there are as many as `doctor.gpus` says."""
     on_bus, seen = _on_bus(snapshot, "nvidia"), snapshot[nvml]
+    if site.gpus and max(len(on_bus), len(seen["gpus"])) < site.gpus and not _on_bus(snapshot, "amd"):
+        summary = f"{counted(site.gpus, 'GPU')} should be here, and the PCI bus has {len(on_bus)}"
+        return Verdict("fail", summary, _listed(on_bus) or ["there is none"], _REBOOT)
     if not on_bus and not seen["gpus"]:
         raise UnsupportedError("there is no NVIDIA GPU on the PCI bus")
     if seen["fault"]:

@@ -3,6 +3,7 @@
 import shlex
 
 from hostprep.checks.findings import Verdict
+from hostprep.checks.site import Site
 from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import failed_units
@@ -13,7 +14,7 @@ from hostprep.node.wording import counted
 _VITAL = ("nvidia-", "hostprep-", "docker", "containerd", "ssh", "ufw", "fail2ban", "chrony", "openibd")
 
 
-def no_failed_units(snapshot: Snapshot) -> Verdict:
+def no_failed_units(snapshot: Snapshot, site: Site) -> Verdict:
     """No systemd unit has failed."""
     failed = [unit for unit in snapshot[failed_units] if not unit.startswith("hostprep-job@")]
     if not failed:
@@ -24,7 +25,7 @@ def no_failed_units(snapshot: Snapshot) -> Verdict:
     return Verdict("fail" if vital else "warn", f"{counted(len(failed), 'unit')} failed", failed, remedy)
 
 
-def no_failed_jobs(snapshot: Snapshot) -> Verdict:
+def no_failed_jobs(snapshot: Snapshot, site: Site) -> Verdict:
     """No job has given up, or waits."""
     installed = snapshot[jobs]
     if not installed:

@@ -1,19 +1,39 @@
 """The checks that a job on GPUs must pass before each launch."""
 
+from typing import Any
+
 from hostprep.checks import run_checks
+from hostprep.checks.site import Site
 from hostprep.node.gate import Obstacle
+from hostprep.node.jobspec import JobSpec
 from hostprep.node.machine import Machine
+from hostprep.node.probe.amd_health import amd_health
+from hostprep.node.probe.archive import installed
 from hostprep.node.probe.collect import take_snapshot
-from hostprep.node.probe.hardware import nvidia_module, pci_gpus
+from hostprep.node.probe.gpu_health import gpu_health
+from hostprep.node.probe.hardware import has_nvswitch, nvidia_module, pci_gpus
 from hostprep.node.probe.nvml import nvml
+from hostprep.node.probe.stack import stack
 from hostprep.node.probe.system import system
-from hostprep.node.snapshot import Request
+from hostprep.node.snapshot import Request, Section
 
-GATING = ("gpu.driver", "gpu.count")
+# Those that would crash the job. One that only slows it is no reason to leave the GPUs idle.
+GATING = (
+    *("gpu.driver", "gpu.count", "gpu.responds", "gpu.recovery", "gpu.ecc", "gpu.memory", "gpu.fabric"),
+    *("amd.ras", "stack.fabric"),
+)
+_READ: list[Section[Any]] = [
+    *(system, pci_gpus, nvidia_module, has_nvswitch, installed),
+    *(nvml, gpu_health, amd_health, stack),
+]
 
 
-def health(machine: Machine) -> list[Obstacle]:
+def health(machine: Machine, spec: JobSpec) -> list[Obstacle]:
     """Only what fails: where a check cannot look, the launch itself will show."""
-    findings = run_checks(take_snapshot(machine, Request(), [system, pci_gpus, nvidia_module, nvml]))
-    failed = [(name, findings[name]) for name in GATING if findings[name].status == "fail"]
-    return [Obstacle(name, verdict.summary, verdict.remedy) for name, verdict in failed]
+    snapshot = take_snapshot(machine, Request(), _READ)
+    if (seen := snapshot.sections[gpu_health.name].get("value")) and all(map(str.isdecimal, spec.gpus)):
+        seen["cards"] = [card for card in seen["cards"] if str(card["index"]) in spec.gpus]
+    findings = run_checks(snapshot, Site(**spec.site), GATING)
+    return [
+        Obstacle(name, each.summary, each.remedy) for name, each in findings.items() if each.status == "fail"
+    ]

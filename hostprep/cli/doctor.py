@@ -1,56 +1,80 @@
 """`doctor`."""
 
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hostprep.cli.exits import leave
+from hostprep.cli.exits import Exit, leave
 from hostprep.cli.options import Hosts, Json, Only, chosen_parts, on_hosts
-from hostprep.cli.terminal import print_json, say
-from hostprep.node.wording import some_of
+from hostprep.cli.terminal import print_error, print_json
+from hostprep.errors import InputError
 
 if TYPE_CHECKING:
     from hostprep.checks.findings import Findings
-
-_STYLES = {"fail": "bold red", "warn": "yellow", "unknown": "magenta", "pass": "green", "skip": "dim"}
-_PROBLEMS = ("fail", "warn", "unknown")
-_MOST_EVIDENCE = 10
 
 
 @on_hosts
 def doctor(
     hosts: Hosts,
+    more_sources: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    sources: Annotated[
+        list[Path] | None,
+        typer.Option("--from", metavar="FILE...", help="Judge logs, tools' outputs or snapshots, not hosts."),
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with 1 for a warn or unknown as well.")
     ] = False,
     save_to: Annotated[
-        Path | None, typer.Option("--save", metavar="DIR", help="Save each host's snapshot, for plan --from.")
+        Path | None, typer.Option("--save", metavar="DIR", help="Save each host's snapshot, for --from.")
+    ] = None,
+    page: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write the findings as one page as well.")
     ] = None,
     only: Only = None,
     as_json: Json = False,
 ) -> None:
     """Find what is sick, here or on an inventory. Changes nothing; here it needs neither root nor Ansible."""
+    from hostprep.cli import findings_page, findings_text
     from hostprep.fleet.examination import examine_fleet, examine_this_machine
     from hostprep.node.machine import Machine
 
+    if more_sources and not sources:
+        raise InputError(f"doctor takes no argument such as {more_sources[0]}", "Give a file with --from.")
+    if sources and (hosts.inventory or hosts.local or hosts.limit or save_to or only):
+        raise InputError("--from excludes -i, --local, --limit, --save and --only", "It contacts no host.")
     settings, parts = hosts.settings(), chosen_parts(only)
-    report = _print_json if as_json else _print
-    unreachable = set()
-    if hosts.inventory:
+    report = _print_json if as_json else findings_text.show
+    unreachable: set[str] = set()
+    errors: list[InputError] = []
+    if sources:
+        from hostprep.fleet.sent_files import examine_files
+
+        examined, errors = examine_files([*sources, *(more_sources or ())], settings)
+        if len(errors) == len(examined) == 1:
+            raise errors[0]
+        report(examined)
+    elif hosts.inventory:
         with hosts.reach("doctor", settings) as fleet:
             report(examined := examine_fleet(fleet, parts, save_to))
-            unreachable = {
-                name for name in examined if name in fleet.failures and fleet.failures[name].unreachable
-            }
+            unreachable = {name for name, failure in fleet.failures.items() if failure.unreachable}
+            unreachable &= examined.keys()
     else:
         report(examined := examine_this_machine(settings, parts, Machine(), save_to))
+    if page:
+        findings_page.write(page, examined)
+    for error in errors:
+        print_error(error.message, error.remedy if error is errors[-1] else "")
     found = {
-        v.status for name, findings in examined.items() if name not in unreachable for v in findings.values()
+        verdict.status
+        for name, findings in examined.items()
+        for check, verdict in findings.items()
+        if not (check == "host.access" and name in unreachable)
     }
-    is_sick = found & set(_PROBLEMS if strict else ["fail"])
+    is_sick = found & set(findings_text.PROBLEMS if strict else ["fail"])
+    if errors and "fail" not in found:
+        raise typer.Exit(Exit.BAD_INPUT)
     leave(["failed"] if is_sick else ["unreachable"] if unreachable else [])
 
 
@@ -64,42 +88,3 @@ def _print_json(examined: dict[str, "Findings"]) -> None:
             for name, findings in examined.items()
         ]
     )
-
-
-def _print(examined: dict[str, "Findings"]) -> None:
-    """Problems first. Hosts with the same ones are folded, and only a lone host lists what passed."""
-    groups: dict[str, list[str]] = {}
-    for name, findings in examined.items():
-        problems = {check: verdict for check, verdict in findings.items() if verdict.status in _PROBLEMS}
-        groups.setdefault(repr(problems) + _tally(findings), []).append(name)
-
-    def severity(names: list[str]) -> int:
-        return min(list(_STYLES).index(verdict.status) for verdict in examined[names[0]].values())
-
-    for names in sorted(groups.values(), key=severity):
-        findings = examined[names[0]]
-        say((some_of(names, 12), "bold"), f": {_tally(findings)}")
-        for check, verdict in sorted(findings.items(), key=lambda item: list(_STYLES).index(item[1].status)):
-            is_problem = verdict.status in _PROBLEMS
-            if is_problem or len(examined) == 1:
-                say(
-                    (f"{verdict.status:<8}", _STYLES[verdict.status]),
-                    f"{check:<17} {verdict.summary}",
-                    indent=2,
-                )
-            if is_problem:
-                _print_details(verdict.evidence, verdict.remedy)
-
-
-def _print_details(evidence: list[str], remedy: str) -> None:
-    for line in evidence[:_MOST_EVIDENCE]:
-        say((line, "dim"), indent=10)
-    if len(evidence) > _MOST_EVIDENCE:
-        say((f"and {len(evidence) - _MOST_EVIDENCE} more lines, which --json has", "dim"), indent=10)
-    if remedy:
-        say(("mend: ", "bold"), remedy, indent=10)
-
-
-def _tally(findings: "Findings") -> str:
-    counts: Counter[str] = Counter(verdict.status for verdict in findings.values())
-    return ", ".join(f"{counts[status]} {status}" for status in _STYLES if status in counts)

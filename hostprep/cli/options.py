@@ -26,7 +26,8 @@ Only = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TOPIC",
-        help="One of packages, kernel, storage, network, training, access, driver, containers or job.",
+        help="One of packages, kernel, storage, network, training, access, driver, containers, "
+        "monitoring or job.",
     ),
 ]
 

@@ -25,14 +25,17 @@ def styled(*pieces: Piece) -> Text:
     return Text.assemble(*((printable(text), style) for text, style in pairs))
 
 
-def say(*pieces: Piece, indent: int = 0, to: Console = out, wrap: bool = True) -> None:
+def say(*pieces: Piece, indent: int = 0, to: Console = out, wrap: bool = True, hang: int = 0) -> None:
+    """`hang` indents the lines after the first further."""
     text = styled(*pieces)
     lines = (
-        text.wrap(to, max(20, to.width - indent)) if wrap and to.is_terminal else text.split(allow_blank=True)
+        text.wrap(to, max(20, to.width - indent - hang))
+        if wrap and to.is_terminal
+        else text.split(allow_blank=True)
     )
-    for line in lines:
+    for number, line in enumerate(lines):
         line.rstrip()
-        to.print(Text(" " * indent if line else "") + line, soft_wrap=True)
+        to.print(Text(" " * (indent + hang * bool(number)) if line else "") + line, soft_wrap=True)
 
 
 def print_error(message: str, remedy: str = "") -> None:

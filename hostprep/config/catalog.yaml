@@ -81,6 +81,8 @@ packages:
   cuda: ["cuda-toolkit-{cuda}"]
   gds: ["nvidia-gds-{cuda}"]
   rdma: [rdma-core, ibverbs-providers, ibverbs-utils, infiniband-diags, perftest, ucx-utils]
+  dcgm: ["datacenter-gpu-manager-4-cuda{cuda}", datacenter-gpu-manager-exporter]
+  nvtop: [nvtop]
   amdgpu: [amdgpu-dkms]
   rocm: [rocm]
   docker.io: [docker.io]

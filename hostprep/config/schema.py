@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from hostprep.checks.site import Site
 from hostprep.config.access import Access
 from hostprep.config.access import Network as Cidr
 from hostprep.config.catalog import Catalog
+from hostprep.config.health import Doctor, Monitoring
 from hostprep.config.stack import Containers, Driver
 from hostprep.config.values import (
     Count,
@@ -201,8 +203,15 @@ class HostConfig(Section):
     access: Access = Access()
     driver: Driver = Driver()
     containers: Containers = Containers()
+    doctor: Doctor = Doctor()
+    monitoring: Monitoring = Monitoring(enabled=False)
     catalog: Catalog = Catalog.model_validate({})
     """Merged over [the tables](../hostprep/config/catalog.yaml) of cards, package names and repositories."""
+
+    @property
+    def site(self) -> Site:
+        thresholds = {name: float(value) for name, value in self.doctor.thresholds.items()}
+        return Site(self.doctor.silence, thresholds, self.doctor.gpus, self.driver.gds, self.training.runs)
 
 
 class Config(HostConfig):

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 
+from hostprep.bundle import node_program
 from hostprep.config.schema import HostConfig
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet import job_groups
@@ -247,12 +249,8 @@ class Convergence:
         needed = {
             c.after for report in self.reports.values() for c in report.plan.changes if c.kind == "upload"
         }
-        return {
-            digest: data
-            for job in self.deployments
-            for digest, data in job.uploads.items()
-            if digest in needed
-        }
+        contents = [node_program(), *(job.code for job in self.deployments)] if needed else []
+        return {digest: data for data in contents if (digest := sha256(data).hexdigest()) in needed}
 
 
 def _applied(fleet: Fleet, host: Host) -> Applied:

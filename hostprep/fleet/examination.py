@@ -3,15 +3,18 @@
 import shlex
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from hostprep.checks import run_checks
+from hostprep.bundle import node_program
+from hostprep.checks import STATES, run_checks, silenced
 from hostprep.checks.findings import Findings, Status, Verdict
+from hostprep.checks.fleet import Member, compare
 from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
 from hostprep.config.validation import validate
 from hostprep.errors import HostprepError
-from hostprep.fleet.bundle import node_program
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory import Inventory, Target
 from hostprep.fleet.job_groups import jobs_on
@@ -27,12 +30,15 @@ from hostprep.topics.host import Host, Part
 from hostprep.topics.job import Deployment, job_part
 from hostprep.topics.planner import request_for
 
+_MOST_PEERS = 64
+
 
 def _request(settings: Settings, parts: Sequence[Part], is_saved: bool) -> Callable[[HostConfig], Request]:
     """A saved snapshot also has what a plan would want to know of the jobs."""
     jobs = settings.jobs() if is_saved else []
     deployments = [Deployment(job, b"", node_program(), "apply", "") for job in jobs]
-    return lambda config: request_for(config, [*parts, *(job_part(job, [], []) for job in deployments)])
+    wanted = [*parts, *(job_part(job, [], []) for job in deployments)]
+    return lambda config: Request([*request_for(config, wanted).keys, *STATES], health=True)
 
 
 def examine_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> dict[str, Findings]:
@@ -48,14 +54,48 @@ def examine_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> 
             verdict = Verdict(status, "the host could not be looked at", [failure.message], failure.remedy)
             findings[name] = {"host.access": verdict}
         else:
-            findings[name] = run_checks(hosts[name].snapshot) | drift(hosts[name], parts, mend)
+            findings[name] = _of_host(hosts[name], parts, mend)
     statuses = {name: jobs_on(host.snapshot) for name, host in hosts.items()}
     for job, problem in split_jobs(statuses).items():
         for name in (name for name in statuses if job in statuses[name]):
             findings[name]["jobs.together"] = Verdict(
                 "fail", "a job lacks a node", [problem], "hostprep job start JOBFILE"
             )
-    return findings
+    for name, found in compare(_members(fleet, hosts)).items():
+        findings[name] |= found
+    return {
+        name: silenced(found, fleet.inventory.hosts[name].config.site) for name, found in findings.items()
+    }
+
+
+def _of_host(host: Host, parts: Sequence[Part], mend: str) -> Findings:
+    return run_checks(host.snapshot, host.config.site) | silenced(drift(host, parts, mend), host.config.site)
+
+
+def _members(fleet: Fleet, hosts: dict[str, Host]) -> dict[str, Member]:
+    """A second question, now that the peers' addresses are known."""
+    if len(hosts) < 2:
+        return {}
+    requests = {name: {"action": "reach", "peers": _to_try(host, fleet)} for name, host in hosts.items()}
+    replies, members = fleet.ask(requests, "Trying its peers"), {}
+    for name, host in hosts.items():
+        members[name] = Member(host.snapshot, host.config.site)
+        with suppress(HostprepError):
+            members[name] = replace(members[name], interface=host.cluster.interface_of(name, host.snapshot))
+        if reply := replies.get(name):
+            # It began after it was asked, and ended before its answer came.
+            clock = (reply["ended"] - reply["answered"], reply["began"] - reply["asked"])
+            members[name] = replace(members[name], clock=clock, unreached=reply["unreached"])
+    return members
+
+
+def _to_try(host: Host, fleet: Fleet) -> dict[str, str]:
+    """The next few in a ring, without those that did not answer hostprep either."""
+    ring = [name for name in host.cluster.peers if name in fleet.snapshots]
+    if host.name not in ring:
+        return {}
+    at = ring.index(host.name)
+    return {name: host.cluster.peers[name]["address"] for name in (ring[at + 1 :] + ring[:at])[:_MOST_PEERS]}
 
 
 def examine_this_machine(
@@ -77,7 +117,7 @@ def examine_this_machine(
         save_snapshots(save_to, alone, {"localhost": snapshot}, is_local=True)
     name, cluster = remembered_cluster(socket.gethostname(), snapshot)
     host = Host(name, config, snapshot, cluster, is_local=True, only_looking=True)
-    return {socket.gethostname(): run_checks(snapshot) | drift(host, parts, mend)}
+    return {socket.gethostname(): _of_host(host, parts, mend)}
 
 
 def _apply_command(flags: list[str], settings: Settings) -> str:

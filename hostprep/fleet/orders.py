@@ -5,7 +5,7 @@ from dataclasses import replace
 from hashlib import sha256
 
 from hostprep.assets import render
-from hostprep.fleet.bundle import node_program
+from hostprep.bundle import node_program
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.plan_folder import write_folder
 from hostprep.node import paths

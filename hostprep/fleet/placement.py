@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hostprep.bundle import node_program
 from hostprep.config.job import Job
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import HostprepError, InputError
-from hostprep.fleet.bundle import node_program
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory_files import files_of
 from hostprep.jobs.folder import pack

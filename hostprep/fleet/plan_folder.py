@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from hostprep.assets import PLAYBOOKS
+from hostprep.bundle import node_program
 from hostprep.errors import InputError
-from hostprep.fleet.bundle import node_program
 
 
 def host_file(folder: Path, host: str) -> Path:

@@ -16,9 +16,14 @@ from hostprep.fleet.connection import Connection
 from hostprep.fleet.failures import Failure
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory import Inventory, Target
+from hostprep.fleet.redaction import redacted
 from hostprep.fleet.runs import Run
 from hostprep.node.formats import parse_versioned
 from hostprep.node.snapshot import VERSION, Request, Snapshot
+
+_HOST = {"name": str, "position": int, "groups": list, "variables": dict} | dict.fromkeys(
+    ("is_local", "uses_password", "has_inventory"), bool
+)
 
 
 def save_snapshots(
@@ -36,9 +41,8 @@ def save_snapshots(
                 "uses_password": target.uses_password,
                 "has_inventory": not is_local,
             }
-            _write_private(
-                folder / f"{quote(name, safe='')}.json", snapshots[name].to_json() | {"host": host}
-            )
+            document = redacted(snapshots[name].to_json() | {"host": host})
+            _write_private(folder / f"{quote(name, safe='')}.json", document)
 
 
 def _write_private(path: Path, document: dict[str, Any]) -> None:
@@ -52,7 +56,9 @@ def _write_private(path: Path, document: dict[str, Any]) -> None:
 
 class SavedFleet(Fleet):
     def __init__(self, sources: Sequence[Path], settings: Settings, run: Run) -> None:
-        documents = sorted(map(_read, _files(sources)), key=lambda document: document["host"]["position"])
+        documents = sorted(
+            map(read_snapshot, _files(sources)), key=lambda document: document["host"]["position"]
+        )
         self.settings, self.run, self.failures = settings, run, dict[str, Failure]()
         self.connection = Connection([os.devnull] * any(d["host"]["has_inventory"] for d in documents))
         self.snapshots, hosts, groups = {}, {}, dict[str, list[str]]()
@@ -60,9 +66,7 @@ class SavedFleet(Fleet):
             host, name = document["host"], document["host"]["name"]
             if name in hosts:
                 raise InputError(f"two snapshots are of {name}", "Give --from one for each host.")
-            config = settings.for_host(
-                host["variables"], partial("{} in the snapshot of {host}".format, host=name)
-            )
+            config = config_of(document, settings)
             hosts[name] = Target(config, host["variables"], host["is_local"], host["uses_password"])
             self.snapshots[name] = Snapshot(document["sections"], document["states"])
             for group in host["groups"]:
@@ -73,6 +77,13 @@ class SavedFleet(Fleet):
         """What a snapshot lacks shows in the plan as unknown."""
 
 
+def config_of(document: dict[str, Any], settings: Settings) -> HostConfig:
+    host = document["host"]
+    return settings.for_host(
+        host["variables"], partial("{} in the snapshot of {host}".format, host=host["name"])
+    )
+
+
 def _files(sources: Sequence[Path]) -> Iterator[Path]:
     for source in sources:
         found = sorted(source.glob("*.json")) if source.is_dir() else [source]
@@ -81,13 +92,14 @@ def _files(sources: Sequence[Path]) -> Iterator[Path]:
         yield from found
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_snapshot(path: Path) -> dict[str, Any]:
     try:
         document = parse_versioned(path.read_bytes(), str(path), VERSION)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", suggest_file(path)) from None
     except HostprepError as error:
         raise InputError(error.message, "`hostprep doctor --save DIR` writes snapshots.") from None
-    if not all(isinstance(document.get(part), dict) for part in ("host", "sections", "states")):
+    has_parts = all(isinstance(document.get(part), dict) for part in ("host", "sections", "states"))
+    if not (has_parts and all(isinstance(document["host"].get(name), kind) for name, kind in _HOST.items())):
         raise InputError(f"{path} is not a snapshot", "`hostprep doctor --save DIR` writes them.")
     return document

@@ -1,8 +1,9 @@
 """From a job file and its place in the cluster to what one node's supervisor is told."""
 
 import posixpath
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
+from hostprep.checks.site import Site
 from hostprep.config.job import PEER_PORT_OFFSET, Job, JobFile
 from hostprep.errors import InputError
 from hostprep.jobs import launchers
@@ -25,6 +26,7 @@ class Placement:
     secrets_file: str | None = None
     datasets: str | None = None
     inherited: list[str] = field(default_factory=list)
+    site: Site = field(default_factory=Site)
 
 
 def job_spec(job: Job, placement: Placement) -> JobSpec:
@@ -63,6 +65,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         repairs=settings.repairs,
         actions=settings.actions,
         ignore_checks=settings.ignore_checks,
+        site=asdict(placement.site),
         diverged_after=settings.diverged_after,
         save_every=settings.checkpoints.every,
         keep=settings.checkpoints.keep,

@@ -37,11 +37,11 @@ class Obstacle:
 
 
 # Those of doctor's checks that a job on GPUs depends on.
-HealthChecks = Callable[[Machine], list[Obstacle]]
+HealthChecks = Callable[[Machine, JobSpec], list[Obstacle]]
 
 
 def obstacles(spec: JobSpec, machine: Machine, health: HealthChecks, last_cause: str) -> list[Obstacle]:
-    found = [*health(machine), *_missing_gpus(spec, machine)] if spec.gpus else []
+    found = [*health(machine, spec), *_missing_gpus(spec, machine)] if spec.gpus else []
     found += [*_full_disks(spec, last_cause), *_taken_port(spec)]
     return [each for each in found if not {each.check, "all"} & set(spec.ignore_checks)]
 

@@ -95,6 +95,10 @@ def status(machine: Machine, name: str) -> Status:
     )
 
 
+def specs(machine: Machine) -> dict[str, JobSpec]:
+    return {name: spec for name in machine.names(paths.JOBS) if (spec := _spec(machine, JobPaths(name)))}
+
+
 def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
     """None where only the job's user may read it, or where a hand has broken it and apply is to mend it."""
     try:

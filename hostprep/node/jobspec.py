@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from hostprep.node.causes import Action
 from hostprep.node.formats import parse_record
@@ -60,6 +60,7 @@ class JobSpec:
     repairs: int = 0  # like retries, for failures that need the node mended
     actions: dict[str, Action] = field(default_factory=dict)  # by cause, in place of the usual ones
     ignore_checks: list[str] = field(default_factory=list)
+    site: dict[str, Any] = field(default_factory=dict)  # what the checks are to expect and to pass over
     diverged_after: int | None = None
     save_every: int | Literal["auto"] | None = None
     keep: int | None = None

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from hostprep.errors import HostprepError
@@ -12,6 +13,7 @@ from hostprep.node.gate import HealthChecks
 from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.machine import Machine, describe
 from hostprep.node.probe.collect import take_snapshot
+from hostprep.node.reach import reach
 from hostprep.node.snapshot import Request
 from hostprep.node.writer import guard, steps
 from hostprep.node.writer.order import Order
@@ -37,7 +39,11 @@ def answer(machine: Machine, request: dict[str, Any], program: bytes) -> object:
     if os.geteuid() != 0:
         raise HostprepError("hostprep needs root on the host", "Log in as root, or as a user who has sudo.")
     if request["action"] == "probe":
-        return take_snapshot(machine, Request(request["keys"], request["journal"])).to_json()
+        return take_snapshot(
+            machine, Request(request["keys"], request["journal"], request["health"])
+        ).to_json()
+    if request["action"] == "reach":
+        return reach(request["peers"])
     if request["action"] == "write":
         steps.perform(machine, Order.from_json(request["order"]), request["step"], program)
         return None
@@ -64,12 +70,12 @@ def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
     return found
 
 
-def main(health: HealthChecks) -> None:
-    """`supervise NAME` or `guard`, as the units call them."""
+def main(health: HealthChecks, publish_metrics: Callable[[Machine], None]) -> None:
+    """`supervise NAME`, `metrics` or `guard`, as the units call them."""
     try:
         if sys.argv[1] == "supervise":
             sys.exit(jobs.run_under_systemd(sys.argv[2], health))
-        guard.watch(Machine())
+        (publish_metrics if sys.argv[1] == "metrics" else guard.watch)(Machine())
     except HostprepError as error:
         print(f"hostprep: {error.message}. {error.remedy}", file=sys.stderr)
         sys.exit(EXIT_GAVE_UP)

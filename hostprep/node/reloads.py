@@ -8,6 +8,8 @@ from hostprep.node.kinds import units
 from hostprep.node.kinds.firewall import Firewall
 from hostprep.node.machine import Machine
 
+NODE_EXPORTER, DCGM_EXPORTER = "prometheus-node-exporter.service", "nvidia-dcgm-exporter.service"
+
 
 @dataclass(frozen=True)
 class Reload:
@@ -36,6 +38,11 @@ def _docker(machine: Machine) -> None:
         units.start(machine, "docker.service", "restart")
 
 
+def _exporters(machine: Machine) -> None:
+    for unit in filter(machine.is_active, (NODE_EXPORTER, DCGM_EXPORTER)):
+        units.start(machine, unit, "restart")
+
+
 def _initramfs(machine: Machine) -> None:
     if machine.has("update-initramfs"):
         machine.output("update-initramfs", "-u", timeout=900)
@@ -62,6 +69,7 @@ RELOADS = {
     "logind": Reload("logind reload", _logind),
     "fail2ban": Reload("fail2ban restart", _fail2ban),
     "docker": Reload("Docker restart", _docker),
+    "exporters": Reload("the exporters' restart", _exporters),
     "initramfs": Reload("a new initramfs", _initramfs),
     "firewall": Reload("firewall reload", _firewall, guarded=True),
     "sshd": Reload("sshd reload", _sshd, guarded=True),

@@ -16,12 +16,17 @@ Default = TypeVar("Default")
 Reading = dict[str, Any]
 
 
+class NotReadError(UnreadableError):
+    """The snapshot does not speak of it."""
+
+
 @dataclass(frozen=True)
 class Request:
     """What to read besides the fixed sections and whatever the ledger owns."""
 
     keys: list[str] = field(default_factory=list)
     journal: bool = False
+    health: bool = False  # what only doctor needs
 
     def names(self, kind: str) -> list[str]:
         return [name for found, name in map(split_key, self.keys) if found == kind]
@@ -66,7 +71,7 @@ class Snapshot:
 
 def _value(reading: Reading | None, name: str) -> Any:
     if reading is None:
-        raise UnreadableError(f"{name} was not read", "Save the snapshot with this configuration.")
+        raise NotReadError(f"{name} was not read", "Save the snapshot with this configuration.")
     if "unsupported" in reading:
         raise UnsupportedError(reading["unsupported"])
     if "error" in reading:

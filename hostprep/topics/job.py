@@ -69,10 +69,6 @@ class Deployment:
     def name(self) -> str:
         return self.job.settings.name
 
-    @property
-    def uploads(self) -> dict[str, bytes]:
-        return {_digest(content): content for content in (self.code, self.program)}
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -351,6 +347,7 @@ def _installation(host: Host, deployment: Deployment, nodes: list[str]) -> Itera
         secrets_file=job.secrets if settings.all_secrets else None,
         datasets=training.datasets,
         inherited=list(training.env),
+        site=host.config.site,
     )
     spec = file_state(job_spec(deployment.job, placement).dumps(), "0400", **owner)
     yield Resource("file", job.spec, spec, "what the supervisor runs", "job")

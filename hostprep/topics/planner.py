@@ -19,6 +19,7 @@ from hostprep.topics import (
     driver,
     job,
     kernel,
+    monitoring,
     network,
     packages,
     storage,
@@ -31,7 +32,7 @@ from hostprep.topics.running_work import reboot_if_asked, replaces_the_stack, sp
 
 PARTS = [
     part
-    for topic in (packages, kernel, storage, network, training, access, driver, containers, job)
+    for topic in (packages, kernel, storage, network, training, access, driver, containers, monitoring, job)
     for part in topic.PARTS
 ]
 TOPICS = list(dict.fromkeys(part.topic for part in PARTS))
@@ -50,6 +51,9 @@ _SUBJECTS = {
     "driver.toolkit": "CUDA toolkit",
     "containers.docker": "Docker",
     "containers.nvidia": "NVIDIA Container Toolkit",
+    "monitoring.exporter": "node_exporter",
+    "monitoring.findings": "the metrics timer",
+    "monitoring.dcgm": "DCGM",
 }
 
 

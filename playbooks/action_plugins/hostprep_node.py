@@ -48,6 +48,9 @@ class ActionModule(ActionBase):  # type: ignore[misc]
 
         if request["action"] == "fetch":
             reply = self._fetch(request["pieces"])
+        elif request["action"] == "reach":
+            asked_at, reply = time.time(), self._ask(request)
+            reply.get("result", {}).update(asked=asked_at, answered=time.time())
         else:
             reply = self._ask_over_new_login(request) if step == "confirm" else self._ask(request)
         if "error" in reply:

@@ -1,7 +1,19 @@
 import pynvml
 import pytest
 
+from hostprep.checks import STATES, run_checks
+from hostprep.node.snapshot import Request
 from tests.stand_ins.archive import nvml_library
+from tests.stand_ins.machine import configuration
+
+
+def findings(machine, settings=""):
+    return run_checks(machine.snapshot(Request(STATES, health=True)), configuration(settings).site)
+
+
+def problems(found, prefix=""):
+    told = ("fail", "warn", "unknown")
+    return {name: v.status for name, v in found.items() if v.status in told and name.startswith(prefix)}
 
 
 @pytest.fixture

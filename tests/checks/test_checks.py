@@ -1,13 +1,11 @@
 import pytest
 
 from hostprep.checks import CHECKS, run_checks
-from hostprep.node.snapshot import Request, Snapshot
+from hostprep.checks.site import Site
+from hostprep.node.snapshot import Snapshot
+from tests.checks.conftest import findings
 
 GIB = 2**30
-
-
-def findings(machine):
-    return run_checks(machine.snapshot(Request()))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +41,7 @@ def test_no_gpu_is_a_skip_and_nouveau_a_failure(machine):
 
 
 def test_nothing_passes_that_could_not_be_looked_at():
-    assert {name: v.status for name, v in run_checks(Snapshot({}, {})).items()} == dict.fromkeys(
+    assert {name: v.status for name, v in run_checks(Snapshot({}, {}), Site()).items()} == dict.fromkeys(
         CHECKS, "unknown"
     )
 

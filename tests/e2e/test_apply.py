@@ -95,7 +95,9 @@ class TestTwoFreshNodes:
     def test_a_hand_edit_shows_in_doctor_and_apply_mends_it(self, site):
         path, node = "/etc/security/limits.d/90-hostprep.conf", site.nodes[0]
         wanted = node.host.file(path).content_string
-        site.run("doctor --strict")
+        for host in site.hosts("doctor").values():
+            drifts = {each["status"] for name, each in findings(host).items() if name.startswith("drift")}
+            assert drifts == {"pass", "skip"}
         node.run(f"sed -i s/unlimited/64/ {path}")
 
         examined = site.hosts("doctor --strict", status=1)

@@ -8,7 +8,7 @@ from hostprep.config.schema import Config
 from hostprep.config.validation import validate
 from hostprep.config.yamlfile import parse_yaml
 from hostprep.node.machine import Machine
-from hostprep.node.probe.collect import SECTIONS, take_snapshot
+from hostprep.node.probe.collect import HEALTH, SECTIONS, take_snapshot
 from hostprep.topics.cluster import Cluster
 from hostprep.topics.host import Host
 from hostprep.topics.planner import PARTS, plan_host, request_for
@@ -93,7 +93,8 @@ class StandInMachine(Machine):
         }
 
     def snapshot(self, request):
-        snapshot = take_snapshot(self, request, [s for s in SECTIONS if s.name not in self.sections])
+        wanted = SECTIONS + HEALTH * request.health
+        snapshot = take_snapshot(self, request, [s for s in wanted if s.name not in self.sections])
         snapshot.sections.update({name: {"value": value} for name, value in self.sections.items()})
         return snapshot
 

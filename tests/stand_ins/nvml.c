@@ -1,5 +1,6 @@
 /* Stand-in for libnvidia-ml.so.1, so that the real pynvml has hardware to talk to. It has two GPUs.
- * STAND_IN_NVML is "healthy", "lost", "mismatch", "unloaded", "hang" or "crash". Without that variable it
+ * STAND_IN_NVML is "healthy", "lost", "mismatch", "unloaded", "hang", "crash", "geforce", or one of the
+ * faults of the second GPU that are named below. Without that variable it
  * plays along with the stand-in driver of packages.py, and keeps the GPUs' settings in files. */
 #include <signal.h>
 #include <stdio.h>
@@ -74,7 +75,9 @@ int nvmlDeviceGetPciInfo_v3(size_t gpu, struct pci_info *info) {
     return info->bus = gpu, 0;
 }
 
-int nvmlDeviceGetName(size_t gpu, char *name, unsigned size) { return snprintf(name, size, "Stand-in H100") < 0; }
+int nvmlDeviceGetName(size_t gpu, char *name, unsigned size) {
+    return snprintf(name, size, is("geforce") ? "Stand-in GeForce" : "Stand-in H100 SXM") < 0;
+}
 
 int nvmlDeviceGetPersistenceMode(size_t gpu, unsigned *on) { return *on = get(LIVE "persistence", gpu, 0), 0; }
 
@@ -97,3 +100,94 @@ int nvmlDeviceGetEccMode(size_t gpu, unsigned *now, unsigned *next) {
 }
 
 int nvmlDeviceSetEccMode(size_t gpu, unsigned on) { return set(KEPT "ecc", gpu, on); }
+
+/* Health. A GeForce card answers "not supported" for what only a data centre's has. */
+#define SICK(mode) (is(mode) && gpu == 2)
+#define LARGE_CARDS_ONLY (is("geforce") ? 3 : 0)
+
+struct field {
+    unsigned id, scope;
+    long long timestamp, latency;
+    unsigned type, status;
+    unsigned long long value;
+};
+
+struct fabric {
+    char cluster[16];
+    unsigned status, clique;
+    unsigned char state;
+};
+
+int nvmlDeviceGetFieldValues(size_t gpu, int count, struct field *field) {
+    field->status = LARGE_CARDS_ONLY;
+    field->value = field->id == 230 ? SICK("recovery") : SICK("hot-memory") ? 99 : 50;
+    return 0;
+}
+
+int nvmlDeviceGetTotalEccErrors(size_t gpu, unsigned is_uncorrected, unsigned counter, unsigned long long *count) {
+    while (SICK("hang-later"))
+        pause();
+    *count = is_uncorrected ? SICK("ecc") : 12;
+    return SICK("no-permission") ? 4 : SICK("needs-reset") ? 16 : LARGE_CARDS_ONLY;
+}
+
+int nvmlDeviceGetRemappedRows(size_t gpu, unsigned *corrected, unsigned *rows, unsigned *pending, unsigned *failed) {
+    return *corrected = 0, *rows = 1, *pending = SICK("remap"), *failed = SICK("remap-failed"), LARGE_CARDS_ONLY;
+}
+
+int nvmlDeviceGetRetiredPagesPendingStatus(size_t gpu, unsigned *pending) { return 3; }
+
+int nvmlDeviceGetCurrentClocksEventReasons(size_t gpu, unsigned long long *reasons) {
+    return *reasons = SICK("brake") ? 0x88 : 0x4 /* the power cap */, 0;
+}
+
+int nvmlDeviceGetTemperature(size_t gpu, unsigned sensor, unsigned *now) { return *now = SICK("hot") ? 90 : 60, 0; }
+
+int nvmlDeviceGetTemperatureThreshold(size_t gpu, unsigned kind, unsigned *limit) {
+    return *limit = (unsigned[]){92, 89, 95, 87}[kind], 0;
+}
+
+int nvmlDeviceGetCurrPcieLinkWidth(size_t gpu, unsigned *lanes) {
+    return *lanes = SICK("narrow") || SICK("idle") || SICK("geforce") ? 8 : 16, 0;
+}
+
+int nvmlDeviceGetMaxPcieLinkWidth(size_t gpu, unsigned *lanes) { return *lanes = 16, 0; }
+
+int nvmlDeviceGetPcieReplayCounter(size_t gpu, unsigned *count) { return *count = SICK("replays") ? 5000 : 9, 0; }
+
+int nvmlDeviceGetPerformanceState(size_t gpu, unsigned *state) { return *state = SICK("idle") ? 8 : 0, 0; }
+
+int nvmlDeviceGetNvLinkState(size_t gpu, unsigned link, unsigned *is_up) {
+    *is_up = !(is("mig") || (SICK("nvlink") && link == 3));
+    return link >= 18 ? 2 : LARGE_CARDS_ONLY;
+}
+
+int nvmlDeviceGetGpuFabricInfo(size_t gpu, struct fabric *fabric) {
+    fabric->state = is("geforce") ? 0 : SICK("fabric") ? 2 : 3;
+    return LARGE_CARDS_ONLY;
+}
+
+int nvmlDeviceGetUtilizationRates(size_t gpu, unsigned *rates) { return rates[0] = rates[1] = 0; }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(size_t gpu, unsigned *count, unsigned *pid) {
+    *count = SICK("leftover");
+    if (*count && pid)
+        *pid = 4242;
+    return *count && !pid ? 7 /* ask again with room */ : 0;
+}
+
+int nvmlDeviceGetMemoryInfo(size_t gpu, unsigned long long *sizes) {
+    return *sizes = (is("geforce") ? 24ULL : 80ULL) << 30, 0;
+}
+
+int nvmlDeviceGetBAR1MemoryInfo(size_t gpu, unsigned long long *sizes) {
+    return *sizes = SICK("small-bar") || is("geforce") ? 1ULL << 28 : 1ULL << 37, 0;
+}
+
+int nvmlDeviceGetMigMode(size_t gpu, unsigned *now, unsigned *next) {
+    return *now = *next = is("mig"), LARGE_CARDS_ONLY;
+}
+
+int nvmlDeviceGetVbiosVersion(size_t gpu, char *out, unsigned size) { return snprintf(out, size, "96.00") < 0; }
+
+int nvmlDeviceGetCudaComputeCapability(size_t gpu, int *major, int *minor) { return *major = 9, *minor = 0; }

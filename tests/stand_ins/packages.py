@@ -186,6 +186,9 @@ def cuda():
             f"cuda-toolkit-{name}", f"{name.replace('-', '.')}.1-1", files={"/usr/local/cuda/bin/nvcc": "#!"}
         )
         yield Package(f"nvidia-gds-{name}", f"{name.replace('-', '.')}.1-1")
+    yield from (Package(f"datacenter-gpu-manager-4-cuda{major}", "4.4.1-1") for major in (12, 13))
+    exporter = unit("nvidia-dcgm-exporter", "/bin/sleep infinity")
+    yield Package("datacenter-gpu-manager-exporter", "4.6.0-1", files=exporter)
 
 
 def container_toolkit():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from hostprep.errors import HostprepError
@@ -9,29 +10,46 @@ from hostprep.node.changes import key, split_key
 from hostprep.node.kinds import KINDS
 from hostprep.node.machine import Machine, UnsupportedError, describe
 from hostprep.node.probe import (
+    amd_health,
     archive,
+    gpu_health,
     hardware,
+    interconnect,
+    kernel_events,
     kernels,
     network,
     nvml,
     records,
     rivals,
     ssh,
+    stack,
     storage,
     system,
+    vitals,
     work,
 )
 from hostprep.node.snapshot import Reading, Request, Section, Snapshot
 
-SECTIONS: list[Section[Any]] = [
-    value
-    for module in (system, hardware, nvml, work, kernels, archive, storage, network, ssh, rivals, records)
-    for value in vars(module).values()
-    if isinstance(value, Section) and value.read.__module__ == module.__name__
-]
+
+def _sections_of(*modules: ModuleType) -> list[Section[Any]]:
+    return [
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, Section) and value.read.__module__ == module.__name__
+    ]
 
 
-def take_snapshot(machine: Machine, request: Request, wanted: Sequence[Section[Any]] = SECTIONS) -> Snapshot:
+SECTIONS = _sections_of(
+    system, hardware, nvml, work, kernels, archive, storage, network, ssh, rivals, records
+)
+HEALTH = _sections_of(gpu_health, amd_health, interconnect, stack, vitals, kernel_events)
+
+
+def take_snapshot(
+    machine: Machine, request: Request, wanted: Sequence[Section[Any]] | None = None
+) -> Snapshot:
+    wanted = SECTIONS + HEALTH * request.health if wanted is None else wanted
     sections = {section.name: _reading(partial(section.read, machine, request)) for section in wanted}
     keys = [*request.keys, *sections.get("ledger", {}).get("value", {}).get("owned", ())]
     for run in sections.get("journal", {}).get("value", ()):

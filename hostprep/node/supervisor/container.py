@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 from hostprep.node import paths
@@ -18,6 +19,7 @@ _OURS = ("HOSTPREP_", "HF_", "NCCL_", "GLOO_", "TORCH_", "RCLONE_", "MASTER_", "
 # These would take the place of the image's own, or steer the docker command.
 _NEVER_BY_NAME = ("PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONPATH")
 _CDI_SPECS = ("/var/run/cdi/nvidia*", "/etc/cdi/nvidia*")
+_REMOVAL_SECONDS = 60
 _ENTRY = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
 _SHARED = [
     "--network=host",
@@ -57,10 +59,22 @@ def client_environment(env: dict[str, str]) -> dict[str, str]:
 
 def remove(spec: JobSpec) -> None:
     """It is the daemon's child, so neither a killed client nor a stopped unit ends it."""
-    if spec.image is not None:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            removal = ["docker", "rm", "--force", paths.container(spec.state_dir)]
-            subprocess.run(removal, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False)
+    if spec.image is None:
+        return
+    name, deadline = paths.container(spec.state_dir), time.monotonic() + _REMOVAL_SECONDS
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        _docker("rm", "--force", name)
+        # If --rm is already at it, that returns at once, and the name is not free yet.
+        while _docker("container", "inspect", name) and time.monotonic() < deadline:
+            time.sleep(0.5)
+
+
+def _docker(*arguments: str) -> bool:
+    argv = ["docker", *arguments]
+    done = subprocess.run(
+        argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_REMOVAL_SECONDS, check=False
+    )
+    return done.returncode == 0
 
 
 def _limits() -> list[str]:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 
+from hostprep.node.kernel_log import read_kmsg
 from hostprep.node.machine import Machine
 
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
@@ -71,18 +72,3 @@ def _concerns(line: str, pids: Collection[int], gpus: Collection[str | None]) ->
         return False
     named = _ADDRESS.search(line)
     return not named or any(gpu is None or gpu.startswith(named[0]) for gpu in gpus)
-
-
-def read_kmsg(descriptor: int) -> list[str]:
-    """The messages that are waiting on an open, non-blocking /dev/kmsg."""
-    records = bytearray()
-    while True:
-        try:
-            if not (record := os.read(descriptor, 16384)):
-                break
-            records += record
-        except BrokenPipeError:
-            continue  # older records have been overwritten
-        except OSError:
-            break
-    return [line.partition(";")[2] for line in records.decode(errors="replace").splitlines()]

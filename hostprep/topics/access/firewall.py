@@ -10,6 +10,7 @@ from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.network import Listener, firewall_rules, listeners
 from hostprep.node.probe.ssh import login, may_filter_packets, sshd
 from hostprep.node.wording import some_of
+from hostprep.topics import monitoring
 from hostprep.topics.host import Host, Part
 from hostprep.topics.network import NAME_THE_NETWORK
 from hostprep.topics.resources import EVERYTHING, Item, Note, Resource, keys, package
@@ -70,6 +71,9 @@ def _rules(host: Host) -> dict[Rule, str]:
     # Its own address too, so that every peer has the same rules.
     for peer in host.cluster.peers.values() if host.has_peers else ():
         rules[Rule(peer["address"])] = "peers may reach any port, since NCCL picks them at random"
+    for port in monitoring.open_ports(host.config):
+        scrapers = host.config.monitoring.allow_from
+        rules |= {Rule(source, str(port), "tcp"): "listed in monitoring.allow_from" for source in scrapers}
     for opening in settings.allow:
         names = [opening] if " from " in opening else [f"{opening} from {source}" for source in anywhere]
         rules |= dict.fromkeys(map(Rule.parse, names), "listed in access.firewall.allow")

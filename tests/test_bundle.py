@@ -5,7 +5,7 @@ import subprocess
 import sys
 import zipfile
 
-from hostprep.fleet.bundle import node_program
+from hostprep.bundle import node_program
 
 
 def test_it_is_the_same_bytes_every_time():

@@ -10,9 +10,12 @@ import hostprep
 
 _PACKAGE = Path(hostprep.__file__).parent
 _TRAVELS = ("__init__.py", "errors.py", "checks/**/*.py", "node/**/*.py", "training/**/*.py")
-_MAIN = (
-    b"from hostprep.checks.start_gate import health\nfrom hostprep.node.main import main\n\nmain(health)\n"
-)
+_MAIN = b"""from hostprep.checks.metrics import publish
+from hostprep.checks.start_gate import health
+from hostprep.node.main import main
+
+main(health, publish)
+"""
 
 
 @cache

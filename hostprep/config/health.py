@@ -1,0 +1,59 @@
+"""The `doctor` and `monitoring` sections of hostprep.yaml."""
+
+import fnmatch
+import math
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from hostprep.checks import CHECKS, fleet
+from hostprep.checks.site import THRESHOLDS
+from hostprep.config.access import Network as Cidr
+from hostprep.config.textfile import did_you_mean
+from hostprep.config.values import Count, NoneAsEmpty, OneOrMany, Section, Switchable, Text
+
+_IDS = [*CHECKS, *fleet.TRAITS, *fleet.OTHERS, "jobs.together"]
+
+
+def _check(pattern: str) -> str:
+    if not (fnmatch.filter(_IDS, pattern) or pattern.startswith("drift.")):
+        raise ValueError(f"{pattern!r} matches no check. {did_you_mean(pattern, _IDS)}".strip())
+    return pattern
+
+
+def _threshold(name: str) -> str:
+    if name not in THRESHOLDS:
+        raise ValueError(f"there is no threshold {name!r}. {did_you_mean(name, list(THRESHOLDS))}".strip())
+    return name
+
+
+def _amount(text: str) -> str:
+    try:
+        if 0 <= float(text) < math.inf:
+            return text
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not a number from 0 up")
+
+
+Thresholds = dict[Annotated[Text, AfterValidator(_threshold)], Annotated[Text, AfterValidator(_amount)]]
+
+
+class Doctor(Section):
+    silence: Annotated[list[Annotated[Text, AfterValidator(_check)]], OneOrMany] = []
+    """Checks that show as `skip` and hold no job back: ids, or patterns such as `kernel.*`."""
+    thresholds: Annotated[Thresholds, NoneAsEmpty] = {}
+    """Values in place of [the usual ones](#thresholds)."""
+    gpus: Annotated[Count, Field(ge=1)] | None = None
+    """How many GPUs the host should have, so that one that has left the PCI bus is missed."""
+
+
+class Monitoring(Switchable):
+    enabled: bool = True
+    """node_exporter, with doctor's findings and the jobs' progress. Off unless the section is there."""
+    allow_from: Annotated[list[Cidr], OneOrMany] = []
+    """Addresses or networks that may scrape. With none, the exporters listen on loopback alone."""
+    dcgm: bool = False
+    """Run NVIDIA's DCGM exporter too, from NVIDIA's repository."""
+    tools: bool = False
+    """Install nvtop, iotop, sysstat and iftop."""

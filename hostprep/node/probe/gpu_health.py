@@ -1,0 +1,196 @@
+"""What NVML says of each NVIDIA GPU's health. A call that a card lacks is no fault, and no pass either."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypedDict
+
+from hostprep.node.machine import Machine, UnreadableError, UnsupportedError
+from hostprep.node.probe import nvml
+from hostprep.node.probe.deadline import HungError, within
+from hostprep.node.probe.hardware import pci_gpus
+from hostprep.node.snapshot import Request, section
+
+_NOT_SUPPORTED, _INVALID_ARGUMENT, _FUNCTION_NOT_FOUND = 3, 2, 13
+_SICK = (15, 16, 999)  # lost, needs a reset, unknown error
+_RECOVERY_FIELD, _MEMORY_TEMPERATURE_FIELD = 230, 82
+_RECOVERY_ACTIONS = (
+    *("none", "reset", "reboot", "drain P2P", "drain and reset"),
+    *("recover IMEX domain", "bus reset", "reboot"),
+)
+_SLOWDOWNS = {0x8: "hardware", 0x40: "hardware thermal", 0x80: "power brake", 0x20: "software thermal"}
+_FABRIC_STATES = {1: "not started", 2: "in progress", 3: "completed"}
+_MOST_LINKS = 64
+
+
+class Card(TypedDict):
+    index: int
+    name: str
+    address: str | None
+    values: dict[str, Any]  # by subject; None where the card has no such thing
+    errors: dict[str, str]  # subjects that could not be read. One that is in neither was not looked at.
+
+
+class GpuHealth(TypedDict):
+    cards: list[Card]
+    complaints: list[str]  # answers that only a sick GPU gives
+
+
+@section
+def gpu_health(machine: Machine, request: Request) -> GpuHealth:
+    seen = nvml.reading(machine)
+    if not seen["gpus"]:
+        on_bus = [gpu for gpu in pci_gpus.read(machine, request) if gpu["driver"] != "vfio-pci"]
+        if not any(gpu["vendor"] == "nvidia" for gpu in on_bus):
+            raise UnsupportedError("there is no NVIDIA GPU")
+        raise UnreadableError("NVML lists no GPU", "Mend gpu.driver first.")
+    try:
+        return within(nvml.DEADLINE, "NVML", partial(_ask, machine, seen["gpus"]))
+    except HungError as error:
+        cards = [_card(index, gpu) for index, gpu in enumerate(seen["gpus"])]
+        for card in cards:
+            card["errors"] = dict.fromkeys(_READERS, error.message)
+        return GpuHealth(cards=cards, complaints=[error.message])
+
+
+def _card(index: int, gpu: nvml.NvmlGpu) -> Card:
+    return Card(index=index, name=gpu["name"] or "", address=gpu["address"], values={}, errors={})
+
+
+def _ask(machine: Machine, gpus: list[nvml.NvmlGpu]) -> GpuHealth:
+    import pynvml
+
+    pynvml.nvmlInit()
+    health = GpuHealth(cards=[_card(index, gpu) for index, gpu in enumerate(gpus)], complaints=[])
+    for card in health["cards"]:
+        sick: dict[str, None] = {}
+        for subject, read in _READERS.items():
+            try:
+                device = _Device(pynvml, pynvml.nvmlDeviceGetHandleByIndex(card["index"]), machine)
+                card["values"][subject] = read(device)
+            except pynvml.NVMLError as error:
+                if error.value == _NOT_SUPPORTED:
+                    card["values"][subject] = None
+                    continue
+                card["errors"][subject] = str(error)
+                sick |= dict.fromkeys([f"GPU {card['index']}: {error}"] * (error.value in _SICK))
+        health["complaints"] += sick
+    return health
+
+
+class _Device:
+    def __init__(self, pynvml: Any, handle: Any, machine: Machine) -> None:
+        self.pynvml = pynvml
+        self.handle = handle
+        self.machine = machine
+
+    def get(self, call: str, *arguments: object) -> Any:
+        return getattr(self.pynvml, f"nvmlDeviceGet{call}")(self.handle, *arguments)
+
+    def maybe(self, call: str, *arguments: object) -> Any:
+        """None for a part that this card or driver does not have."""
+        try:
+            return self.get(call, *arguments) if hasattr(self.pynvml, f"nvmlDeviceGet{call}") else None
+        except self.pynvml.NVMLError as error:
+            if error.value in (_NOT_SUPPORTED, _INVALID_ARGUMENT, _FUNCTION_NOT_FOUND):
+                return None
+            raise
+
+    def field(self, number: int) -> int | None:
+        found = self.maybe("FieldValues", [number])
+        return int(found[0].value.uiVal) if found and found[0].nvmlReturn == 0 else None
+
+
+def _recovery(gpu: _Device) -> str | None:
+    action = gpu.field(_RECOVERY_FIELD)
+    return None if action is None else dict(enumerate(_RECOVERY_ACTIONS)).get(action, f"action {action}")
+
+
+def _ecc(gpu: _Device) -> dict[str, Any]:
+    return {"corrected": gpu.get("TotalEccErrors", 0, 0), "uncorrected": gpu.get("TotalEccErrors", 1, 0)}
+
+
+def _spares(gpu: _Device) -> dict[str, Any] | None:
+    if rows := gpu.maybe("RemappedRows"):
+        return {"rows": rows[1], "pending": bool(rows[2]), "failed": bool(rows[3])}
+    pending = gpu.get("RetiredPagesPendingStatus")
+    return {"pages": sum(len(gpu.get("RetiredPages", cause)) for cause in (0, 1)), "pending": bool(pending)}
+
+
+def _slowdown(gpu: _Device) -> list[str]:
+    reasons = gpu.maybe("CurrentClocksEventReasons")
+    reasons = gpu.get("CurrentClocksThrottleReasons") if reasons is None else reasons
+    return [name for bit, name in _SLOWDOWNS.items() if reasons & bit]
+
+
+def _temperature(gpu: _Device) -> dict[str, Any]:
+    now = gpu.maybe("TemperatureV", 0)
+    return {
+        "now": gpu.get("Temperature", 0) if now is None else now,
+        "slowdown": gpu.maybe("TemperatureThreshold", 1),
+        "most": gpu.maybe("TemperatureThreshold", 3),
+        "memory": gpu.field(_MEMORY_TEMPERATURE_FIELD),
+        "memory_most": gpu.maybe("TemperatureThreshold", 2),
+    }
+
+
+def _pcie(gpu: _Device) -> dict[str, Any]:
+    return {
+        "width": gpu.get("CurrPcieLinkWidth"),
+        "most_width": gpu.get("MaxPcieLinkWidth"),
+        "replays": gpu.maybe("PcieReplayCounter"),
+        "power_state": gpu.maybe("PerformanceState"),
+    }
+
+
+def _nvlinks(gpu: _Device) -> dict[str, Any] | None:
+    states = {link: gpu.maybe("NvLinkState", link) for link in range(_MOST_LINKS)}
+    up, down = ([link for link, state in states.items() if state == wanted] for wanted in (1, 0))
+    return {"up": len(up), "down": down} if up or down else None
+
+
+def _fabric(gpu: _Device) -> dict[str, Any] | None:
+    info = gpu.pynvml.c_nvmlGpuFabricInfo_t()
+    gpu.maybe("GpuFabricInfo", ctypes.byref(info))
+    state = _FABRIC_STATES.get(info.state)
+    return {"state": state, "problem": f"NVML error {info.status}" if info.status else ""} if state else None
+
+
+def _processes(gpu: _Device) -> dict[str, Any]:
+    load = gpu.maybe("UtilizationRates")
+    running = [_process(gpu.machine, found.pid) for found in gpu.get("ComputeRunningProcesses")]
+    return {"load": load and load.gpu, "running": running}
+
+
+def _process(machine: Machine, pid: int) -> dict[str, Any]:
+    """A worker that outlives its launcher is handed to systemd, without being one of its services."""
+    with suppress(OSError, ValueError):
+        state, parent = (machine.text(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()[:2]
+        is_adopted = parent == "1" or machine.text(f"/proc/{parent}/comm") == "systemd"
+        is_service = (machine.text(f"/proc/{pid}/cgroup") or "").endswith(".service")
+        is_left = state in "TZ" or (is_adopted and not is_service)
+        return {"pid": pid, "name": machine.text(f"/proc/{pid}/comm") or "", "is_left": is_left}
+    return {"pid": pid, "name": "", "is_left": None}  # from another container
+
+
+def _memory(gpu: _Device) -> dict[str, Any]:
+    return {"size": gpu.get("MemoryInfo").total, "bar1": gpu.get("BAR1MemoryInfo").bar1Total}
+
+
+_READERS: dict[str, Callable[[_Device], Any]] = {
+    "recovery": _recovery,
+    "ecc": _ecc,
+    "spares": _spares,
+    "slowdown": _slowdown,
+    "temperature": _temperature,
+    "pcie": _pcie,
+    "nvlinks": _nvlinks,
+    "fabric": _fabric,
+    "persistence": lambda gpu: bool(gpu.get("PersistenceMode")),
+    "processes": _processes,
+    "memory": _memory,
+    "mig": lambda gpu: bool(gpu.get("MigMode")[0]),
+    "vbios": lambda gpu: gpu.get("VbiosVersion"),
+    "capability": lambda gpu: list(gpu.get("CudaComputeCapability")),
+}

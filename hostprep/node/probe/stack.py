@@ -1,0 +1,77 @@
+"""The software between the driver and a job, as it lies on the disk."""
+
+import glob
+import os
+import re
+from functools import partial
+from typing import TypedDict
+
+from hostprep.node import files, jobs
+from hostprep.node.machine import Machine
+from hostprep.node.probe.deadline import within
+from hostprep.node.probe.storage import DEADLINE
+from hostprep.node.snapshot import Request, section
+
+_VERSION = r"\d{3}\.\d+(?:\.\d+)?"
+
+
+class Stack(TypedDict):
+    libraries: list[str]  # the versions of the driver's
+    fabric_manager_runs: bool | None  # None without systemd to ask
+    has_docker: bool
+    has_toolkit: bool
+    cdi: dict[str, list[str]]  # by file, the driver versions that it names
+    modules: list[str]  # of nvidia_fs and nvidia_peermem, those that are loaded
+
+
+@section
+def stack(machine: Machine, request: Request) -> Stack:
+    libraries = [
+        path for at in ("*", "*/nvidia/*") for path in machine.glob(f"/usr/lib/{at}/libnvidia-ml.so.*")
+    ]
+    specs = [path for folder in ("/etc/cdi", "/run/cdi") for path in machine.glob(f"{folder}/nvidia*")]
+    return Stack(
+        libraries=sorted({found[0] for path in libraries if (found := re.search(f"{_VERSION}$", path))}),
+        fabric_manager_runs=machine.is_active("nvidia-fabricmanager.service")
+        if machine.has_systemd
+        else None,
+        has_docker=machine.exists("/usr/bin/dockerd"),
+        has_toolkit=machine.exists("/usr/bin/nvidia-ctk")
+        or machine.exists("/usr/bin/nvidia-container-runtime"),
+        cdi={
+            path: sorted(set(re.findall(rf"libcuda\.so\.({_VERSION})", machine.text(path) or "")))
+            for path in specs
+        },
+        modules=[name for name in ("nvidia_fs", "nvidia_peermem") if machine.exists(f"/sys/module/{name}")],
+    )
+
+
+class TorchBuild(TypedDict):
+    version: str
+    cuda: str | None
+    hip: str | None
+
+
+@section
+def torch_builds(machine: Machine, request: Request) -> dict[str, TorchBuild | None]:
+    """Of each job that has GPUs, read from a file rather than by running the job's code."""
+    pythons = {
+        name: spec.python for name, spec in jobs.specs(machine).items() if spec.gpus and not spec.image
+    }
+    look = partial(_builds, machine, pythons)
+    return within(DEADLINE, "the jobs' environments", look) if pythons else {}
+
+
+def _builds(machine: Machine, pythons: dict[str, str]) -> dict[str, TorchBuild | None]:
+    builds: dict[str, TorchBuild | None] = dict.fromkeys(pythons)
+    for name, python in pythons.items():
+        prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
+        for path in machine.glob(f"{prefix}/lib/python3*/*-packages/torch/version.py")[-1:]:
+            file = files.read(machine, path)
+            told = dict(
+                re.findall(r"^(\w+)[^=\n]*= *['\"]([\w.+-]+)", file.text if file else "", re.MULTILINE)
+            )
+            builds[name] = TorchBuild(
+                version=told.get("__version__", ""), cuda=told.get("cuda"), hip=told.get("hip")
+            )
+    return builds
