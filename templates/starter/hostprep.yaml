@@ -27,4 +27,5 @@ training:
 access:
   # firewall: {allow: [8888]}       # SSH and the peers are always let in
 
+# monitoring: {allow_from: 10.0.0.5}  # exporters for your Prometheus
 # jobs: [job/job.yaml]              # installed and started by apply
