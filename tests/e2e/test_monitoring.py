@@ -22,6 +22,7 @@ FETCH = (
 JOB = """name: demo
 python: /usr/bin/python3
 command: [/usr/bin/python3, report.py]
+stop_timeout: 2
 """
 REPORT = """import os, pathlib, time
 from _hostprep_runtime.channel import Channel, Report
