@@ -1,7 +1,6 @@
 """Reads what a colleague or a provider sends, recognised by its content, into a snapshot for the checks."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ _KERNEL_LINE = re.compile(
     r"|\bkernel: |_TRANSPORT\W{1,5}kernel",  # syslog and the journal
     re.MULTILINE,
 )
-_SNAPSHOT = re.compile(rb'\s*\{\s*"version": *\d+,\s*"sections"')
+_SNAPSHOT = re.compile(r'\s*\{\s*"(version|host|sections)"')
 KNOWN = (
     "It reads `nvidia-smi -q` as text or XML, `nvidia-smi nvlink -s`, dmesg, syslog or journal text, "
     "`ibstat`, `rocm-smi -a --json`, and the snapshots of `doctor --save`."
@@ -51,11 +50,11 @@ class Capture:
 
 def is_snapshot(path: Path) -> bool:
     """A pipe can be read only once, and is never taken for one."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return bool(_SNAPSHOT.match(file.read(100)))
-    return False
+    head = ""
+    for text in Source(path).blocks() if path.is_file() else ():
+        if len(head := head + text) > _HEAD // 8:
+            break
+    return bool(_SNAPSHOT.match(head)) and '"sections"' in head
 
 
 def read_capture(path: Path) -> Capture:
@@ -91,8 +90,8 @@ def read_capture(path: Path) -> Capture:
 
 
 def _joined(first: GpuHealth, second: GpuHealth) -> GpuHealth:
-    cards = {card["index"]: card for card in first["cards"]}
-    for card in second["cards"]:
-        known = cards.setdefault(card["index"], card)
-        known["values"] = card["values"] | known["values"]
-    return GpuHealth(cards=list(cards.values()), complaints=first["complaints"] + second["complaints"])
+    known = {card["index"]: card for card in first["cards"]}
+    for card in (card for card in second["cards"] if card["index"] in known):
+        known[card["index"]]["values"] = card["values"] | known[card["index"]]["values"]
+    cards = first["cards"] + [card for card in second["cards"] if card["index"] not in known]
+    return GpuHealth(cards=cards, complaints=first["complaints"] + second["complaints"])

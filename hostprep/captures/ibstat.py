@@ -17,7 +17,7 @@ def read(text: str) -> Reading | None:
     of_adapter: dict[str, str] = {}
     fields = of_adapter
     for line in map(str.strip, text.splitlines()):
-        if line.startswith(("ibpanic:", "ibwarn:")):
+        if line.startswith("ibpanic:"):
             complaints.append(line[:200])
         elif found := _ADAPTER.fullmatch(line):
             adapter, awaits_port = found[1], not found[2]

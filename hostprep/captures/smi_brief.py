@@ -21,13 +21,16 @@ def read_nvlinks(text: str) -> Reading | None:
     parts, cards = _GPU.split(text), []
     for index, name, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         states = {int(link): state for link, state in _LINK.findall(body)}
-        down = [link for link, state in states.items() if state == "<inactive>"]
+        down = [link for link, state in states.items() if not state.lstrip("0.")[0].isdigit()]
         links = {"up": len(states) - len(down), "down": down} if states or _ALL_DOWN.search(body) else None
         cards.append(Card(index=int(index), name=name, address=None, values={"nvlinks": links}, errors={}))
     if not any(card["values"]["nvlinks"] for card in cards):
         return None  # `nvidia-smi -L` has the same headings
     last_line = parts[-1].rstrip().rpartition("\n")[2]
     is_cut = not parts[-1].strip() or (last_line.lstrip().startswith("Link") and not _LINK.search(last_line))
+    if len(cards) > 1 and all(ends := [card["values"]["nvlinks"] for card in cards[-2:]]):
+        before, last = (links["up"] + len(links["down"]) for links in ends)
+        is_cut = is_cut or 0 < last < before
     # Half a list of links would pass for links that are down.
     health = GpuHealth(cards=cards[:-1] if is_cut and len(cards) > 1 else cards, complaints=[])
     return Reading("nvidia-smi nvlink -s", {gpu_health.name: health}, ["it is cut short"] * is_cut)

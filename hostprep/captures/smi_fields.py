@@ -132,9 +132,16 @@ def _pcie(gpu: _Gpu) -> dict[str, Any] | None:
     return found if width and most else None
 
 
-def _fabric(gpu: _Gpu) -> dict[str, str] | None:
-    state, status = gpu.text("fabric/state"), gpu.maybe("fabric/status") or "Success"
-    return {"state": state.lower(), "problem": "" if status == "Success" else status} if state else None
+def _fabric(gpu: _Gpu) -> dict[str, Any] | None:
+    if (state := gpu.text("fabric/state")) is None:
+        return None
+    status = gpu.maybe("fabric/status") or "Success"
+    summary, bandwidth, route = (
+        gpu.maybe(f"fabric/health/{at}") for at in ("summary", "bandwidth", "route_unhealthy")
+    )
+    faults = ["unhealthy"] * (summary == "Unhealthy" or route == "True")
+    faults += ["degraded"] * (bandwidth == "Degraded" or summary == "Limited Capacity")
+    return {"state": state.lower(), "problem": "" if status == "Success" else status, "faults": faults}
 
 
 def _memory(gpu: _Gpu) -> dict[str, int] | None:

@@ -16,15 +16,15 @@ _DEEPEST = 8
 
 
 def read_text(text: str) -> Reading | None:
-    gpus: dict[str, Fields] = {}
+    gpus: list[tuple[str, Fields]] = []
     fields: Fields | None = None
     parents: list[tuple[int, str]] = []
     margin = 0
     for line in filter(str.strip, text.expandtabs(4).splitlines()):
         indent = len(line) - len(line.lstrip())
         if heading := _HEADING.fullmatch(line.strip()):
-            # With --loop, each GPU comes many times, and the last counts.
-            fields = gpus[heading[1]] = {}
+            # With --loop, or from several hosts, an address comes again. Each time counts.
+            gpus.append((heading[1], fields := {}))
             parents, margin = [], indent
         elif indent <= margin:
             fields = None
@@ -33,9 +33,9 @@ def read_text(text: str) -> Reading | None:
             parents = [parent for parent in parents if parent[0] < indent][:_DEEPEST]
             parents.append((indent, name.strip().lower().replace(" ", "_")))
             fields["/".join(name for _, name in parents)] = value.strip()
-    if not any(gpus.values()) and "NVSMI LOG" not in text:
+    if not any(told for _, told in gpus) and "NVSMI LOG" not in text:
         return None
-    last = next(reversed(gpus.values()), {})
+    last = gpus[-1][1] if gpus else {}
     # With --display only some parts are printed, and none of them has the name.
     is_cut = not last or ("product_name" in last and "processes" not in last)
     return _reading("nvidia-smi -q", text, gpus, is_cut)
@@ -46,7 +46,7 @@ def read_xml(text: str) -> Reading | None:
     if (start := text.find("<nvidia_smi_log")) < 0:
         return None
     parser: ElementTree.XMLPullParser[ElementTree.Element] = ElementTree.XMLPullParser(["start", "end"])
-    gpus: dict[str, Fields] = {}
+    gpus: list[tuple[str, Fields]] = []
     path: list[str] = []
     fields: Fields = {}
     is_cut = True
@@ -56,7 +56,7 @@ def read_xml(text: str) -> Reading | None:
             if event == "start":
                 path.append(element.tag)
                 if len(path) == 2 and element.tag == "gpu":
-                    fields = gpus[element.get("id", f"#{len(gpus)}")] = {}
+                    gpus.append((element.get("id", f"#{len(gpus)}"), fields := {}))
                 continue
             if 2 < len(path) < _DEEPEST and path[1] == "gpu":
                 fields["/".join(path[2:])] = (element.text or "").strip()
@@ -65,10 +65,13 @@ def read_xml(text: str) -> Reading | None:
     return _reading("nvidia-smi -q -x", text, gpus, is_cut)
 
 
-def _reading(kind: str, text: str, gpus: dict[str, Fields], is_cut: bool) -> Reading:
-    cards = [card_of(index, address, fields) for index, (address, fields) in enumerate(gpus.items())]
-    complaints = [told for index, fields in enumerate(gpus.values()) for told in complaints_of(index, fields)]
-    gaps = ["it is cut short"] * is_cut
+def _reading(kind: str, text: str, gpus: list[tuple[str, Fields]], is_cut: bool) -> Reading:
+    indexes = {address: index for index, address in enumerate(dict(gpus))}
+    cards = [card_of(indexes[address], address, fields) for address, fields in gpus]
+    complaints = [told for address, fields in gpus for told in complaints_of(indexes[address], fields)]
+    gaps = ["it is cut short"] * is_cut + ["only its first document was read"] * (
+        text.count("<nvidia_smi_log") > 1
+    )
     if (attached := _ATTACHED.search(text)) and int(attached[1]) > len(cards):
         gaps.append(f"it holds {len(cards)} of the {counted(int(attached[1]), 'GPU')}")
     health = GpuHealth(cards=cards, complaints=complaints)

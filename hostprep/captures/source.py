@@ -46,4 +46,4 @@ class Source:
 
 
 def _plain(text: str) -> str:
-    return _COLOUR.sub("", text).replace("\r", "").replace("\ufeff", "")
+    return _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")

@@ -39,6 +39,7 @@ CHECKS: dict[str, Check] = {
     "kernel.xid": kernel.xid,
     "kernel.sxid": kernel.sxid,
     "kernel.amdgpu": kernel.amdgpu,
+    "kernel.host": kernel.host,
     "kernel.oom": kernel.oom,
     "kernel.disks": kernel.disks,
     "kernel.pcie": kernel.pcie,

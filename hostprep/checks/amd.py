@@ -9,6 +9,7 @@ from hostprep.node.machine import UnsupportedError
 from hostprep.node.probe.amd_health import amd_health, kfd_gpus
 from hostprep.node.probe.gpu_health import Card
 from hostprep.node.probe.hardware import pci_gpus
+from hostprep.node.probe.system import system
 from hostprep.node.snapshot import Snapshot
 from hostprep.node.wording import counted
 
@@ -25,9 +26,12 @@ def count(snapshot: Snapshot, site: Site) -> Verdict:
     if not (for_compute or (on_bus and usable)):
         raise UnsupportedError("there is no AMD GPU for ROCm")
     summary = f"ROCm can use {usable} of {counted(max(len(on_bus), site.gpus or 0), 'GPU')}"
-    if usable >= max(len(for_compute), site.gpus or 0):
+    # A partitioned GPU counts several times.
+    if usable >= max(len(for_compute), site.gpus or 0) and all(gpu["driver"] for gpu in for_compute):
         return Verdict("pass", summary)
     evidence = [f"{gpu['address']}: driver {gpu['driver'] or 'none'}" for gpu in on_bus]
+    if usable and not site.gpus and not snapshot[system]["systemd"]:
+        return Verdict("unknown", summary, evidence, "A container sees its host's whole bus.")
     return Verdict(
         "fail", summary, evidence, "See `sudo dmesg | grep amdgpu`, and power the node off and on."
     )

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 
 from hostprep.checks.findings import Problem, Status, Verdict, worst_of
 from hostprep.checks.site import Site
@@ -22,11 +23,21 @@ _HOT = 0b10  # among an NVMe controller's warnings
 
 def free_space(snapshot: Snapshot, site: Site) -> Verdict:
     """Every file system answers, and has space and inodes left."""
-    usage = snapshot[space]
-    if silent := {path: found["error"] for path, found in usage.items() if "error" in found}:
-        first = next(iter(silent))
-        evidence = [f"{path}: {error}" for path, error in silent.items()]
-        return Verdict("unknown", f"{first} could not be measured", evidence, f"findmnt {shlex.quote(first)}")
+    usage = {path: found for path, found in snapshot[space].items() if "error" not in found}
+    silent = {path: found["error"] for path, found in snapshot[space].items() if "error" in found}
+    verdict = _room(usage, site)
+    if not silent:
+        return verdict
+    first, evidence = next(iter(silent)), [f"{path}: {error}" for path, error in silent.items()]
+    if verdict.status == "fail":
+        return replace(verdict, evidence=verdict.evidence + evidence)
+    evidence += verdict.evidence * (verdict.status == "warn")
+    if hung := [path for path, error in silent.items() if "did not answer" in error]:
+        return Verdict("fail", f"{hung[0]} hangs", evidence, f"findmnt {shlex.quote(hung[0])}")
+    return Verdict("unknown", f"{first} could not be measured", evidence, f"findmnt {shlex.quote(first)}")
+
+
+def _room(usage: dict[str, Space], site: Site) -> Verdict:
     for status in _STATUSES:
         # Both must be reached: 5% of a 30 TB array is still room for many checkpoints.
         share, amount = site[f"disk.space.{status}_percent"] / 100, site[f"disk.space.{status}_gib"] * _GIB

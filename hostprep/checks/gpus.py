@@ -89,7 +89,10 @@ def count(snapshot: Snapshot, site: Site) -> Verdict:
         summary = f"NVML sees {counted(len(working), 'GPU')}; the PCI bus is hidden here"
     if not (faults or missing):
         return Verdict("pass", summary, sorted({gpu["name"] or "" for gpu in seen["gpus"]}))
-    if not faults and working and snapshot[system]["container"]:
+    if not faults and working and all(gpu["has_display"] and gpu["driver"] != "nvidia" for gpu in missing):
+        remedy = "Nothing, if it is an old card that only drives a screen."
+        return Verdict("warn", summary, _listed(missing), remedy)
+    if not faults and working and (snapshot[system]["container"] or not snapshot[system]["systemd"]):
         remedy = "A container sees its host's whole bus. Check the number against what you rented."
         return Verdict("unknown", summary, _listed(missing), remedy)
     return Verdict("fail", summary, faults + _listed(missing), _REBOOT)

@@ -41,8 +41,16 @@ def _xid(event: Event) -> Meaning | None:
     name = f"Xid {code}" + (f", {_NAMES[code]}" if code in _NAMES else "")
     if event["kind"] == "off-bus" or code == 79:
         return _OFF_THE_BUS
-    if code in _IGNORE or (code == 154 and event["line"].endswith("(None)")):
+    if code in _IGNORE or (code == 154 and "to 0x0 (None)" in event["line"]):
         return None
+    if event["kind"] == "no-start":
+        return (
+            "fail",
+            "the driver could not start a GPU",
+            f"Power the node off and on. If it stays: {PROVIDER}",
+        )
+    if event["kind"] == "xid-nonfatal":
+        return "warn", f"{name}: a non-fatal NVLink error", "Nothing, unless it keeps coming."
     if code == 63:
         return "fail", "Xid 63: faulty memory stays in use until a reset", RESET
     if code in _RESTART_APP:
@@ -80,7 +88,7 @@ def _verdict(
 
 def xid(snapshot: Snapshot, site: Site) -> Verdict:
     """No GPU has fallen off the bus, or has reported an Xid that NVIDIA says to act on."""
-    return _verdict(snapshot, "xid off-bus", _xid, "no Xid to act on")
+    return _verdict(snapshot, "xid xid-nonfatal off-bus no-start", _xid, "no Xid to act on")
 
 
 def sxid(snapshot: Snapshot, site: Site) -> Verdict:
@@ -113,7 +121,7 @@ def oom(snapshot: Snapshot, site: Site) -> Verdict:
 
 
 def disks(snapshot: Snapshot, site: Site) -> Verdict:
-    """No NVMe disk has timed out or failed, and no file system has shut itself down."""
+    """No disk has timed out or failed, and no file system has shut itself down."""
 
     def meaning(event: Event) -> Meaning:
         if event["kind"] == "disk-slow":
@@ -128,19 +136,42 @@ def pcie(snapshot: Snapshot, site: Site) -> Verdict:
 
     def meaning(event: Event) -> Meaning | None:
         remedy = f"See what it is with `lspci -s {event['device']}`, and have it reseated."
-        if event["kind"] == "pcie-fatal":
-            status: Status = "warn" if "Non-Fatal" in event["line"] else "fail"
+        if event["kind"] != "pcie-corrected":
+            status: Status = "fail" if event["kind"] == "pcie-fatal" else "warn"
             return status, f"an uncorrected PCIe error at {event['device']}", remedy
         is_often = event["count"] >= site["kernel.pcie.corrected"]
         return ("warn", f"many corrected PCIe errors at {event['device']}", remedy) if is_often else None
 
-    return _verdict(snapshot, "pcie-fatal pcie-corrected", meaning, "no PCIe error to act on")
+    return _verdict(
+        snapshot, "pcie-fatal pcie-uncorrected pcie-corrected", meaning, "no PCIe error to act on"
+    )
 
 
 def amdgpu(snapshot: Snapshot, site: Site) -> Verdict:
-    """No AMD GPU has hung or been reset."""
-    meaning: Meaning = ("fail", "an AMD GPU has hung and was reset", "Power the node off and on.")
-    return _verdict(snapshot, "amdgpu", lambda _: meaning, "no AMD GPU was reset")
+    """No AMD GPU has hung, been reset, or had an uncorrectable error."""
+    meanings: dict[str, Meaning] = {
+        "amdgpu": ("fail", "an AMD GPU has hung or did not start", "Power the node off and on."),
+        "amdgpu-ras": (
+            "fail",
+            "an AMD GPU has had an uncorrectable error",
+            f"Reboot. If more come: {PROVIDER}",
+        ),
+    }
+    return _verdict(
+        snapshot, " ".join(meanings), lambda event: meanings[event["kind"]], "no AMD GPU was reset"
+    )
+
+
+def host(snapshot: Snapshot, site: Site) -> Verdict:
+    """There has been no panic, no uncorrected error in the host's memory, no machine check and no lockup."""
+    meanings: dict[str, Meaning] = {
+        "host-fatal": ("fail", "a panic, or an uncorrected error in the host's memory", PROVIDER),
+        "machine-check": ("warn", "the CPU reports a hardware error", "See the BMC's event log."),
+        "lockup": ("warn", "a CPU was stuck", "The stack trace after this line in dmesg says where."),
+    }
+    return _verdict(
+        snapshot, " ".join(meanings), lambda event: meanings[event["kind"]], "no panic or machine check"
+    )
 
 
 def network(snapshot: Snapshot, site: Site) -> Verdict:
@@ -160,8 +191,14 @@ def network(snapshot: Snapshot, site: Site) -> Verdict:
         if event["kind"] == "link-lost" and event["count"] > 1:
             status: Status = "fail" if event["count"] >= site["kernel.network.flaps"] else "warn"
             return status, f"the link {event['device']} flaps", "Have its cable or transceiver replaced."
+        # A port also says so when it is set up.
+        if event["kind"] == "port-down" and event["count"] >= site["kernel.network.flaps"] * event["boots"]:
+            return "warn", f"the link {event['device']} flaps", "Have its cable or transceiver replaced."
         return meanings.get(event["kind"])
 
     return _verdict(
-        snapshot, "link-lost nic nic-power peermem nccl-crash", meaning, "no link flaps, and no crash"
+        snapshot,
+        "link-lost port-down nic nic-power peermem nccl-crash",
+        meaning,
+        "no link flaps, and no crash",
     )

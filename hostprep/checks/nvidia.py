@@ -10,6 +10,7 @@ from hostprep.node.snapshot import Snapshot
 from hostprep.node.wording import counted, size_text, some_of
 
 _SMALL_BAR, _LARGE_MEMORY = 256 * 2**20, 20 * 2**30
+_USUAL_MEMORY_LIMIT = 95  # for a card that does not state its own in degrees
 _COOLING = "Have its cooling and its power supply looked at."
 
 
@@ -87,6 +88,8 @@ def temperature(snapshot: Snapshot, site: Site) -> Verdict:
         if heat["memory"] and heat["memory_most"] and heat["memory"] > heat["memory_most"]:
             told = f"{heat['memory']} C, of at most {heat['memory_most']} C"
             return Problem("fail", "memory is too hot", told, _COOLING)
+        if not heat["memory_most"] and (heat["memory"] or 0) > _USUAL_MEMORY_LIMIT:
+            return Problem("warn", "memory is hot", f"{heat['memory']} C", _COOLING)
         if (limit and now >= limit - site["gpu.temperature.margin"]) or now > (heat["most"] or now):
             return Problem("warn", "near the limit", f"{now} C, of {heat['most'] or limit} C", _COOLING)
         return None

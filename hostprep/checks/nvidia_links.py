@@ -13,7 +13,7 @@ from hostprep.node.snapshot import Snapshot
 # Joined to their CPU by other means than PCIe, of which they report a dummy.
 _SUPERCHIP = re.compile(r"\bG[HB]\d+")
 # On a board that wires up all of their NVLinks. A PCIe card has only those that a bridge has been put on.
-_ON_A_BOARD = re.compile(r"SXM|HBM3|\b[HB][23]00\b(?! NVL)")
+_ON_A_BOARD = re.compile(r"SXM|HBM3|\b(H[28]0?0|G?B[23]00)\b(?! (NVL|PCIe))")
 _IDLE_FROM_STATE = 5
 _SMALL_CARD = 32 * 2**30
 _RESEAT = "Reboot. If it stays, have the card and its riser reseated."
@@ -66,7 +66,7 @@ def nvlink(snapshot: Snapshot, site: Site) -> Verdict:
         )
         if is_wired(card) and is_short:
             return Problem("fail", "NVLinks are down", told, f"Reboot. If they stay down: {PROVIDER}")
-        if 0 < links["up"] < max(alike):
+        if links["up"] < max(alike) and (links["up"] or alike.count(0) * 3 < len(alike)):
             return Problem("warn", "fewer NVLinks than its like", told, "Have the bridges reseated.")
         return None
 
@@ -82,8 +82,16 @@ def fabric(snapshot: Snapshot, site: Site) -> Verdict:
     """Each GPU has joined the NVSwitch fabric, where it has one and can tell."""
     remedy = "sudo systemctl restart nvidia-fabricmanager; /var/log/fabricmanager.log says why it failed"
 
-    def problem(_: Card, found: dict[str, str]) -> Problem | None:
+    def problem(_: Card, found: dict[str, Any]) -> Problem | None:
         told = ", ".join(filter(None, (found["state"], found["problem"])))
-        return None if told == "completed" else Problem("fail", "not in the fabric", told, remedy)
+        if told != "completed":
+            return Problem("fail", "not in the fabric", told, remedy)
+        if "unhealthy" in found["faults"]:
+            return Problem("fail", "the fabric is unhealthy", "the driver says so", remedy)
+        return (
+            Problem("warn", "the fabric is degraded", "the driver says so", remedy)
+            if found["faults"]
+            else None
+        )
 
     return judge(snapshot[gpu_health]["cards"], "fabric", problem, "in the fabric")

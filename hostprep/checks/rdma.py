@@ -36,6 +36,8 @@ def state(snapshot: Snapshot, site: Site) -> Verdict:
             problems.append(Problem("fail", "a port is down", told, _CABLE))
         elif port["layer"] == "InfiniBand" and port["physical"] == "polling":
             problems.append(Problem("warn", "a port finds no link", told, f"If it is cabled: {_CABLE}"))
+        elif len(alike) > 2 and (port["layer"] == "InfiniBand" or not _active(ports)):
+            problems.append(Problem("warn", "a port is down", told, f"If it is cabled: {_CABLE}"))
         else:
             spare.append(f"{told}; taken for a spare")
     if problems:

@@ -15,7 +15,7 @@ from hostprep.node.probe.hardware import has_nvswitch, nvidia_module, pci_gpus
 from hostprep.node.probe.nvml import nvml
 from hostprep.node.probe.stack import stack
 from hostprep.node.probe.system import system
-from hostprep.node.snapshot import Request, Section
+from hostprep.node.snapshot import Request, Section, Snapshot
 
 # Those that would crash the job. One that only slows it is no reason to leave the GPUs idle.
 GATING = (
@@ -31,9 +31,22 @@ _READ: list[Section[Any]] = [
 def health(machine: Machine, spec: JobSpec) -> list[Obstacle]:
     """Only what fails: where a check cannot look, the launch itself will show."""
     snapshot = take_snapshot(machine, Request(), _READ)
-    if (seen := snapshot.sections[gpu_health.name].get("value")) and all(map(str.isdecimal, spec.gpus)):
-        seen["cards"] = [card for card in seen["cards"] if str(card["index"]) in spec.gpus]
-    findings = run_checks(snapshot, Site(**spec.site), GATING)
+    mute = _narrow(snapshot, spec.gpus)
+    findings = run_checks(snapshot, Site(**spec.site), [name for name in GATING if not name.startswith(mute)])
     return [
         Obstacle(name, each.summary, each.remedy) for name, each in findings.items() if each.status == "fail"
     ]
+
+
+def _narrow(snapshot: Snapshot, taken: list[str]) -> tuple[str, ...]:
+    """Leaves only the job's own GPUs in the snapshot. Returns the checks that speak of others."""
+    seen = snapshot.sections[gpu_health.name].get("value")
+    if not seen:
+        return ("gpu.", "stack.") if "value" in snapshot.sections[amd_health.name] else ()
+    if not all(map(str.isdecimal, taken)):
+        return ("gpu.count",)
+    others = tuple(f"GPU {card['index']}:" for card in seen["cards"] if str(card["index"]) not in taken)
+    seen["cards"] = [card for card in seen["cards"] if str(card["index"]) in taken]
+    seen["complaints"] = [told for told in seen["complaints"] if not told.startswith(others)]
+    has_all = len(seen["cards"]) == len(taken) and not seen["complaints"]
+    return ("gpu.count",) if has_all else ()

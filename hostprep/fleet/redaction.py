@@ -7,13 +7,15 @@ HIDDEN = "***"
 _NAME = (
     r"[A-Z0-9_]{0,60}(?:TOKEN|SECRET|PASSWORD|PASSWD|_PASS|_KEY|CREDENTIALS?|WEBHOOK)(?:_[A-Z0-9_]{1,60})?"
 )
+_ANY_CASE = r"(?i:token|secret|password|passwd|signature|api[_-]?key|access[_-]key|wandb[_-]key)"
+_VALUE = r"""(?:(?<=")(?:[^"\\\n]|\\.)+|'[^'\n]*'|[^\s"&]+)"""
 _SECRETS = [
     re.compile(pattern)
     for pattern in (
-        r"(?P<kept>://)[^\s/]{1,500}(?=@)",
-        rf"""(?P<kept>\b{_NAME}(?:=|": *)")(?:[^"\\\n]|\\.)+""",
-        rf"""(?P<kept>\b{_NAME}=)[^\s"]\S*""",
-        r"(?P<kept>(?i:--[a-z_-]{0,20}(?:token|password|secret|api[_-]key))(?:=| |\",\s*\"))[^\s\"]+",
+        r"(?P<kept>://)(?:[^\s/]{1,500}|[^\s/:]{1,99}:(?!\d+/)\S{1,500})(?=@)",
+        rf"""(?P<kept>(?:\b{_NAME}|{_ANY_CASE})(?:="?|": *"|: (?!")))(?![\[{{]){_VALUE}""",
+        rf"""(?P<kept>--[\w-]{{0,20}}{_ANY_CASE}(?: |",\s*")){_VALUE}""",
+        r"(?P<kept>Bearer |hooks\.slack\.com/)[\w./+=-]+",
         r"(?P<kept>\b)(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA)[A-Za-z0-9_-]{16,}",
     )
 ]

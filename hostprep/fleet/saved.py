@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from hostprep.captures.source import Source
 from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
-from hostprep.config.textfile import suggest_file
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet.connection import Connection
 from hostprep.fleet.failures import Failure
@@ -93,10 +93,9 @@ def _files(sources: Sequence[Path]) -> Iterator[Path]:
 
 
 def read_snapshot(path: Path) -> dict[str, Any]:
+    text = "".join(Source(path).blocks())
     try:
-        document = parse_versioned(path.read_bytes(), str(path), VERSION)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}", suggest_file(path)) from None
+        document = parse_versioned(text.encode(), str(path), VERSION)
     except HostprepError as error:
         raise InputError(error.message, "`hostprep doctor --save DIR` writes snapshots.") from None
     has_parts = all(isinstance(document.get(part), dict) for part in ("host", "sections", "states"))

@@ -1,4 +1,5 @@
 import gzip
+import json
 import tracemalloc
 
 import pytest
@@ -31,6 +32,7 @@ def sent(tmp_path):
 WAYS = {
     "plain": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "from a terminal": lambda text: f"\x1b[32mme@node\x1b[0m$ sudo tool\n{text}\nme@node$ ".encode(),
 }
@@ -49,7 +51,15 @@ def test_several_outputs_in_one_file(sent):
 
 @pytest.mark.parametrize(
     "content",
-    [SMI_TEXT[:-80], SMI_XML[:-40], NVLINKS[:-6], IBSTAT[:-30], ROCM[:-1], gzip.compress(LOG.encode())[:-6]],
+    [
+        SMI_TEXT[:-80],
+        SMI_XML[:-40],
+        NVLINKS[:-6],
+        NVLINKS[:-22],
+        IBSTAT[:-30],
+        ROCM[:-1],
+        gzip.compress(LOG.encode())[:-6],
+    ],
 )
 def test_what_is_cut_short_is_said_to_be(sent, content):
     verdict = sent(content)["capture.complete"]
@@ -76,11 +86,31 @@ def test_only_what_a_file_holds_can_pass(sent):
         ("pcieport 0000:00:01.0: PCIe Bus Error: severity=Corrected, type=Physical Layer", {}),
         ("pcieport 0000:00:01.0: PCIe Bus Error: severity=Uncorrected (Fatal)", {"kernel.pcie": "fail"}),
         ("amdgpu 0000:43:00.0: amdgpu: GPU reset begin!", {"kernel.amdgpu": "fail"}),
+        ("amdgpu 0000:43:00.0: amdgpu: 0 uncorrectable hardware errors detected in umc block", {}),
+        ("amdgpu 0000:43:00.0: amdgpu: 2 uncorrectable hardware errors detected", {"kernel.amdgpu": "fail"}),
+        ("NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:1860)", {"kernel.xid": "fail"}),
+        ("NVRM: Xid (PCI:0000:3b:00): 145, RLW_SRC_TRACK Nonfatal XC0", {"kernel.xid": "warn"}),
+        ("pcieport 0000:00:01.0: DPC: containment event, status:0x1f01", {"kernel.pcie": "fail"}),
+        ("I/O error, dev sda, sector 1", {"kernel.disks": "fail"}),
+        ("I/O error, dev loop3, sector 1", {}),
+        ("XFS (dm-3): User initiated shutdown (0x6) detected.  Shutting down filesystem.", {}),
+        ("EDAC MC0: 1 UE memory read error", {"kernel.host": "fail"}),
+        ("mlx5_core 0000:0c:00.0 eth2: Link down", {}),
+        ("mlx5_core 0000:0c:00.0 eth2: Link down\n" * 9, {"kernel.network": "warn"}),
         ("Out of memory: Killed process 7 (python)", {"kernel.oom": "warn"}),
     ],
 )
 def test_kernel_lines(sent, line, expected):
     assert problems(sent(f"Jan  5 10:00:00 node kernel: {line}\n")) == expected
+
+
+def test_a_later_or_longer_line_hides_no_fault(sent):
+    error = "[    1.000000] pcieport 0000:00:01.0: PCIe Bus Error: severity=Uncorrected ({}Fatal)\n"
+    assert failed(sent(error.format("") + error.format("Non-"))) == {"kernel.pcie"}
+    assert failed(sent(f"{LOG}Jan  5 node tool[7]: running on Linux version 6.8\n")) == {"kernel.xid"}
+    journal = [{"_TRANSPORT": "kernel", "MESSAGE": text} for text in ["all is well"] * 200 + [XID]]
+    assert failed(sent(json.dumps(journal))) == {"kernel.xid"}
+    assert failed(sent(SMI_TEXT + SMI_TEXT.replace(": 3", ": 0"))) == {"gpu.ecc"}
 
 
 def test_repeats_are_folded_and_an_earlier_boot_is_told_apart(sent):

@@ -25,6 +25,7 @@ ALWAYS = {"gpu.persistence": "warn"}
         ("replays", {"gpu.pcie": "warn"}),
         ("nvlink", {"gpu.nvlink": "fail"}),
         ("fabric", {"gpu.fabric": "fail"}),
+        ("route", {"gpu.fabric": "fail"}),
         ("small-bar", {"gpu.bar": "warn"}),
         ("leftover", {"gpu.leftovers": "warn"}),
         ("no-permission", {"gpu.ecc": "unknown"}),
@@ -72,6 +73,8 @@ def test_a_site_changes_a_threshold_silences_a_check_and_says_how_many_gpus(mach
         ("remap", ["0"], {}, []),
         ("remap", ["1"], {"silence": ["gpu.memory"]}, []),
         ("brake", ["1"], {}, []),
+        ("lost", ["0"], {}, []),
+        ("lost", ["0", "1"], {}, ["gpu.count", "gpu.responds"]),
     ],
 )
 def test_the_start_gate_minds_the_jobs_own_gpus(machine, gpus, mode, taken, site, held_by):

@@ -94,6 +94,7 @@ def test_two_gpus_and_an_adapter_behind_one_switch(machine, acs, iommu, flags, e
 
 
 WELL = {"critical": 0, "spare": 100, "least_spare": 10, "used": 3, "media_errors": 0}
+FULL = {"size": 100 * GIB, "free": 0, "inodes": 9, "free_inodes": 9}
 NFS = "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:9 / /data rw - nfs4 nas:/data rw\n"
 
 
@@ -107,6 +108,9 @@ NFS = "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:9 / /data rw - nfs4 nas:/data r
         ("memory", {"total": 100 * GIB, "available": 50 * GIB, "swapped": 9 * GIB}, "host.swap", "pass"),
         ("limits", {"job a": {"memlock": None, "open_files": 1024}}, "host.limits", "warn"),
         ("limits", {"job a": {"memlock": 8, "open_files": None}}, "host.limits", "pass"),
+        ("space", {"/data": {"error": "/data did not answer within 5 s"}}, "disk.space", "fail"),
+        ("space", {"/data": {"error": "Permission denied"}}, "disk.space", "unknown"),
+        ("space", {"/data": {"error": "Permission denied"}, "/": FULL}, "disk.space", "fail"),
         ("clock_is_kept", False, "host.clock", "warn"),
         ("listeners", [{"protocol": "tcp", "port": 8265, "process": "ray"}], "host.firewall", "warn"),
         ("nvme_wear", {"nvme0": WELL}, "disk.nvme", "pass"),
@@ -139,6 +143,7 @@ DOCKER = {"/usr/bin/dockerd": "", "/usr/bin/nvidia-ctk": ""}
         (DOCKER | {"/etc/cdi/nvidia.yaml": "libcuda.so.570.1.2"}, {}, {"stack.containers": "fail"}),
         ({}, {"nvidia_module": "570.86.10"}, {"stack.versions": "fail"}),
         ({}, {"has_nvswitch": True}, {"stack.fabric": "fail"}),
+        ({"/proc/9/comm": "nv-fabricmanage"}, {"has_nvswitch": True}, {}),
         ({}, {"kernels": {"running": "6.8", "newest": "6.9", "newest_has": []}}, {"stack.next_boot": "warn"}),
         (
             {},

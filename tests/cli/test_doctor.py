@@ -1,5 +1,6 @@
 """What doctor prints and writes."""
 
+import gzip
 import json
 import os
 import re
@@ -95,6 +96,14 @@ def test_a_snapshot_tells_what_the_machine_told(hostprep):
     )
     statuses = {finding["id"]: finding["status"] for finding in live if not finding["id"].startswith("drift")}
     assert {finding["id"]: finding["status"] for finding in saved} == statuses
+    document = json.loads((hostprep.folder / "saved/localhost.json").read_text())
+    (hostprep.folder / "sent").write_bytes(
+        gzip.compress(json.dumps(document, sort_keys=True).encode("utf-16"))
+    )
+    assert (
+        json.loads(hostprep("doctor", "--json", "--from", "sent", status=None).stdout)["hosts"][0]["findings"]
+        == saved
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,6 +114,8 @@ def test_a_snapshot_tells_what_the_machine_told(hostprep):
         "AWS_SECRET_ACCESS_KEY=hush",
         json.dumps({"env": {"DB_PASSWORD": "hush"}, "command": ["--hub_token", "hush"]}, indent=2),
         {"env": {"HF_TOKEN": "hush"}},
+        *("password=hush", "WANDB_API_KEY: hush", "HF_TOKEN='a hush'", "Authorization: Bearer hush"),
+        *("--wandb-key hush", "https://s3/a?X-Amz-Signature=hush", "http://me:a/hush@proxy"),
         "use hf_hush0123456789abcdef",
     ],
 )

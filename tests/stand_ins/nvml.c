@@ -167,6 +167,11 @@ int nvmlDeviceGetGpuFabricInfo(size_t gpu, struct fabric *fabric) {
     return LARGE_CARDS_ONLY;
 }
 
+int nvmlDeviceGetGpuFabricInfoV(size_t gpu, unsigned *fabric) {
+    fabric[7] = 3, fabric[8] = 1 << 4; /* its state and its health */
+    return SICK("route") ? 0 : 25; /* the others' driver is too old */
+}
+
 int nvmlDeviceGetUtilizationRates(size_t gpu, unsigned *rates) { return rates[0] = rates[1] = 0; }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(size_t gpu, unsigned *count, unsigned *pid) {

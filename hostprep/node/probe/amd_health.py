@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,11 @@ def amd_health(machine: Machine, request: Request) -> list[Card]:
 def kfd_gpus(machine: Machine, request: Request) -> int | None:
     """How many GPUs ROCm can use. None without its part of the driver."""
     nodes = machine.glob("/sys/class/kfd/kfd/topology/nodes/*/gpu_id")
-    return sum(machine.text(path) != "0" for path in nodes) if nodes else None
+    usable = 0
+    for path in nodes:
+        with suppress(PermissionError):  # it is another container's
+            usable += machine.text(path) != "0"
+    return usable if nodes else None
 
 
 def _card(machine: Machine, index: int, address: str, device: str) -> Card:

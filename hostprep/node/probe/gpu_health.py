@@ -13,7 +13,9 @@ from hostprep.node.probe.hardware import pci_gpus
 from hostprep.node.snapshot import Request, section
 
 _NOT_SUPPORTED, _INVALID_ARGUMENT, _FUNCTION_NOT_FOUND = 3, 2, 13
-_SICK = (15, 16, 999)  # lost, needs a reset, unknown error
+_SICK = (15, 16)  # lost, needs a reset
+# A working GPU under WSL gives an unknown error for its load, so that counts only for these.
+_UNKNOWN_ERROR, _VITAL = 999, ("ecc", "temperature", "memory")
 _RECOVERY_FIELD, _MEMORY_TEMPERATURE_FIELD = 230, 82
 _RECOVERY_ACTIONS = (
     *("none", "reset", "reboot", "drain P2P", "drain and reset"),
@@ -21,6 +23,7 @@ _RECOVERY_ACTIONS = (
 )
 _SLOWDOWNS = {0x8: "hardware", 0x40: "hardware thermal", 0x80: "power brake", 0x20: "software thermal"}
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "completed"}
+_FABRIC_FAULTS = {0: "degraded", 4: "unhealthy"}
 _MOST_LINKS = 64
 
 
@@ -74,7 +77,8 @@ def _ask(machine: Machine, gpus: list[nvml.NvmlGpu]) -> GpuHealth:
                     card["values"][subject] = None
                     continue
                 card["errors"][subject] = str(error)
-                sick |= dict.fromkeys([f"GPU {card['index']}: {error}"] * (error.value in _SICK))
+                if error.value in _SICK or (error.value == _UNKNOWN_ERROR and subject in _VITAL):
+                    sick[f"GPU {card['index']}: {error}"] = None
         health["complaints"] += sick
     return health
 
@@ -146,15 +150,24 @@ def _pcie(gpu: _Device) -> dict[str, Any]:
 
 def _nvlinks(gpu: _Device) -> dict[str, Any] | None:
     states = {link: gpu.maybe("NvLinkState", link) for link in range(_MOST_LINKS)}
-    up, down = ([link for link, state in states.items() if state == wanted] for wanted in (1, 0))
+    up = [link for link, state in states.items() if state]  # or asleep
+    down = [link for link, state in states.items() if state == 0]
     return {"up": len(up), "down": down} if up or down else None
 
 
 def _fabric(gpu: _Device) -> dict[str, Any] | None:
-    info = gpu.pynvml.c_nvmlGpuFabricInfo_t()
+    info, faults = gpu.pynvml.c_nvmlGpuFabricInfo_t(), []
     gpu.maybe("GpuFabricInfo", ctypes.byref(info))
-    state = _FABRIC_STATES.get(info.state)
-    return {"state": state, "problem": f"NVML error {info.status}" if info.status else ""} if state else None
+    with suppress(AttributeError, gpu.pynvml.NVMLError):  # older drivers do not tell its health
+        newer = gpu.pynvml.c_nvmlGpuFabricInfo_v2_t()
+        gpu.get("GpuFabricInfoV", ctypes.byref(newer))
+        info, faults = (
+            newer,
+            [name for shift, name in _FABRIC_FAULTS.items() if newer.healthMask >> shift & 3 == 1],
+        )
+    if not (state := _FABRIC_STATES.get(info.state)):
+        return None
+    return {"state": state, "problem": f"NVML error {info.status}" if info.status else "", "faults": faults}
 
 
 def _processes(gpu: _Device) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from contextlib import suppress
 from functools import partial
 from typing import TypedDict
 
@@ -17,7 +18,7 @@ _VERSION = r"\d{3}\.\d+(?:\.\d+)?"
 
 class Stack(TypedDict):
     libraries: list[str]  # the versions of the driver's
-    fabric_manager_runs: bool | None  # None without systemd to ask
+    fabric_manager_runs: bool
     has_docker: bool
     has_toolkit: bool
     cdi: dict[str, list[str]]  # by file, the driver versions that it names
@@ -32,9 +33,7 @@ def stack(machine: Machine, request: Request) -> Stack:
     specs = [path for folder in ("/etc/cdi", "/run/cdi") for path in machine.glob(f"{folder}/nvidia*")]
     return Stack(
         libraries=sorted({found[0] for path in libraries if (found := re.search(f"{_VERSION}$", path))}),
-        fabric_manager_runs=machine.is_active("nvidia-fabricmanager.service")
-        if machine.has_systemd
-        else None,
+        fabric_manager_runs=_fabric_manager_runs(machine),
         has_docker=machine.exists("/usr/bin/dockerd"),
         has_toolkit=machine.exists("/usr/bin/nvidia-ctk")
         or machine.exists("/usr/bin/nvidia-container-runtime"),
@@ -44,6 +43,17 @@ def stack(machine: Machine, request: Request) -> Stack:
         },
         modules=[name for name in ("nvidia_fs", "nvidia_peermem") if machine.exists(f"/sys/module/{name}")],
     )
+
+
+def _fabric_manager_runs(machine: Machine) -> bool:
+    """Also in a driver's container, or started by hand."""
+    if machine.has_systemd and machine.is_active("nvidia-fabricmanager.service"):
+        return True
+    for path in machine.glob("/proc/[0-9]*/comm"):
+        with suppress(OSError):
+            if machine.text(path) == "nv-fabricmanage":  # the kernel keeps 15 characters
+                return True
+    return False
 
 
 class TorchBuild(TypedDict):

@@ -122,7 +122,7 @@ def test_doctors_checks_hold_a_launch_back_across_a_reboot_until_overridden(supe
         run.process.kill()
         run.process.wait()
     supervisors.start(spec, Start("second", force=True).token, env=sick).wait()
-    supervisors.start(replace(spec, ignore_checks=["gpu.count"]), "third", env=sick).wait()
+    supervisors.start(replace(spec, ignore_checks=["gpu.count", "gpu.responds"]), "third", env=sick).wait()
     assert attempts(spec) == 2
 
 
