@@ -27,6 +27,9 @@ def doctor(*arguments):
 
 
 if __name__ == "__main__":
+    # As after `pip install`, which compiles the modules.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    doctor()
     print(f"local doctor: {statistics.median(doctor()[0] for _ in range(9)):.2f} s, the median of 9")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         log = Path(folder, "kern.log")
