@@ -16,7 +16,7 @@ _SECRETS = [
         rf"""(?P<kept>(?:\b{_NAME}|{_ANY_CASE})(?:="?|": *"|: (?!")))(?![\[{{]){_VALUE}""",
         rf"""(?P<kept>--[\w-]{{0,20}}{_ANY_CASE}(?: |",\s*")){_VALUE}""",
         r"(?P<kept>Bearer |hooks\.slack\.com/)[\w./+=-]+",
-        r"(?P<kept>\b)(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA)[A-Za-z0-9_-]{16,}",
+        r"(?P<kept>\b)(?:hf_|gh[pousr]_|github_pat_|sk-(?!ecdsa)|xox[abp]-|AKIA)[A-Za-z0-9_-]{16,}",
     )
 ]
 

@@ -126,6 +126,7 @@ def test_secrets_are_taken_out(secret):
 def test_what_only_looks_like_a_secret_stays():
     kept = {
         "start_token": "1",
+        "key": "sk-ecdsa-sha2-nistp256@openssh.com AAAA",
         "text": 'TOKENIZERS_PARALLELISM="false" https://example.org/a@b --max_tokens 5',
     }
     assert redacted(kept) == kept
