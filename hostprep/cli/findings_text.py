@@ -38,12 +38,14 @@ def show(examined: dict[str, Findings]) -> None:
 def _show_one(name: str, findings: Findings) -> None:
     say((name, "bold"), f": {tally(verdict.status for verdict in findings.values())}")
     skipped = []
-    for check, verdict in sorted(findings.items(), key=lambda item: severity(item[1])):
+    ranked = sorted(findings.items(), key=lambda item: severity(item[1]))
+    for (check, verdict), following in zip(ranked, [*(each for _, each in ranked[1:]), None], strict=True):
         if verdict.status == "skip" and not (verdict.is_silenced or check == "drift"):
             skipped.append(check)
             continue
         _headline(check, verdict)
-        if verdict.status in PROBLEMS or check == "host.topology":
+        # One cause, such as a log that cannot be read, is told once for all the checks that it blinds.
+        if (verdict.status in PROBLEMS and verdict != following) or check == "host.topology":
             _details(verdict.evidence, verdict.remedy)
     if skipped:
         say((f"{'skip':<8}nothing to look at here (--json says why):", "dim"), indent=2)

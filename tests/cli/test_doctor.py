@@ -43,6 +43,13 @@ def test_two_hundred_hosts_fit_a_screen_of_eighty_columns(monkeypatch):
     assert "\x1b" not in printed.get()
 
 
+def test_one_cause_of_several_findings_is_told_once(capsys):
+    blind = Verdict("unknown", "could not look", ["no log here"], "sudo")
+    findings_text.show({"node": {"kernel.xid": blind, "kernel.oom": blind}})
+    printed = capsys.readouterr().out
+    assert (printed.count("could not look"), printed.count("no log here")) == (2, 1)
+
+
 def tags_in(page):
     found, parser = set(), HTMLParser()
     parser.handle_starttag = lambda tag, attributes: found.update([tag, *dict(attributes)])
