@@ -91,7 +91,7 @@ def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, buck
     operator.run("job start job/job.yaml")
 
     assert weights(third, "pair") == undisturbed
-    assert "restored checkpoint-" in operator.run("job logs pair --limit node3 -n 500").stdout
+    assert "restored checkpoint-" in operator.run("job logs pair --limit node3 -n 20000").stdout
     assert wait_for_phase(second, "pair", "finished")["copied_step"] == 60
     operator.run("job fetch pair --step 60")
     assert len(list(operator.folder.glob("pair/checkpoint-60/rng_state_*"))) == 2
