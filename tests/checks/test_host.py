@@ -1,5 +1,6 @@
 """The host and its software, from a stand-in /sys and /proc."""
 
+import signal
 import struct
 
 import pytest
@@ -174,3 +175,12 @@ def test_gpudirect_storage_is_missed_only_where_it_is_wanted(machine):
         "skip",
         "warn",
     ]
+
+
+def test_a_mount_that_hangs_ends_as_a_finding(machine, monkeypatch):
+    """A statvfs that never returns stands in for a dead NFS server."""
+    monkeypatch.setattr("hostprep.node.probe.storage.DEADLINE", 0.5)
+    monkeypatch.setattr("os.statvfs", lambda _: signal.pause())
+    machine.sections["shared_memory"] = [GIB, GIB]
+    verdict = findings(machine)["disk.space"]
+    assert (verdict.status, verdict.summary) == ("fail", "/ hangs")
