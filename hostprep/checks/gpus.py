@@ -1,9 +1,12 @@
 """The GPUs on the PCI bus against what the driver makes of them."""
 
+from contextlib import suppress
+
 from hostprep.checks.findings import Verdict
 from hostprep.checks.site import Site
-from hostprep.node.machine import UnsupportedError
+from hostprep.node.machine import UnreadableError, UnsupportedError
 from hostprep.node.probe import nvml as codes
+from hostprep.node.probe.gpu_health import withheld_gpus
 from hostprep.node.probe.hardware import PciGpu, nvidia_module, of_this_host, pci_gpus
 from hostprep.node.probe.nvml import nvml
 from hostprep.node.probe.system import system
@@ -95,4 +98,16 @@ def count(snapshot: Snapshot, site: Site) -> Verdict:
     if not faults and working and (snapshot[system]["container"] or not snapshot[system]["systemd"]):
         remedy = "A container sees its host's whole bus. Check the number against what you rented."
         return Verdict("unknown", summary, _listed(missing), remedy)
+    if not faults and (withheld := _withheld(snapshot, missing)):
+        remedy = "Run doctor outside the allocation or unit that limits its devices, as under Slurm."
+        return Verdict("unknown", summary, [f"this process may not open {each}" for each in withheld], remedy)
     return Verdict("fail", summary, faults + _listed(missing), _REBOOT)
+
+
+def _withheld(snapshot: Snapshot, missing: list[PciGpu]) -> list[str]:
+    """The devices that are kept from this process, if they account for every missing GPU."""
+    with suppress(UnreadableError):
+        devices = snapshot[withheld_gpus]
+        if len(devices) >= len(missing) and all(gpu["driver"] == "nvidia" for gpu in missing):
+            return devices
+    return []

@@ -1,5 +1,7 @@
 """The PCI bus against the real pynvml on a stand-in library."""
 
+import os
+
 import pytest
 
 from tests.checks.conftest import findings
@@ -29,6 +31,30 @@ def test_a_gpu_that_nvml_does_not_list_is_named_unless_a_vm_has_it(machine, gpus
     assert findings(machine)["gpu.count"].status == "pass"
     machine.add_gpus(1)
     assert findings(machine)["gpu.count"].evidence == ["0000:04:00.0: device 0x2330, driver none"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "driver", "withheld", "status"),
+    [
+        ("healthy", "nvidia", ["nvidia2", "nvidia3"], "unknown"),
+        ("healthy", "nvidia", ["nvidia2"], "fail"),
+        ("healthy", "nvidia", [], "fail"),
+        ("healthy", None, ["nvidia2", "nvidia3"], "fail"),
+        ("lost", "nvidia", ["nvidia1", "nvidia2", "nvidia3"], "fail"),
+    ],
+)
+def test_gpus_outside_an_allocation_are_no_reason_to_reboot_but_hide_no_lost_one(
+    machine, gpus, monkeypatch, mode, driver, withheld, status
+):
+    gpus(mode)
+    machine.add_gpus(2, driver=driver)
+    machine.put({f"/dev/nvidia{name}": "" for name in (0, 1, 2, 3, "ctl", "-uvm")})
+    access = os.access
+    monkeypatch.setattr(
+        os, "access", lambda path, *rest: os.path.basename(path) not in withheld and access(path, *rest)
+    )
+    verdict = findings(machine)["gpu.count"]
+    assert (verdict.status, "reboot" in verdict.remedy) == (status, status == "fail")
 
 
 def test_no_gpu_is_a_skip_and_nouveau_a_failure(machine):

@@ -1,6 +1,7 @@
 """What NVML says of each NVIDIA GPU's health. A call that a card lacks is no fault, and no pass either."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -58,6 +59,13 @@ def gpu_health(machine: Machine, request: Request) -> GpuHealth:
         for card in cards:
             card["errors"] = dict.fromkeys(_READERS, error.message)
         return GpuHealth(cards=cards, complaints=[error.message])
+
+
+@section
+def withheld_gpus(machine: Machine, request: Request) -> list[str]:
+    """Devices that this process may not open, as under Slurm's device cgroup. NVML leaves them out."""
+    devices = machine.glob("/dev/nvidia[0-9]*")
+    return [device for device in devices if not os.access(machine.path(device), os.R_OK | os.W_OK)]
 
 
 def _card(index: int, gpu: nvml.NvmlGpu) -> Card:
