@@ -40,6 +40,8 @@ class TestAHardenedPair:
             listen(site.node, 45000, 8888, 9000)
             site.node.run("ufw allow 9000/tcp comment mine && ufw deny from 192.0.2.7")
             site.node.run("echo 'PasswordAuthentication yes' > /etc/ssh/sshd_config.d/50-cloud-init.conf")
+            # From OpenSSH 9.8, sshd would turn away the controller's bad logins before fail2ban saw them.
+            site.peer.run("echo 'PerSourcePenalties no' > /etc/ssh/sshd_config.d/60-no-penalties.conf")
             key = generate_key(site.folder / "colleague").strip()
             site.configure(
                 "access: {firewall: {allow: [8888, 60000-61000/udp]}, fail2ban: {attempts: 3}}\n"
@@ -103,6 +105,22 @@ class TestAHardenedPair:
                 site.outsider.run(f"{SSH} {user}@{target.address} true", check=False)
             assert wait_until(lambda target=target: banned(target), 30, "a ban") == [site.outsider.address]
             wait_until(lambda target=target: not reaches(site.outsider, target, 22), 10, "the ban's rule")
+
+    def test_bad_logins_count_when_the_journal_is_behind(self, site):
+        for target in (site.node, site.peer):
+            target.run("fail2ban-client unban --all")
+            with target.journal_behind():
+                for _ in range(3):
+                    site.outsider.run(f"{SSH} admin@{target.address} true", check=False)
+            assert wait_until(lambda target=target: banned(target), 30, "a ban") == [site.outsider.address]
+
+    def test_only_root_is_believed_when_it_logs_as_sshd(self, site):
+        for target in (site.node, site.peer):
+            target.run("fail2ban-client unban --all")
+            for user, address in (("trainer", "192.0.2.8"), ("root", "192.0.2.9")):
+                line = f"Invalid user x from {address} port 4000"
+                target.run(f"for _ in 1 2 3; do runuser -u {user} -- logger --id --tag sshd '{line}'; done")
+            assert wait_until(lambda target=target: banned(target), 30, "a ban") == ["192.0.2.9"]
 
     def test_a_flushed_firewall_and_a_stopped_jail_show_in_doctor_and_are_mended(self, site):
         site.node.run("iptables -P INPUT ACCEPT; iptables -F; fail2ban-client stop sshd")

@@ -38,6 +38,10 @@ def test_on_the_machine_itself(lab, wheelhouse):
     assert "Status: inactive" in node.run("ufw status").stdout
 
     # At the console, as the user whose last SSH login was by key.
+    node.run("journalctl --rotate && journalctl --vacuum-size=1")
+    assert "was not by key" in node.run(f"SUDO_USER=admin {hostprep} plan --local").stdout
+    with node.journal_behind():
+        node.ssh("true", check=True)
     node.run(f"SUDO_USER=admin {hostprep} apply --local")
     assert "Status: active" in node.run("ufw status").stdout
     assert "passwordauthentication no" in node.run("sshd -T").stdout

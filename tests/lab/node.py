@@ -56,6 +56,16 @@ class Node:
         argv = ["ssh", "-F", self.lab.ssh_config, "-l", user or self.user, self.name, command]
         return self.lab.run(argv, check=check, timeout=timeout, input=input)
 
+    @contextlib.contextmanager
+    def journal_behind(self):
+        """As on a busy machine, journald reads what is logged meanwhile only after its senders are gone."""
+        pid = self.run("systemctl show --value --property=MainPID systemd-journald").stdout.strip()
+        self.run(f"kill -STOP {pid}")
+        try:
+            yield
+        finally:
+            self.run(f"kill -CONT {pid} && journalctl --sync")
+
     def remove(self):
         """Free the node before its lab ends. Its name can then be used again."""
         if self.lab.nodes.get(self.name) is self:

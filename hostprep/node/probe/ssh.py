@@ -20,6 +20,10 @@ _RESTRICTS = re.compile(
 )
 _CAP_NET_ADMIN = 12
 
+# Not _COMM or the unit: journald looks those up in /proc, often after a short login's process is gone.
+# The kernel vouches for _UID. From OpenSSH 9.8 it is sshd-session that logs.
+SSHD_JOURNAL_MATCH = ("_UID=0", "SYSLOG_IDENTIFIER=sshd", "SYSLOG_IDENTIFIER=sshd-session")
+
 
 @section
 def operator(machine: Machine, request: Request) -> str:
@@ -118,7 +122,7 @@ def last_login_method(machine: Machine, request: Request) -> str | None:
         return None
     pattern = f"^Accepted \\S+ for {re.escape(operator.read(machine, request))} from "
     search = ("--quiet", "--output=cat", "--since=-30d", "--lines=1", "--reverse", f"--grep={pattern}")
-    said = machine.run("journalctl", *search, "_UID=0", "_COMM=sshd", "_COMM=sshd-session", timeout=10).stdout
+    said = machine.run("journalctl", *search, *SSHD_JOURNAL_MATCH, timeout=10).stdout
     return said.split()[1] if said.startswith("Accepted ") else None
 
 

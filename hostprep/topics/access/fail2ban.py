@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hostprep.assets import render
-from hostprep.node.probe.ssh import sshd
+from hostprep.node.probe.ssh import SSHD_JOURNAL_MATCH, sshd
 from hostprep.topics.access.firewall import require_packet_filter, ssh_ports
 from hostprep.topics.host import Host, Part, service
 from hostprep.topics.resources import Item, file, keys, package, unit_keys
@@ -25,7 +25,13 @@ def _fail2ban(host: Host) -> Iterator[Item]:
         peers = host.cluster.sources
     settings = host.config.access.fail2ban
     spared = dict.fromkeys(["127.0.0.0/8", "::1", *host.controllers, *peers, *settings.ignore])
-    jail = render("fail2ban.local.j2", spared=list(spared), ports=ssh_ports(host), settings=settings)
+    jail = render(
+        "fail2ban.local.j2",
+        spared=list(spared),
+        ports=ssh_ports(host),
+        settings=settings,
+        journal_match=SSHD_JOURNAL_MATCH,
+    )
     yield from (package(name, why) for name in _PACKAGES)
     # Before the package, which starts the service at once.
     yield file(
