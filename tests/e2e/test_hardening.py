@@ -117,7 +117,8 @@ class TestAHardenedPair:
     def test_only_root_is_believed_when_it_logs_as_sshd(self, site):
         for target in (site.node, site.peer):
             target.run("fail2ban-client unban --all")
-            for user, address in (("trainer", "192.0.2.8"), ("root", "192.0.2.9")):
+            # A system account: an ordinary user has a journal of their own, which fail2ban does not open.
+            for user, address in (("daemon", "192.0.2.8"), ("root", "192.0.2.9")):
                 line = f"Invalid user x from {address} port 4000"
                 target.run(f"for _ in 1 2 3; do runuser -u {user} -- logger --id --tag sshd '{line}'; done")
             assert wait_until(lambda target=target: banned(target), 30, "a ban") == ["192.0.2.9"]
