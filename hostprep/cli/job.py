@@ -10,6 +10,7 @@ from hostprep.cli.exits import leave
 from hostprep.cli.options import Hosts, Json, on_hosts
 from hostprep.cli.terminal import err, out, print_json, printable, say
 from hostprep.errors import InputError
+from hostprep.node.jobspec import Start
 
 if TYPE_CHECKING:
     from hostprep.fleet.fleet import Fleet
@@ -29,39 +30,62 @@ FromStep = Annotated[
     ),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Launch now, even though a health check fails.")]
+AcceptChanges = Annotated[
+    bool,
+    typer.Option(
+        "--accept-changes", help="Go on from the checkpoint although settings that shape training changed."
+    ),
+]
 
 _WATCH_EVERY_SECONDS = 3
 _STOPS_A_START = ("error", "unknown", "not_applicable", "waiting")
 
 
 @app.command(epilog="Example: hostprep job run job/job.yaml")
-def run(job_file: JobFile, from_step: FromStep = None, force: Force = False) -> None:
+def run(
+    job_file: JobFile, from_step: FromStep = None, accept_changes: AcceptChanges = False, force: Force = False
+) -> None:
     """Run a job on this machine, in the foreground, without root or systemd. Ctrl-C saves and stops."""
     from hostprep.config.job_loading import load_job
     from hostprep.jobs.foreground import run_here
 
-    run_here(load_job(job_file), from_step, force)
+    run_here(load_job(job_file), Start(from_step=from_step, force=force, accept_changes=accept_changes))
 
 
 @app.command(epilog="Example: hostprep job start job/job.yaml -i hosts.ini")
 @on_hosts
-def start(hosts: Hosts, job_file: JobFile, force: Force = False, as_json: Json = False) -> None:
+def start(
+    hosts: Hosts,
+    job_file: JobFile,
+    accept_changes: AcceptChanges = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
     """Copy a job to its nodes and start it, or resume it if it has stopped or failed."""
-    _deploy(hosts, job_file, "start", None, force, as_json)
+    _deploy(hosts, job_file, "start", Start(force=force, accept_changes=accept_changes), as_json)
 
 
 @app.command(epilog="Example: hostprep job restart job/job.yaml -i hosts.ini")
 @on_hosts
 def restart(
-    hosts: Hosts, job_file: JobFile, from_step: FromStep = None, force: Force = False, as_json: Json = False
+    hosts: Hosts,
+    job_file: JobFile,
+    from_step: FromStep = None,
+    accept_changes: AcceptChanges = False,
+    force: Force = False,
+    as_json: Json = False,
 ) -> None:
     """Have a job save and stop, copy its files again, and go on from the last checkpoint."""
-    _deploy(hosts, job_file, "restart", from_step, force, as_json)
+    _deploy(
+        hosts,
+        job_file,
+        "restart",
+        Start(from_step=from_step, force=force, accept_changes=accept_changes),
+        as_json,
+    )
 
 
-def _deploy(
-    hosts: Hosts, job_file: Path, command: "Command", from_step: int | None, force: bool, as_json: bool
-) -> None:
+def _deploy(hosts: Hosts, job_file: Path, command: "Command", orders: Start, as_json: bool) -> None:
     from hostprep.cli.job_reports import report_statuses
     from hostprep.cli.reports import print_notes
     from hostprep.config.job_loading import load_job
@@ -70,7 +94,7 @@ def _deploy(
 
     job = load_job(job_file)
     with hosts.reach(f"job {command}", hosts.settings()) as fleet:
-        reports, statuses = jobs.start(fleet, job, command, from_step, force)
+        reports, statuses = jobs.start(fleet, job, command, orders)
         print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
         failures = {report.name: report.failure for report in reports if report.failure}
         for report in reports:

@@ -189,6 +189,9 @@ class JobFile(Section):
     """Whether the job gets the `DSTACK_*` variables that a dstack task would."""
     runtime: bool = True
     """Whether `transformers.Trainer` is hooked for sealed checkpoints, a clean stop and resume."""
+    resume: Literal["self"] | None = None
+    """`self` if the command finds its own checkpoint, or may safely begin again. Without it, a job that
+    hostprep cannot resume is not relaunched once it has saved more than logs."""
     pin: bool = True
     """Whether the runtime pins each rank to the cores and memory of its GPU's NUMA node."""
     checkpoints: Annotated[Checkpoints, NoneAsEmpty] = Checkpoints()

@@ -12,6 +12,7 @@ from hostprep.fleet.placement import deployment_of, nodes_of
 from hostprep.fleet.reports import Report
 from hostprep.jobs.environment import require_runtime, require_secrets
 from hostprep.node.jobs import Status
+from hostprep.node.jobspec import Start
 from hostprep.node.jobstate import ACTIVE
 from hostprep.node.outputs import Checkpoint
 from hostprep.node.probe.records import jobs
@@ -24,11 +25,10 @@ _FOLLOW_INTERVAL = 2.0
 Statuses = dict[str, dict[str, Status]]
 
 
-def start(
-    fleet: Fleet, job: Job, command: Command, from_step: int | None, force: bool
-) -> tuple[list[Report], Statuses]:
+def start(fleet: Fleet, job: Job, command: Command, orders: Start) -> tuple[list[Report], Statuses]:
+    from_step, force = orders.from_step, orders.force
     require_runtime(job, from_step)
-    name, deployment = job.settings.name, deployment_of(fleet, job, command, from_step, force)
+    name, deployment = job.settings.name, deployment_of(fleet, job, command, orders)
     work = Convergence(fleet, [], [deployment])
     work.look()
     nodes = nodes_of(fleet, deployment)

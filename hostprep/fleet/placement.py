@@ -26,9 +26,7 @@ from hostprep.topics.job import Command, Deployment, Layout, job_part
 from hostprep.topics.resources import Note
 
 
-def deployment_of(
-    fleet: Fleet, job: Job, command: Command, from_step: int | None = None, force: bool = False
-) -> Deployment:
+def deployment_of(fleet: Fleet, job: Job, command: Command, orders: Start | None = None) -> Deployment:
     _require_enough_nodes(fleet, job)
     refuse_urls(job)
     check_rows(job, is_here=False)
@@ -36,7 +34,7 @@ def deployment_of(
     # Inventories and the files that flags name hold keys and passwords.
     named = [Path(option.partition("=")[2].rpartition("@")[2]) for option in connection.options]
     private = [*files_of(connection.inventories), *filter(_is_file, named)]
-    token = Start(fleet.run.id, from_step, force).token
+    token = replace(orders or Start(), id=fleet.run.id).token
     return Deployment(job, pack(job, private), node_program(), command, token)
 
 

@@ -65,7 +65,7 @@ def user_folder(xdg_variable: str, default: str) -> Path:
 
 
 def require_runtime(job: Job, from_step: int | None) -> None:
-    if from_step is not None and not job.settings.runtime:
+    if from_step and not job.settings.runtime:
         raise InputError(f"{job.path}: --from-step needs the runtime", "Remove `runtime: false`.")
 
 

@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,10 +29,10 @@ from hostprep.node.snapshot import Snapshot
 from hostprep.training.remotes import is_folder
 
 
-def run_here(job: Job, from_step: int | None, force: bool) -> NoReturn:
+def run_here(job: Job, orders: Start) -> NoReturn:
     if job.settings.nodes > 1:
         raise InputError(f"{job.path}: the job needs {job.settings.nodes} nodes", "Use `hostprep job start`.")
-    require_runtime(job, from_step)
+    require_runtime(job, orders.from_step)
     require_secrets(job)
     output_dir = local_output_dir(job)
     # Keyed by the output folder, so that two runs which would write the same checkpoints meet at one lock.
@@ -40,9 +41,9 @@ def run_here(job: Job, from_step: int | None, force: bool) -> NoReturn:
     state_dir.mkdir(parents=True, exist_ok=True)
     refuse_urls(job)
     check_rows(job, is_here=True)
-    snapshot, start = this_machine(), Start(uuid.uuid4().hex, from_step, force)
+    snapshot, start = this_machine(), replace(orders, id=uuid.uuid4().hex)
     node = Node.of(snapshot, (dict(os.environ) | job.variables).get("CUDA_VISIBLE_DEVICES"))
-    if not force:  # now, and not only after an environment has been built
+    if not start.force:  # now, and not only after an environment has been built
         wanted, gpus = requirements_to_check(job.settings), gpus_taken(job.settings, node.gpus)
         requirements.require(Machine(), wanted, gpus, str(output_dir))
     settled = settle(job, [node], _text_of, str(output_dir), start)

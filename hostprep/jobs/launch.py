@@ -28,6 +28,7 @@ class Placement:
     state_dir: str
     code_archive: str | None = None
     secrets_file: str | None = None
+    peer_key_file: str | None = None
     datasets: str | None = None
     inherited: list[str] = field(default_factory=list)
     site: Site = field(default_factory=Site)
@@ -82,6 +83,8 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         inherited=placement.inherited,
         setup=launch.setup,
         requires=requirements_to_check(settings),
+        peer_key_file=placement.peer_key_file,
+        resumes_itself=settings.resume == "self",
     )
 
 

@@ -18,20 +18,27 @@ EXIT_GAVE_UP = 70
 class Start:
     """One start by a user, and what they asked of it. Its token is kept in the job's `start` file."""
 
-    run: str
+    id: str = ""
     from_step: int | None = None
     force: bool = False  # the first launch does not wait for the health checks
+    accept_changes: bool = False  # go on although the settings differ from the run's record
 
     @property
     def token(self) -> str:
-        orders = [f"from-step={self.from_step}"] * (self.from_step is not None) + ["force"] * self.force
-        return " ".join([self.run, *orders])
+        words = [self.id]
+        if self.from_step is not None:
+            words.append(f"from-step={self.from_step}")
+        if self.force:
+            words.append("force")
+        if self.accept_changes:
+            words.append("accept-changes")
+        return " ".join(words)
 
     @classmethod
     def of(cls, token: str) -> "Start":
-        found = re.fullmatch(r"(.*?)(?: from-step=(\d+))?( force)?", token, re.DOTALL)
+        found = re.fullmatch(r"(.*?)(?: from-step=(\d+))?( force)?( accept-changes)?", token, re.DOTALL)
         assert found is not None
-        return cls(found[1], None if found[2] is None else int(found[2]), bool(found[3]))
+        return cls(found[1], None if found[2] is None else int(found[2]), bool(found[3]), bool(found[4]))
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,8 @@ class JobSpec:
     inherited: list[str] = field(default_factory=list)  # the unit's variables that it gets too
     setup: list[str] = field(default_factory=list)  # a command to run before the first launch
     requires: dict[str, Any] = field(default_factory=dict)  # of the node
+    peer_key_file: str | None = None  # the secret with which the supervisors sign their messages
+    resumes_itself: bool = False  # `resume: self`
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

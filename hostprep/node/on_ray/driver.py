@@ -51,11 +51,17 @@ def main(folder: Path) -> int:
         "--from-step", type=int, metavar="N", help="go back to this checkpoint; 0 begins anew"
     )
     parser.add_argument("--force", action="store_true", help="pass over the job's `requires`")
+    parser.add_argument("--accept-changes", action="store_true", help="go on although the settings changed")
     options = parser.parse_args()
     try:
         return _run(
             folder,
-            Start(os.environ.get(START_VARIABLE) or uuid.uuid4().hex, options.from_step, options.force),
+            Start(
+                os.environ.get(START_VARIABLE) or uuid.uuid4().hex,
+                options.from_step,
+                options.force,
+                options.accept_changes,
+            ),
         )
     except ray.exceptions.RayActorError:
         say("the actor that coordinates the workers has died; submit the job again, and it resumes")
@@ -77,7 +83,7 @@ def _run(folder: Path, start: Start) -> int:
     for resource, count in needed.items():
         if (there := ray.cluster_resources().get(resource, 0)) < count:
             say(f"WARNING: it waits until Ray has {counted(count, resource)}; now it has {there:g}")
-    if start.from_step is not None and not spec.runtime:
+    if start.from_step and not spec.runtime:
         raise HostprepError("--from-step needs the runtime", "Remove `runtime: false`.")
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
         ray.get_runtime_context().get_node_id(), soft=False
