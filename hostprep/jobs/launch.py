@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from hostprep.checks.site import Site
 from hostprep.config.job import PEER_PORT_OFFSET, Job, JobFile
+from hostprep.config.resumability import can_resume
 from hostprep.errors import InputError
 from hostprep.jobs import launchers
 from hostprep.jobs.dstack import variables
@@ -85,6 +86,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         requires=requirements_to_check(settings),
         peer_key_file=placement.peer_key_file,
         resumes_itself=settings.resume == "self",
+        can_resume=can_resume(job),
     )
 
 

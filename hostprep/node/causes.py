@@ -282,6 +282,18 @@ OBSERVED = [
     Cause("unkillable", "repair", "a process cannot be killed", "See dmesg, and reboot."),
     Cause("copy-unreachable", "repair", "the copies cannot be read", "Check checkpoints.copy_to."),
     Cause("no-checkpoint", "stop", "the checkpoints are gone or damaged", "Mount or restore them."),
+    Cause(
+        "settings-changed",
+        "stop",
+        "its checkpoint has other settings",
+        "Use --accept-changes or --from-step 0.",
+    ),
+    Cause("another-run", "stop", "the checkpoints are another run's", "Give it a folder of its own."),
+    Cause(
+        "cannot-resume", "stop", "a relaunch could overwrite its files", "Add `resume: self` if it is safe."
+    ),
+    Cause("has-finished", "stop", "a launch would overwrite its results", "--from-step 0 begins a new run."),
+    Cause("unfinished", "retry", "the script exited before training had ended", "Its error is in the log."),
     Cause("taken", "stop", "another job has its GPUs or its folder", "Stop that one, or give it others."),
     Cause("refused", "stop", "it cannot run as it is set up", "The reason says what to change."),
 ]

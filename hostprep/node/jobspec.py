@@ -81,6 +81,7 @@ class JobSpec:
     requires: dict[str, Any] = field(default_factory=dict)  # of the node
     peer_key_file: str | None = None  # the secret with which the supervisors sign their messages
     resumes_itself: bool = False  # `resume: self`
+    can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

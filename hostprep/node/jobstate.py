@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, TypedDict
 
 from hostprep.node.formats import parse_record
+from hostprep.training.channel import StageState
 
 VERSION = 1
 FILE_NAME = "state.json"
@@ -52,8 +53,18 @@ class JobState:
     copied_step: int | None = None
     copy_problem: str = ""
     from_step: int | None = None  # until the ranks have gone back to it
-    stale: list[str] = field(default_factory=list)  # later stages' folders that are yet to begin again
+    stale: list[str] = field(default_factory=list)  # later stages that are yet to begin again
     sound_step: int | None = None
+    run_ids: list[str] = field(default_factory=list)  # the run's own, then those of runs that it took over
+    stages: dict[str, StageState] = field(default_factory=dict)  # in the order of their first training
+    is_new_run: bool = False  # it began with --from-step 0
+    has_finished: bool = False  # whatever later starts came to
+    resume: str = ""  # hostprep, self, no or unknown
+    began: float | None = None  # files that changed between these two times are the run's
+    ended: float | None = None
+    is_scanned: bool = False  # whether the next two hold the last attempt's files
+    saved: list[str] = field(default_factory=list)  # besides logs and checkpoints
+    unprotected: list[str] = field(default_factory=list)  # those that a relaunch would overwrite
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -36,3 +36,12 @@ def duration_text(seconds: float) -> str:
         return f"{minutes} min"
     hours = round(minutes / 60)
     return f"{minutes // 60} h {minutes % 60} min" if hours < 24 else f"{hours // 24} d {hours % 24} h"
+
+
+# By a job's `resume`.
+RESUME_TEXTS = {
+    "hostprep": "hostprep resumes it from its newest checkpoint",
+    "self": "the command resumes by itself (`resume: self`)",
+    "no": "hostprep cannot resume it, and will not relaunch it once it has saved more than logs",
+    "unknown": "not known yet; hostprep can resume it once it trains with a Trainer or a Loop",
+}

@@ -11,8 +11,8 @@ from transformers.trainer_callback import TrainerCallback
 from .checkpoints import step_of
 from .paged_optimizer import unmark_loaded_state
 from .session import Session
-
-_REPLACED = ("_save_checkpoint", "evaluate", "training_step", "get_batch_samples")
+from .trainer_optimizer import TrainerOptimizer
+from .trainer_position import TrainerPosition
 
 
 def saved_state(checkpoint: Path) -> dict[str, Any]:
@@ -32,36 +32,49 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         self._save_checkpoint = trainer._save_checkpoint
         self._evaluate = trainer.evaluate
         self._training_step = trainer.training_step
+        self._position = TrainerPosition(trainer, session)
+        self._optimizer = TrainerOptimizer(trainer, session)
         self._wants_save = False
         self._is_evaluating = False
         self._has_seen_loss = self._has_seen_save = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        trainer, limit = self._trainer, self._trainer.args.save_total_limit
-        own = {name: vars(trainer)[name] for name in _REPLACED if name in vars(trainer)}
+        trainer, args = self._trainer, self._trainer.args
+        limit, only_model = args.save_total_limit, args.save_only_model
+        replacements = self._position.replacements() | {
+            "_save_checkpoint": self._save_once,
+            "_load_optimizer_and_scheduler": self._optimizer.load,
+            "evaluate": self._evaluate_until_urgent_stop,
+            "training_step": self._train_and_see_loss,
+        }
+        replaced = [*replacements, "get_batch_samples"]
+        own = {name: vars(trainer)[name] for name in replaced if name in vars(trainer)}
         trainer.add_callback(self)
-        trainer._save_checkpoint = self._save_once
-        trainer.evaluate = self._evaluate_until_urgent_stop
-        trainer.training_step = self._train_and_see_loss
-        trainer.args.save_total_limit = None  # the session prunes instead
+        vars(trainer).update(replacements)
+        # The session prunes instead, and a resume needs the optimizer.
+        args.save_total_limit, args.save_only_model = None, False
         try:
-            yield
+            with self._optimizer.watching_deepspeed():
+                yield
         finally:
             trainer.remove_callback(self)
-            trainer.args.save_total_limit = limit
-            for name in _REPLACED:
+            args.save_total_limit, args.save_only_model = limit, only_model
+            for name in replaced:
                 vars(trainer).pop(name, None)
             vars(trainer).update(own)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         unmark_loaded_state(self._trainer.optimizer)
+        saved = {}
         if self._session.saved_step is not None:
             saved = saved_state(self._session.checkpoints.path(state.global_step))
             self._restore_callbacks(saved)
-            if self._had_ended(state, saved):
-                self._skip_training(state, control)
-        self._session.begin(state.global_step, state.max_steps)
+        self._optimizer.begin(state.global_step, saved.get("max_steps") != state.max_steps)
+        has_ended = bool(saved) and self._had_ended(state, saved)
+        self._session.begin(state.global_step, state.max_steps, has_ended)
+        if has_ended:
+            self._skip_training(state, control)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.reporter.beat()
@@ -74,6 +87,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 "this trainer does not call training_step(), so a loss that is not finite goes unnoticed, "
                 "and good checkpoints may be pruned in favour of bad ones"
             )
+        self._position.step_ended(float(state.epoch).is_integer())
         self._wants_save = self._session.end_step(state.global_step, state.max_steps)
         # At the end of an epoch the save waits for on_epoch_end, so that its evaluation is not skipped.
         if self._wants_save and not float(state.epoch).is_integer():
@@ -94,7 +108,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 "and a save that is cut short may be taken for a whole one"
             )
         best = step_of(Path(state.best_model_checkpoint or ""))
-        self._session.after_save(state.global_step, best, self._wants_save or not args.save_only_model)
+        self._session.after_save(state.global_step, best, self._position.progress())
         self._wants_save = False
 
     def _restore_callbacks(self, saved: dict[str, Any]) -> None:
@@ -107,9 +121,12 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     def _had_ended(self, state: Any, saved: dict[str, Any]) -> bool:
         states = saved.get("stateful_callbacks") or {}
         was_stopped = states.get("TrainerControl", {}).get("args", {}).get("should_training_stop")
-        # A job that has finished and is started again is meant to train on.
-        is_same_run = self._session.was_trained_here and saved.get("max_steps") == state.max_steps
-        return bool(state.global_step >= state.max_steps or (was_stopped and is_same_run))
+        stage = self._session.stage
+        progress = (stage.resumed and stage.resumed.progress) or {}
+        # A script may also end training because it has caught a SIGTERM.
+        has_stopped_early = was_stopped and not progress.get("is_for_stop")
+        is_to_go_on = saved.get("max_steps") != state.max_steps or stage.may_train_on
+        return bool(state.global_step >= state.max_steps or (has_stopped_early and not is_to_go_on))
 
     def _skip_training(self, state: Any, control: Any) -> None:
         # Trainer looks at max_steps only after a step, so it would take one too many.
@@ -141,14 +158,9 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             self._is_evaluating = was_evaluating
 
     def _save_once(self, *positional: Any, **named: Any) -> None:
-        args, step = self._trainer.args, self._trainer.state.global_step
+        step = self._trainer.state.global_step
         self._has_seen_save = True
         if step == self._session.saved_step:
             return  # writing it again would put a good checkpoint at risk
         self._session.before_save(step)
-        only_model = args.save_only_model
-        args.save_only_model = only_model and not self._wants_save
-        try:
-            self._save_checkpoint(*positional, **named)
-        finally:
-            args.save_only_model = only_model
+        self._save_checkpoint(*positional, **named)

@@ -2,13 +2,18 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypedDict, TypeVar
 
 from .files import replace_on_any_disk
+from .observers import SAVED_FILE, SIGTERM_FILE
+
+T = TypeVar("T")
 
 VERSION = 1
 STATE_DIR_VARIABLE = "HOSTPREP_STATE_DIR"
@@ -24,6 +29,12 @@ Activity = Literal["start", "step", "save"]
 Whereabouts = Literal["outside", "inside", "raised"]
 
 
+class StageState(TypedDict):
+    record: dict[str, Any] | None
+    is_sealed: bool  # it has had a checkpoint, so an empty folder is no fresh start
+    has_ended: bool
+
+
 @dataclass(frozen=True)
 class Briefing:
     """From the supervisor, before each launch."""
@@ -36,11 +47,36 @@ class Briefing:
     diverged_after: int | None = None  # steps without a finite loss
     stop_timeout: int = 600
     copy_timeout: int | None = None
-    last_checkpoint: str | None = None  # while there is one, its folder may not begin again at step 0
-    folders: list[str] = field(default_factory=list)  # that it has trained in
     sound_step: int | None = None
     from_step: int | None = None
-    stale: list[str] = field(default_factory=list)  # folders of later stages, which a rewind empties
+    stale: list[str] = field(default_factory=list)  # later stages, which a rewind empties
+    workdir: str = "."
+    command: list[str] = field(default_factory=list)
+    start_id: str = ""
+    run_ids: list[str] = field(default_factory=list)  # its own, and those of runs that it has taken over
+    accepts_changes: bool = False
+    is_new_run: bool = False  # it began with --from-step 0
+    asks_new_run: bool = False  # and this is that start
+    stages: dict[str, StageState] = field(default_factory=dict)  # of the run, in order
+    last_stage: str | None = None  # the one that `from_step` is a step of
+    has_links: bool = False  # the supervisor can put back checkpoints that the script has deleted
+
+
+@dataclass
+class StageLog:
+    """One train() call of this launch. Unlike the report, it outlasts the process that made the call."""
+
+    key: str
+    folder: str
+    number: int
+    run_ids: list[str]
+    record: dict[str, Any]
+    saves: bool  # without being asked to stop
+    is_sealed: bool = False
+    has_trained: bool = False
+    has_ended: bool = False
+    trained_weights: list[str] = field(default_factory=list)  # digests, once it has ended
+    name: str = field(default_factory=lambda: f"{time.time_ns()}-{os.getpid()}")
 
 
 @dataclass
@@ -57,9 +93,9 @@ class Report:
     activity: Activity | None = None
     beats: int = 0  # rises for as long as the activity gets on
     loss_step: int | None = None
-    folder: str | None = None  # of the checkpoints
+    stage_key: str | None = None
     waiting: str = ""  # what holds the ranks up
-    rewound: list[str] = field(default_factory=list)  # folders
+    rewound: list[str] = field(default_factory=list)  # stages
     sound_step: int | None = None  # of the newest checkpoint after which the loss was finite
     copied_step: int | None = None
     copy_problem: str = ""
@@ -74,21 +110,30 @@ class Channel:
         self._report = state_dir / "report.json"
         self._stop_request = state_dir / "stop-request"
         self._ranks = state_dir / "ranks"
+        self._stages = state_dir / "stages"
+        self._restore_requests = state_dir / "restore-requests"
+        self._saved, self._sigterm = state_dir / SAVED_FILE, state_dir / SIGTERM_FILE
 
     def open(self, briefing: Briefing) -> None:
         self.clear()
-        self._ranks.mkdir(exist_ok=True)
+        for folder in (self._ranks, self._stages, self._restore_requests):
+            folder.mkdir(exist_ok=True)
         _write(self._briefing, briefing)
 
     def clear(self) -> None:
-        shutil.rmtree(self._ranks, ignore_errors=True)
-        self._report.unlink(missing_ok=True)
-        self._stop_request.unlink(missing_ok=True)
+        for folder in (self._ranks, self._stages, self._restore_requests):
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in (self._report, self._stop_request, self._saved, self._sigterm):
+            path.unlink(missing_ok=True)
 
     def briefing(self) -> Briefing:
         fields = json.loads(self._briefing.read_bytes())
         del fields["version"]
         return Briefing(**fields)
+
+    def opened_at(self) -> float | None:
+        """By the clock that files get their times from."""
+        return self._briefing.stat().st_mtime if self._briefing.exists() else None
 
     def stack_file(self, pid: int) -> Path:
         return self._ranks / f"{pid}.stack"
@@ -106,6 +151,32 @@ class Channel:
         names = (path.name.split(".") for path in self._ranks.glob("*.*.rank"))
         return {int(pid): whereabouts for pid, whereabouts, _ in names}
 
+    def log_stage(self, stage: StageLog) -> None:
+        _write(self._stages / f"{stage.name}.json", stage)
+
+    def stages(self) -> list[StageLog]:
+        """In the order of their beginnings."""
+        found = (_read(path, StageLog) for path in sorted(self._stages.glob("[0-9]*.json")))
+        return [stage for stage in found if stage]
+
+    def request_restore(self, folder: Path) -> Path:
+        """The supervisor deletes the returned link when it is done."""
+        request = self._restore_requests / str(os.getpid())
+        request.symlink_to(folder)
+        return request
+
+    def restore_requests(self) -> list[Path]:
+        return list(self._restore_requests.iterdir())
+
+    def saved_paths(self) -> list[Path]:
+        """What the job has written with torch.save() or safetensors."""
+        lines = self._saved.read_bytes().split(b"\0") if self._saved.exists() else []
+        return [Path(os.fsdecode(line)) for line in dict.fromkeys(lines) if line]
+
+    def got_sigterm(self) -> bool:
+        """Whether a handler of the script's own has caught one."""
+        return self._sigterm.exists()
+
     def request_stop(self) -> None:
         self._stop_request.touch()
 
@@ -116,13 +187,18 @@ class Channel:
         _write(self._report, report)
 
     def receive(self) -> Report | None:
-        """The latest report, unless there is none, a power cut emptied it or another release wrote it."""
-        try:
-            fields = json.loads(self._report.read_bytes())
-            return Report(**fields) if fields.pop("version", None) == VERSION else None
-        except (OSError, TypeError, ValueError):
-            return None
+        return _read(self._report, Report)
 
 
-def _write(path: Path, message: Briefing | Report) -> None:
+def _read(path: Path, kind: type[T]) -> T | None:
+    """None if there is no such file, a power cut emptied it or another release wrote it."""
+    try:
+        fields = json.loads(path.read_bytes())
+        known = {name: value for name, value in fields.items() if name in kind.__annotations__}
+        return kind(**known) if fields.get("version") == VERSION else None
+    except (AttributeError, OSError, TypeError, ValueError):
+        return None
+
+
+def _write(path: Path, message: Briefing | Report | StageLog) -> None:
     replace_on_any_disk(path, json.dumps({"version": VERSION, **asdict(message)}).encode(), durable=False)

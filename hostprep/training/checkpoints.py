@@ -12,8 +12,9 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from . import manifest
 from .files import sync
@@ -21,6 +22,8 @@ from .manifest import Fingerprint, Manifest, RefusalError
 
 # Trainer looks for "checkpoint-*", and its upload to the hub leaves out "_*".
 SET_ASIDE = "_set_aside"
+# Holds the checkpoints of a folder's other stages, while one stage has the folder itself.
+STAGES = "_stages"
 
 T = TypeVar("T")
 
@@ -31,6 +34,24 @@ class Ranks(Protocol):
 
     def gather(self, value: T) -> list[T]:
         """Wait for all ranks, and return the value of each in rank order."""
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The stage and run that work in a folder."""
+
+    stage: int = 1
+    run_id: str = ""
+    job: str = ""
+    start_id: str = ""
+
+    def owns(self, sealed: Manifest) -> bool:
+        return sealed.train_call == self.stage and sealed.run_id in ("", self.run_id)
+
+    def label(self, sealed: Manifest) -> Manifest:
+        return replace(
+            sealed, train_call=self.stage, run_id=self.run_id, job=self.job, start_id=self.start_id
+        )
 
 
 def step_of(checkpoint: Path) -> int | None:
@@ -55,10 +76,14 @@ def aside_name(name: str) -> str:
 
 def set_aside(folder: Path, step: int) -> None:
     if (checkpoint := folder / f"checkpoint-{step}").exists():
-        (folder / SET_ASIDE).mkdir(exist_ok=True)
-        checkpoint.rename(folder / aside_name(checkpoint.name))
-        sync(folder)
+        move_aside(checkpoint, folder)
     _saving_mark(folder, step).unlink(missing_ok=True)
+
+
+def move_aside(path: Path, folder: Path) -> None:
+    (folder / SET_ASIDE).mkdir(exist_ok=True)
+    path.rename(folder / aside_name(path.name))
+    sync(folder)
 
 
 def surplus(steps: list[int], limit: int, keep: set[int]) -> list[int]:
@@ -74,6 +99,7 @@ class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder = folder
         self.ranks = ranks
+        self.owner = Owner()
         folder.mkdir(parents=True, exist_ok=True)
         self.sharers = self._find_sharers()
         self._leads = self.sharers[0] == ranks.rank
@@ -107,37 +133,50 @@ class Checkpoints:
 
     def begin_save(self, step: int) -> None:
         """Mark the save, so that what a kill leaves of it is never taken for a checkpoint to adopt."""
+        if (there := manifest.manifest_if_any(self.path(step))) and not self.owner.owns(there):
+            raise RefusalError(
+                f"job {there.job} has saved {self.path(step)} meanwhile. Give each job its own folder.",
+                "taken",
+            )
         _saving_mark(self.folder, step).touch()
         (self.path(step) / manifest.FILE_NAME).unlink(missing_ok=True)
         if self._leads:
             sync(self.folder)
 
-    def seal(
-        self,
-        step: int,
-        train_call: int = 1,
-        loss: float | None = None,
-        is_finite: bool = True,
-        world_size: int | None = None,
-    ) -> Manifest:
+    def seal(self, step: int, world_size: int | None = None, **facts: Any) -> Manifest:
         """Returns once it is sealed on every node. `world_size` is for one that other ranks have saved."""
         checkpoint = self.path(step)
 
-        def sync_and_read(name: str) -> Fingerprint:
-            sync(checkpoint / name)
-            return manifest.fingerprint(checkpoint / name)
+        def sync_and_read(name: str) -> Fingerprint | None:
+            try:
+                sync(checkpoint / name)
+                return manifest.fingerprint(checkpoint / name)
+            except FileNotFoundError:
+                if manifest.is_note(name):
+                    return None
+                raise
 
         save_id = self.ranks.gather(uuid.uuid4().hex)[0]  # and by now every rank has saved
         # NFS may not list another node's new files yet, so all sharers' listings are joined.
-        files = self._each_file(self._join(manifest.list_files(checkpoint)), sync_and_read)
+        found = self._each_file(self._join(manifest.list_files(checkpoint)), sync_and_read)
+        files = {name: file for name, file in found.items() if file}
         ranks = list(range(world_size)) if world_size else self.sharers
-        sealed = Manifest(
-            step, world_size or self.ranks.size, train_call, files, ranks, save_id, loss, is_finite
-        )
+        sealed = Manifest(step, world_size or self.ranks.size, 1, files, ranks, save_id, **facts)
+        # Without a record it is nobody's, until it has been compared and adopted.
+        sealed = self.owner.label(sealed) if sealed.record else replace(sealed, train_call=self.owner.stage)
         self.by_leader(lambda: manifest.write_manifest(checkpoint, sealed))
         if self._leads:
             _saving_mark(self.folder, step).unlink(missing_ok=True)
         return sealed
+
+    def adopt(self, step: int, record: dict[str, Any]) -> None:
+        """Make a sealed checkpoint this run's, under these settings."""
+
+        def rewrite() -> None:
+            sealed = self.owner.label(manifest.read_manifest(self.path(step)))
+            manifest.write_manifest(self.path(step), replace(sealed, record=record))
+
+        self.by_leader(rewrite)
 
     def damage(self, step: int, files: dict[str, Fingerprint]) -> str | None:
         sizes = {name: expected.size for name, expected in files.items()}
@@ -151,7 +190,10 @@ class Checkpoints:
         """`busy` is being read; it is spared for now, and no newer one goes in its place."""
 
         def delete() -> None:
-            for step in set(surplus(steps_in(self.folder), limit, keep)) - {busy}:
+            found = {step: manifest.manifest_if_any(self.path(step)) for step in steps_in(self.folder)}
+            own = [step for step, sealed in found.items() if sealed is None or self.owner.owns(sealed)]
+            finite = [step for step in own if (sealed := found[step]) and sealed.is_finite]
+            for step in set(surplus(own, limit, {*keep, *finite[-1:]})) - {busy}:
                 shutil.rmtree(self.path(step), ignore_errors=True)
 
         self.by_leader(delete)

@@ -1,14 +1,17 @@
 """Sealed checkpoints in a second place, from which a node that has lost its own can get them back.
 
-As at home, the manifest is written last, and a folder without one does not count. Each of these methods is
-for one rank: the first of those that share a folder.
+As at home, the manifest is written last, and a folder without one does not count. All ranks call `by_leader`
+and `in_turns`; the other methods are for the first of the ranks that share a folder.
 """
 
 import contextlib
+import errno
+import posixpath
 import re
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TypeVar
 
 from . import manifest
 from .channel import Briefing
@@ -17,40 +20,96 @@ from .files import sync
 from .manifest import FILE_NAME, Manifest, RefusalError
 from .remotes import remote_at
 
-_NAME = re.compile(r"checkpoint-(\d+)(\.ranks-\d+-\d+)?")
+_NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+)?")
 
-Parts = dict[str, Manifest]  # by their folders' names
+T = TypeVar("T")
+
+Parts = dict[str, Manifest]  # by their folders' paths
+# Gives the content of one of a checkpoint's files, or None.
+Reader = Callable[[str], bytes | None]
+
+
+def place_of(folder: Path, output_dir: Path, workdir: Path) -> str:
+    """A relative path that is the same on a replacement node, and another for each of a job's folders."""
+    for top, prefix in ((output_dir, ""), (workdir, "_workdir")):
+        if folder.is_relative_to(top):
+            return posixpath.join(prefix, *folder.relative_to(top).parts)
+    return posixpath.join("_root", *folder.parts[1:])
 
 
 class Copies:
     def __init__(self, briefing: Briefing, checkpoints: Checkpoints) -> None:
         assert briefing.copy_to is not None
         self.where = briefing.copy_to
+        self._checkpoints = checkpoints
         self._folder = folder = checkpoints.folder
         output = Path(briefing.output_dir).resolve()
-        # The same on a replacement node, and another for each job and for each of its folders.
-        inner = folder.relative_to(output) if folder.is_relative_to(output) else folder.name
-        place = str(Path(briefing.job, inner))
-        if Path(briefing.copy_to, place).resolve() == folder:
+        self._place = place_of(folder, output, Path(briefing.workdir).resolve())
+        self._is_outside = not folder.is_relative_to(output)
+        if Path(briefing.copy_to, briefing.job, self._place).resolve() == folder:
             raise RefusalError(f"checkpoints.copy_to would copy {folder} onto itself. Name another volume.")
-        self._remote = remote_at(briefing.copy_to, place)
+        self._remote = remote_at(briefing.copy_to, briefing.job)
         sharers = checkpoints.sharers
         self._ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
 
+    def by_leader(self, work: Callable[[], T]) -> T:
+        try:
+            return self._checkpoints.by_leader(work)
+        except OSError as error:
+            cause = "disk-full" if error.errno == errno.ENOSPC else "copy-unreachable"
+            raise RefusalError(f"cannot use the copies in {self.where}: {error}", cause) from error
+
+    def in_turns(self, work: Callable[[], None]) -> None:
+        """For a change, since the nodes may or may not see the same copies."""
+        ranks = self._checkpoints.ranks
+        for leader in sorted(set(ranks.gather(self._checkpoints.sharers[0]))):
+            self.by_leader(work if leader == ranks.rank else lambda: None)
+
+    def all_parts(self) -> Parts:
+        """The complete ones, of any stage and run."""
+        return {name: part for name in self._listing() if (part := self._manifest(name))}
+
     def steps(self) -> list[int]:
         """Those of which some part is complete."""
-        return sorted({step for name, step in self._listing().items() if self._manifest(name)})
+        return sorted({part.step for part in self._own_parts().values()})
+
+    def reader(self, name: str) -> Reader:
+        return lambda file: self._remote.read(f"{name}/{file}")
+
+    def migrate(self, is_of_this_folder: Callable[[Reader], bool]) -> None:
+        """Copies without a run id lie under the folder's last name, which other folders may have too."""
+        if not self._is_outside:
+            return
+        for name in self._listing(self._folder.name):
+            part, target = self._manifest(name), posixpath.join(self._place, posixpath.basename(name))
+            if (
+                part
+                and not part.run_id
+                and is_of_this_folder(self.reader(name))
+                and not self._manifest(target)
+            ):
+                self._remote.move(name, target)
 
     def upload(self, step: int) -> None:
         source, name = self._folder / f"checkpoint-{step}", self._own_name(step)
         sealed = manifest.read_manifest(source)
         if name in self._listing():
-            if (there := self._manifest(name)) and there.save_id == sealed.save_id:
+            there = self._manifest(name)
+            if there and there.save_id == sealed.save_id:
+                if there != sealed and there.files == sealed.files:  # it has been adopted since
+                    self._remote.upload(source, [FILE_NAME], name)
                 return
-            self._remote.delete(name)
-        self._remote.upload(source, sealed.files, name)
-        if missing := [file for file in sealed.files if not (source / file).exists()]:
-            raise FileNotFoundError(f"{source / missing[0]} is gone")  # which rclone passes over
+            if there and there.run_id not in ("", sealed.run_id):
+                raise RefusalError(f"{name} there belongs to another run ({there.run_id})")
+            if there and there.train_call != sealed.train_call:
+                self.set_aside([name])
+            else:
+                self._remote.delete(name)
+        files = [file for file in sealed.files if not manifest.is_note(file) or (source / file).exists()]
+        self._remote.upload(source, files, name)
+        for file in files:
+            if not manifest.is_note(file) and not (source / file).exists():
+                raise FileNotFoundError(f"{source / file} is gone")  # which rclone passes over
         self._remote.upload(source, [FILE_NAME], name)
 
     def prune(self, limit: int, copied: int) -> None:
@@ -58,18 +117,27 @@ class Copies:
         own = sorted(step for name, step in self._listing().items() if name == self._own_name(step))
         keep = {copied, *steps_in(self._folder)}
         for step in surplus([step for step in own if step <= copied], limit, keep):
-            self._remote.delete(self._own_name(step))
+            part = self._manifest(self._own_name(step))
+            if part is None or self._checkpoints.owner.owns(part):
+                self._remote.delete(self._own_name(step))
+
+    def set_aside(self, names: Collection[str]) -> None:
+        for name in names:
+            if name in self._listing():  # another node may see the same copies
+                self._remote.move(name, posixpath.join(self._place, aside_name(posixpath.basename(name))))
 
     def set_aside_after(self, last: int) -> None:
-        for name, step in self._listing().items():
-            if step > last:
-                self._remote.move(name, aside_name(name))
+        self.set_aside([name for name, part in self._own_parts().items() if part.step > last])
 
     def parts_for(self, step: int, needed_ranks: Callable[[Manifest], Collection[int]]) -> Parts:
         """The parts of one save that hold all that is needed here, or none."""
         names = sorted(name for name, found in self._listing().items() if found == step)
         names.sort(key=lambda name: name != self._own_name(step))
-        found = {name: part for name in names if (part := self._manifest(name))}
+        found = {
+            name: part
+            for name in names
+            if (part := self._manifest(name)) and self._checkpoints.owner.owns(part)
+        }
         for first, leading in found.items():
             parts, lacking = {first: leading}, set(needed_ranks(leading)) - set(leading.ranks)
             for name, part in found.items():
@@ -92,7 +160,8 @@ class Copies:
             for name, expected in whole.files.items():
                 if damage := manifest.damage(draft, name, expected):
                     return damage
-                sync(draft / name)
+                if (draft / name).exists():
+                    sync(draft / name)
             manifest.write_manifest(draft, whole)
             set_aside(self._folder, step)
             draft.rename(self._folder / f"checkpoint-{step}")
@@ -102,10 +171,17 @@ class Copies:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _own_name(self, step: int) -> str:
-        return f"checkpoint-{step}{self._ending}"
+        stage = self._checkpoints.owner.stage
+        prefix = "" if stage == 1 else f"stage-{stage}."
+        return posixpath.join(self._place, f"{prefix}checkpoint-{step}{self._ending}")
 
-    def _listing(self) -> dict[str, int]:
-        return {name: int(match[1]) for name in self._remote.folders() if (match := _NAME.fullmatch(name))}
+    def _own_parts(self) -> Parts:
+        return {name: part for name, part in self.all_parts().items() if self._checkpoints.owner.owns(part)}
+
+    def _listing(self, place: str | None = None) -> dict[str, int]:
+        place = self._place if place is None else place
+        found = filter(None, map(_NAME.fullmatch, self._remote.folders(place)))
+        return {posixpath.join(place, match[0]): int(match[1]) for match in found}
 
     def _manifest(self, name: str) -> Manifest | None:
         with contextlib.suppress(ValueError):

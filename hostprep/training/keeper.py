@@ -3,8 +3,9 @@
 import queue
 import threading
 from collections.abc import Callable
+from typing import Any
 
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, Owner
 from .copies import Copies
 from .manifest import RefusalError, read_manifest
 from .ranks import StoreRanks
@@ -59,17 +60,20 @@ class Keeper:
         self._sealed_step = self._copied_step = 0
         self._being_copied: int | None = None
 
+    def work_for(self, owner: Owner) -> None:
+        self._sealing.owner = self._copying.owner = owner
+
     def take_over(self, step: int) -> None:
         """One that an earlier launch has sealed, and may not have lived to copy."""
         sealed = self._sealing.by_leader(lambda: read_manifest(self._sealing.path(step)))
         self._note_sealed(step, sealed.size if sealed.world_size == self._sealing.ranks.size else 0)
 
-    def seal(self, step: int, train_call: int, is_finite: bool) -> None:
+    def seal(self, step: int, **facts: Any) -> None:
         report = self._reporter.report
         loss, seconds = report.loss, report.step_seconds
 
         def work() -> None:
-            sealed = self._sealing.seal(step, train_call, loss, is_finite)
+            sealed = self._sealing.seal(step, loss=loss, **facts)
             report.sealed_seconds = seconds
             self._note_sealed(step, sealed.size)
 

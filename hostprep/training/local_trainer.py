@@ -30,7 +30,7 @@ class _CheckOwnPart(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._checkpoints.ranks.gather("saved")
-        if args.local_process_index == 0 and not args.save_only_model:
+        if args.local_process_index == 0:
             checkpoint = self._checkpoints.path(state.global_step)
             if problem := structural_problem(checkpoint, state.global_step, self._checkpoints.sharers):
                 self._reporter.say(

@@ -1,19 +1,26 @@
 """`hostprep_loop.Loop`: for a training loop of your own on accelerate, what a Trainer gets by itself."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .launch_check import check_launch, weight_bytes
+from . import weights
+from .copies import Reader
+from .data_position import INEXACT_WARNING, rest_of_epoch, sampler_of
+from .data_reading import summarize
+from .hyperparameters import Hyperparameters, optimizer_class
+from .launch_check import check_launch
 from .local_storage import keep_state_on_each_node
 from .manifest import RefusalError
 from .paged_optimizer import unmark_loaded_state
 from .reporter import this_rank
+from .run_record import GLOBAL_BATCH, MODEL, OPTIMIZER_CLASS, SCRIPT_SEED, TRAINED, Launch, RunRecord
 from .session import Session
 
 _VERSION = 1
@@ -29,6 +36,18 @@ class _Position:
     step: int = 0
     epoch: int = 0
     batches: int = 0  # of this epoch
+
+
+class _LoopCheckpoints:
+    """accelerate stores no settings but the optimizer's, which show once they are loaded."""
+
+    cannot_change: tuple[str, ...] = (OPTIMIZER_CLASS, TRAINED)
+
+    def saved_here(self, read: Reader) -> bool:
+        return read(_FILE_NAME) is not None
+
+    def record_of(self, read: Reader, world_size: int, current: RunRecord) -> RunRecord:
+        return RunRecord()
 
 
 class Loop:
@@ -53,6 +72,9 @@ class Loop:
         self._folder = Path(output_dir or this_rank().channel.briefing().output_dir)
         self._position = _Position(torch.initial_seed() % 2**32)
         self._exit = contextlib.ExitStack()
+        self._rows: int | None = 0  # of this epoch, on all ranks together
+        self._is_own_generator: bool | None = None  # whether the sampler's orders this epoch, or torch's
+        self._has_begun = False
 
     @property
     def step(self) -> int:
@@ -63,7 +85,7 @@ class Loop:
         accelerator = self._accelerator
         try:
             check_launch(accelerator, accelerator.state._cpu, wants_fsdp=False)
-            session = Session(self._folder, accelerator.device, self._keep, weight_bytes(accelerator._models))
+            session = Session(self._folder, accelerator.device, self._keep, lambda: accelerator._models)
         except RefusalError as refusal:
             this_rank().refuse(refusal)
         with contextlib.ExitStack() as stack:
@@ -77,24 +99,35 @@ class Loop:
             self._exit.__exit__(*error)
             return
         with self._exit:
+            self._begin()
             if self.step:
                 self._save()
 
     def batches(self, loader: Any) -> Iterator[Any]:
         """A prepared loader's batches, epoch after epoch, from where the checkpoint left off to `steps`."""
-        position = self._position
+        position, session = self._position, self._session
+        rows_per_batch = _rows_per_batch(loader, self._accelerator.num_processes)
+        if not self._has_begun:
+            is_first_rank = session.checkpoints.ranks.rank == 0
+            data = summarize(loader.dataset) if is_first_rank and hasattr(loader, "dataset") else None
+            batch = rows_per_batch * self._accelerator.gradient_accumulation_steps
+            session.stage.amend({GLOBAL_BATCH: str(batch)}, data)
+            self._begin()
         while self.step < self._steps:
-            for batch in self._rest_of_epoch(loader):
+            for batch in self._rest_of_epoch(loader, rows_per_batch):
                 position.batches += 1
+                self._rows = (self._rows or 0) + rows_per_batch
                 yield batch
                 if self.step >= self._steps:
                     return
             if not position.batches:
                 raise ValueError("the data loader has no batches")
             position.epoch, position.batches = position.epoch + 1, 0
+            self._rows, self._is_own_generator = 0, None
 
     def advance(self, loss: Any) -> None:
         """Call it last for each batch. After an optimizer step it may save; on a stop it never returns."""
+        self._begin()
         self._session.see_batch(torch.as_tensor(loss))
         if not self._accelerator.sync_gradients:
             return
@@ -113,14 +146,63 @@ class Loop:
         if not session.checkpoints.is_shared:
             keep_state_on_each_node(self._accelerator, session.checkpoints, session.reporter)
         self._position.seed = session.checkpoints.ranks.gather(self._position.seed)[0]
-        if path := session.resume():
+        accelerator = self._accelerator
+        fresh = Hyperparameters(accelerator._optimizers, accelerator._schedulers)
+        describe = functools.partial(self._describe, fresh)
+        if path := session.resume(describe, _LoopCheckpoints(), saves=bool(self._save_steps)):
             self._position = _read_position(path)
-            self._accelerator.load_state(str(path))
-            for optimizer in self._accelerator._optimizers:
+            accelerator.load_state(str(path))
+            accelerator.step = 0  # it counts batches towards a step, whose size may have changed
+            for optimizer in accelerator._optimizers:
                 unmark_loaded_state(optimizer)
+            self._apply_changes(fresh)
         else:
             session.reporter.say(f"starting from step 0; checkpoints go to {session.checkpoints.folder}")
-        session.begin(self.step, self._steps)
+
+    def _describe(self, fresh: Hyperparameters, trained: Collection[str]) -> Launch:
+        named = weights.named_weights(self._accelerator._models)
+        trainable = {name: weight for name, weight in named.items() if weight.requires_grad}
+        settings = {MODEL: weights.shapes_text(named), TRAINED: weights.shapes_text(trainable)}
+        settings[OPTIMIZER_CLASS] = ", ".join(map(optimizer_class, self._accelerator._optimizers))
+        if (seed := torch.initial_seed()) < 2**32:  # without a seed, torch draws one of 64 bits
+            settings[SCRIPT_SEED] = str(seed)
+        current = weights.digests(named)
+        record = RunRecord(
+            settings | fresh.settings(self._steps),
+            f"{self._steps} steps",
+            self._steps,
+            loaded=weights.loaded_digests(named, current),
+            inherited=weights.inherited_digests(current, trained),
+        )
+        return Launch(record, current, named.keys() - trainable.keys())
+
+    def _apply_changes(self, fresh: Hyperparameters) -> None:
+        stage, accelerator = self._session.stage, self._accelerator
+        assert stage.resumed is not None
+        progress = stage.resumed.progress or {}
+        self._rows = progress.get("rows")
+        self._is_own_generator = progress.get("is_own_generator")
+        if stage.resumed.record is None:
+            stage.saved_record.settings |= fresh.loaded_settings()
+            stage.amend({})
+        is_longer = stage.saved_record.steps not in (None, self._steps) and fresh.depend_on_length
+        if is_longer or any(change.name in fresh.settings(self._steps) for change in stage.changes):
+            # accelerate steps a scheduler once for each rank.
+            is_by_rank = accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
+            is_by_rank = is_by_rank and accelerator.state.deepspeed_plugin is None
+            fresh.put_in_force(
+                scale=accelerator.num_processes / stage.resumed.world_size if is_by_rank else 1
+            )
+        if is_longer:
+            self._session.reporter.say(
+                f"training on to step {self._steps}, with the schedule for that length"
+            )
+
+    def _begin(self) -> None:
+        """Only now, since the data and the batch are known once the script asks for batches."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._session.begin(self.step, self._steps, has_ended=self.step >= self._steps)
 
     def _save(self) -> None:
         session, path = self._session, self._session.checkpoints.path(self.step)
@@ -129,24 +211,62 @@ class Loop:
             self._accelerator.save_state(str(path))
             text = json.dumps({"version": _VERSION, **asdict(self._position)})
             session.checkpoints.by_leader(lambda: (path / _FILE_NAME).write_text(text))
-        session.after_save(self.step, None, is_resumable=True)
+        progress = {
+            "epoch": self._position.epoch,
+            "rows": self._rows,
+            "is_own_generator": self._is_own_generator,
+        }
+        session.after_save(self.step, None, progress)
 
-    def _rest_of_epoch(self, loader: Any) -> Iterator[Any]:
+    def _rest_of_epoch(self, loader: Any, rows_per_batch: int) -> Iterator[Any]:
         """Its order depends on the epoch alone, and starting it leaves the model's random numbers alone."""
         position, seed = self._position, self._position.seed + self._position.epoch
         if generator := getattr(loader, "synchronized_generator", None):
             generator.manual_seed(seed)
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(position.epoch)
-        if position.batches:
-            loader = self._accelerator.skip_first_batches(loader, position.batches)
-        with torch.random.fork_rng(devices=[]):
+        if self._rows is None:  # a checkpoint without a record
+            self._rows = position.batches * rows_per_batch
+        with self._same_order(sampler_of(loader), seed), torch.random.fork_rng(devices=[]):
+            if self._rows != position.batches * rows_per_batch:
+                loader, is_exact = rest_of_epoch(
+                    loader, self._rows, rows_per_batch, self._accelerator.num_processes
+                )
+                if not is_exact:
+                    self._session.reporter.say(INEXACT_WARNING)
+            elif position.batches:
+                loader = self._accelerator.skip_first_batches(loader, position.batches)
             torch.default_generator.manual_seed(seed)
             batches = iter(loader)
             first = next(batches, _END)
         if first is not _END:
             yield first
             yield from batches
+
+    @contextlib.contextmanager
+    def _same_order(self, sampler: Any, seed: int) -> Iterator[None]:
+        """accelerate gives a sampler a generator only on several ranks, and their number may have changed."""
+        generator = getattr(sampler, "generator", None)
+        if self._is_own_generator is None:
+            self._is_own_generator = generator is not None
+        if type(sampler) is not torch.utils.data.RandomSampler or self._is_own_generator == (
+            generator is not None
+        ):
+            yield
+            return
+        sampler.generator = torch.Generator().manual_seed(seed) if self._is_own_generator else None
+        try:
+            yield
+        finally:
+            sampler.generator = generator
+
+
+def _rows_per_batch(loader: Any, ranks: int) -> int:
+    """On all ranks together. A batch counts as one row where the loader does not say."""
+    try:
+        return int(loader.total_batch_size)
+    except (AttributeError, TypeError):
+        return ranks
 
 
 def _read_position(checkpoint: Path) -> _Position:

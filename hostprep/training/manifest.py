@@ -3,13 +3,18 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, replace
+import re
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from .files import replace_file, sync
 
 VERSION = 1
 FILE_NAME = "hostprep-manifest.json"
+
+_READABLE = re.compile(r"[^.]*|.*\.(txt|md|log|csv|tsv|jsonl?|ya?ml|html|png|jpe?g|svg|pdf)", re.IGNORECASE)
+_LOADED_ON_RESUME = re.compile(r"latest.*|.*(state|config|index|hostprep-loop)\.json")
 
 
 class RefusalError(Exception):
@@ -30,12 +35,17 @@ class Fingerprint:
 class Manifest:
     step: int
     world_size: int
-    train_call: int  # 1 for the script's first train() in this folder
+    train_call: int  # the stage's number among those in this folder, from 1
     files: dict[str, Fingerprint]
     ranks: list[int]  # whose files these are: all, unless the nodes share no folder
     save_id: str = ""  # the same on every node, and another for each save of the same step
     loss: float | None = None
-    is_finite: bool = True  # whether that step's loss was
+    is_finite: bool = True  # whether that step's loss and the weights were
+    run_id: str = ""  # empty in one that has yet to be adopted
+    job: str = ""
+    start_id: str = ""  # of the user's start under which it was saved
+    record: dict[str, Any] | None = None  # what shapes the stage
+    progress: dict[str, Any] | None = None  # the place in the data, and digests of the weights
 
     @property
     def size(self) -> int:
@@ -67,7 +77,15 @@ def fingerprint(path: Path) -> Fingerprint:
         return Fingerprint(file.tell(), digest.hexdigest())
 
 
+def is_note(name: str) -> bool:
+    """A file for people to read. No resume loads it, and the script may go on changing it after the seal."""
+    base = name.rpartition("/")[2]
+    return bool(_READABLE.fullmatch(base)) and not _LOADED_ON_RESUME.fullmatch(base)
+
+
 def damage(checkpoint: Path, name: str, expected: Fingerprint) -> str | None:
+    if is_note(name):
+        return None
     try:
         size = (checkpoint / name).stat().st_size
         if size != expected.size:
@@ -90,6 +108,13 @@ def read_manifest(checkpoint: Path) -> Manifest:
     return parse_manifest((checkpoint / FILE_NAME).read_bytes(), str(checkpoint / FILE_NAME))
 
 
+def manifest_if_any(checkpoint: Path) -> Manifest | None:
+    try:
+        return read_manifest(checkpoint)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
 def parse_manifest(text: bytes, path: str) -> Manifest:
     try:
         document = json.loads(text)
@@ -102,9 +127,8 @@ def parse_manifest(text: bytes, path: str) -> Manifest:
         if any(name.startswith("/") or ".." in name.split("/") for name in files):
             raise ValueError("it names a file outside the checkpoint")
         ranks = document.get("ranks") or list(range(document["world_size"]))
-        optional = {name: document[name] for name in ("save_id", "loss", "is_finite") if name in document}
-        return Manifest(
-            document["step"], document["world_size"], document["train_call"], files, ranks, **optional
-        )
+        known = {field.name: document[field.name] for field in fields(Manifest) if field.name in document}
+        known.update(files=files, ranks=ranks)
+        return Manifest(**known)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{FILE_NAME} is damaged") from error

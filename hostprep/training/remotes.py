@@ -17,7 +17,7 @@ _RCLONE = ("rclone", "--retries=1", "--ask-password=false")
 class Remote(Protocol):
     """Names are relative to the job's place there. Any failure is an OSError."""
 
-    def folders(self) -> list[str]: ...
+    def folders(self, inside: str) -> list[str]: ...
 
     def read(self, name: str) -> bytes | None: ...
 
@@ -48,8 +48,9 @@ class _Folder:
         self._volume.stat()  # it is never made here: its volume may not be mounted
         return self._volume / self._place
 
-    def folders(self) -> list[str]:
-        return os.listdir(self._root) if self._root.exists() else []
+    def folders(self, inside: str) -> list[str]:
+        path = self._root / inside
+        return os.listdir(path) if path.exists() else []
 
     def read(self, name: str) -> bytes | None:
         path = self._root / name
@@ -63,7 +64,7 @@ class _Folder:
         _copy(source, [name for name in files if (source / name).exists()], target)
 
     def move(self, folder: str, target: str) -> None:
-        (self._root / target).parent.mkdir(exist_ok=True)
+        (self._root / target).parent.mkdir(parents=True, exist_ok=True)
         (self._root / folder).rename(self._root / target)
 
     def delete(self, folder: str) -> None:
@@ -82,8 +83,9 @@ class _Rclone:
     def __init__(self, remote: str, place: str) -> None:
         self._root = f"{remote}{'' if remote.endswith((':', '/')) else '/'}{place}"
 
-    def folders(self) -> list[str]:
-        listed = _rclone("lsf", "--dirs-only", "--dir-slash=false", "--", self._root, may_be_absent=True)
+    def folders(self, inside: str) -> list[str]:
+        path = f"{self._root}/{inside}".rstrip("/")
+        listed = _rclone("lsf", "--dirs-only", "--dir-slash=false", "--", path, may_be_absent=True)
         return os.fsdecode(listed).splitlines()
 
     def read(self, name: str) -> bytes | None:

@@ -1,17 +1,13 @@
 """Choosing the checkpoint that all ranks resume from."""
 
-import errno
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from .checkpoints import SET_ASIDE, Checkpoints, is_unfinished, steps_in
 from .copies import Copies
 from .manifest import Manifest, RefusalError, read_manifest
 from .structure import saved_world_size, shard_holders, structural_problem
-
-T = TypeVar("T")
 
 _START_OVER = "To begin again at step 0, restart the job with --from-step 0."
 
@@ -37,7 +33,7 @@ class Resumption:
         self._unreachable: RefusalError | None = None
         if copies:
             try:
-                self._copied = self._from_all_nodes(self._ask_copies(copies.steps))
+                self._copied = self._from_all_nodes(copies.by_leader(copies.steps))
             except RefusalError as refusal:
                 self._unreachable = refusal
 
@@ -77,10 +73,7 @@ class Resumption:
                 "no-checkpoint",
             )
         if copies := self._copies:
-            # In turns, since the nodes may or may not see the same copies.
-            for leader in sorted(set(self._checkpoints.ranks.gather(self._checkpoints.sharers[0]))):
-                is_turn = leader == self._checkpoints.ranks.rank
-                self._ask_copies(partial(copies.set_aside_after, step) if is_turn else lambda: None)
+            copies.in_turns(partial(copies.set_aside_after, step))
         later = sorted((found for found in self._local if found > step), reverse=True)
         self._set_aside(dict.fromkeys(later, f"the job goes back to step {step}"))
         return step or None
@@ -112,10 +105,10 @@ class Resumption:
         copies, ranks = self._copies, self._checkpoints.ranks
         assert copies is not None
         problem = verdicts[ranks.rank].problem
-        parts = self._ask_copies(lambda: copies.parts_for(step, self._needed_ranks) if problem else {})
+        parts = copies.by_leader(lambda: copies.parts_for(step, self._needed_ranks) if problem else {})
         if not all(ranks.gather(bool(parts or not problem))):
             return verdicts
-        damage = self._ask_copies(lambda: copies.restore(step, parts) if parts else None)
+        damage = copies.by_leader(lambda: copies.restore(step, parts) if parts else None)
         if damage:
             self._say(f"WARNING: the copy of checkpoint-{step} in {copies.where} is damaged: {damage}")
         elif parts:
@@ -144,11 +137,6 @@ class Resumption:
             return _Verdict(structural_problem(path, step, ranks))
         except ValueError as error:
             return _Verdict(str(error))
-        if manifest.train_call > 1:
-            raise RefusalError(
-                f"{path} comes from a later train() call than the first in that folder, so it is unclear "
-                "where to resume. Give each train() call an output_dir of its own."
-            )
         if lacking := sorted(set(self._needed_ranks(manifest)) - set(manifest.ranks)):
             named = f"rank{'s' * (len(lacking) > 1)} {', '.join(map(str, lacking))} of {manifest.world_size}"
             return _Verdict(f"the files of {named} are missing", lacks_shards=True)
@@ -170,14 +158,6 @@ class Resumption:
             "checkpoints.copy_to or a shared folder it can then move.",
             "world-size-changed",
         )
-
-    def _ask_copies(self, work: Callable[[], T]) -> T:
-        assert self._copies is not None
-        try:
-            return self._checkpoints.by_leader(work)
-        except OSError as error:
-            cause = "disk-full" if error.errno == errno.ENOSPC else "copy-unreachable"
-            raise RefusalError(f"cannot use the copies in {self._copies.where}: {error}", cause) from error
 
     def _set_aside(self, reasons: dict[int, str]) -> None:
         for step, reason in reasons.items():

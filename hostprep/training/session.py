@@ -8,54 +8,55 @@ import contextlib
 import math
 import os
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from . import resharding
+from . import resharding, weights
 from .checkpoints import Checkpoints
 from .claims import Claims, TakenError, folder_key
 from .copies import Copies
+from .identity import Framework
 from .keeper import Keeper
-from .manifest import RefusalError, read_manifest
+from .launch_check import weight_bytes
+from .manifest import RefusalError
 from .pace import SaveTimer, Speedometer
 from .ranks import StoreRanks, sum_over_ranks
 from .reporter import this_rank
-from .resume import Resumption
 from .room import Room
+from .run_record import Launch
+from .run_stage import RunStage
 from .stopping import StopSignal
 from .structure import shard_holders
 
 _GLOO_SETTLES_SECONDS = 1
 _SEAL_AFTER_ERROR_SECONDS = 600
 
-_sessions_by_folder: Counter[Path] = Counter()
-_claims: list[Claims] = []  # for as long as the process lives
+_claims: dict[Path, Claims] = {}  # for as long as the process lives
 
 
 class Session:
-    def __init__(self, folder: Path, device: Any, limit: int | None, least_size: int) -> None:
-        """`limit` is the script's own for the number of checkpoints; none is smaller than `least_size`."""
+    def __init__(self, folder: Path, device: Any, limit: int | None, models: Callable[[], list[Any]]) -> None:
+        """`limit` is the script's own for the number of checkpoints."""
         self.reporter = reporter = this_rank()
         self.briefing = briefing = reporter.channel.briefing()
         self.saved_step: int | None = None
-        self.is_stopping = self.was_trained_here = False
+        self.is_stopping = False
+        self._models = models
         self._device = device
         self._stop = StopSignal(reporter.channel)
         self._ranks = ranks = StoreRanks.with_new_topic(device)
-        if device.type == "cpu" and ranks.size > 1 and not _sessions_by_folder:
+        if device.type == "cpu" and ranks.size > 1 and not _claims:
             # gloo's threads need the GIL to let go of the last collective's tensors, and abort the process
             # if Python has begun to shut down by then.
             atexit.register(time.sleep, _GLOO_SETTLES_SECONDS)
         folder = folder.resolve()
-        _sessions_by_folder[folder] += 1
-        self._train_call = _sessions_by_folder[folder]
         self._claim(folder)
         self.checkpoints = Checkpoints(folder, ranks)
         self._copies = Copies(briefing, self.checkpoints) if briefing.copy_to else None
         self._keeper = Keeper(self.checkpoints, ranks, self._copies, briefing.keep or limit, reporter)
-        self._room = Room(self.checkpoints, least_size, reporter)
+        self.stage = RunStage(self.checkpoints, self._copies, reporter)
+        self._room = Room(self.checkpoints, weight_bytes(models()), reporter)
         self._timer = SaveTimer(briefing.every, int(os.environ.get("HOSTPREP_NODES", "1")))
         self._speed = Speedometer()
         self._loading = contextlib.ExitStack()
@@ -65,12 +66,10 @@ class Session:
         self._to_keep: set[int] | None = None  # while a pruning is owed
         self._save_began = 0.0
 
-    @property
-    def is_repeat(self) -> bool:
-        return self._train_call > 1
-
     def __enter__(self) -> "Session":
-        self.reporter.report.stage = "training"
+        report = self.reporter.report
+        report.stage = "training"
+        report.checkpoint = report.sound_step = report.loss = report.copied_step = None  # an earlier stage's
         self.reporter.sign_in("inside")
         self._stop.catch()
         self.reporter.beat("start")
@@ -82,8 +81,11 @@ class Session:
         has_failed = True
         try:
             if error is None:
+                self._step_is_finite = self._step_is_finite and self._weights_are_finite()
                 self._prune_if_finite()
                 self._settle()
+                self._require_finite_end()
+                self.stage.end(weights.digests(self._weights()))
                 has_failed = False
             else:
                 self._keeper.sealed().wait(_SEAL_AFTER_ERROR_SECONDS)
@@ -94,44 +96,42 @@ class Session:
             self.reporter.report.stage, self.reporter.report.activity = "trained", None
             self.reporter.send()
 
-    def resume(self, best_of: Callable[[Path], int | None] | None = None) -> Path | None:
+    def resume(
+        self,
+        describe: Callable[[Collection[str]], Launch],
+        framework: Framework,
+        saves: bool,
+        best_of: Callable[[Path], int | None] | None = None,
+    ) -> Path | None:
         """The folder to load, if any. `best_of` reads from it the step of the best checkpoint so far."""
-        folder, say = self.checkpoints.folder, self.reporter.say
-        if self.is_repeat:
-            say(
-                f"WARNING: training runs again in {folder}, and cannot be resumed without a folder of its own"
-            )
-            return None
+        say = self.reporter.say
         if not (self.checkpoints.is_shared or self._copies):
             say(
                 "WARNING: one lost node loses the run, since the nodes share no folder. "
                 "Set checkpoints.copy_to, or use shared storage."
             )
-        resumption = Resumption(self.checkpoints, self._copies, say)
-        step = self._choose(resumption)
-        self.reporter.report.folder = str(folder)
-        if step is None:
+        steps = self.stage.open(describe, framework, saves or bool(self.briefing.every), best_of)
+        self._keeper.work_for(self.checkpoints.owner)
+        self.reporter.report.stage_key = self.stage.key
+        if steps is None or (sealed := self.stage.resumed) is None:
             return None
-        path = self.checkpoints.path(step)
-        if best := best_of and self.checkpoints.by_leader(lambda: best_of(path)):
-            resumption.bring_back(best)
+        step, path = sealed.step, self.checkpoints.path(sealed.step)
         # The launch that saved it may have ended before it could prune.
-        self.saved_step, self._to_keep = step, {step, best or step}
-        self._keeper.take_over(step)
+        self.saved_step, self._to_keep, self._step_is_finite = step, set(steps), sealed.is_finite
+        self._steps_without_loss = int(not (sealed.progress or {}).get("has_loss", sealed.is_finite))
         say(f"resuming from {path}")
-        sealed = self.checkpoints.by_leader(lambda: read_manifest(path))
         if sealed.world_size == self._ranks.size:
             return path
-        say(
-            f"WARNING: {sealed.world_size} rank(s) saved it, and {self._ranks.size} go on. Unless the batch "
-            "size or accumulation makes up for that, the global batch and the place in the data change."
-        )
+        say(f"{sealed.world_size} rank(s) saved it, and {self._ranks.size} go on")
         if not shard_holders(sealed.files):
             return path
         say("converting it to DeepSpeed's universal format")
         return self._loading.enter_context(resharding.universal(self.checkpoints, step))
 
-    def begin(self, step: int, max_steps: int) -> None:
+    def begin(self, step: int, max_steps: int, has_ended: bool) -> None:
+        self.stage.begin(has_steps_left=not has_ended)
+        if self.saved_step is not None:
+            self._keeper.take_over(self.saved_step)
         self.reporter.report.step, self.reporter.report.max_steps = step, max_steps
         self.reporter.send()
 
@@ -148,6 +148,7 @@ class Session:
     def end_step(self, step: int, max_steps: int) -> bool:
         """Whether to save now, for a stop or because it is time."""
         self._keeper.raise_failure()
+        self.stage.note_step(is_sealed=self.reporter.report.checkpoint is not None)
         self._loading.close()  # only now, since the random state is loaded with the first batch
         report = self.reporter.report
         report.step, report.max_steps, report.seconds_per_step = step, max_steps, self._speed.step_ended()
@@ -159,8 +160,8 @@ class Session:
         flags.clear()
         self.is_stopping, self._step_is_finite = bool(stop), finite == batches
         self._steps_without_loss = self._steps_without_loss + 1 if batches and not finite else 0
-        if self._steps_without_loss == self.briefing.diverged_after:
-            raise self._divergence(step)
+        if (most := self.briefing.diverged_after) and self._steps_without_loss >= most:
+            raise self._divergence(f"the loss has not been finite in steps {step - most + 1} to {step}")
         # Only a step with a finite loss shows that the weights of the save before it were sound.
         self._prune_if_finite()
         return bool(stop or is_due or (self.briefing.every and step >= max_steps))
@@ -181,22 +182,31 @@ class Session:
         self._save_began = time.monotonic() - waited
         self.checkpoints.begin_save(step)
 
-    def after_save(self, step: int, best_step: int | None, is_resumable: bool) -> None:
+    def after_save(self, step: int, best_step: int | None, progress: dict[str, Any]) -> None:
         # Before the seal, whose sync would hold up the report's write on the same disk.
         self.reporter.beat("step" if step < (self.reporter.report.max_steps or 0) else "start")
         if step != self.saved_step:
             self.saved_step, self._to_keep = step, {step, best_step or step}
-            self._keeper.seal(step, self._train_call, self._step_is_finite)
+            record = self.stage.record
+            digests = weights.digests(self._weights(), {*record.loaded, *record.inherited})
+            progress = progress | {
+                "weights": digests,
+                "is_for_stop": self.is_stopping,
+                "has_loss": not self._steps_without_loss,
+            }
+            self._step_is_finite = self._step_is_finite and self._weights_are_finite()
+            self._keeper.seal(step, is_finite=self._step_is_finite, record=record.stored(), progress=progress)
             self._timer.saved(self._save_began)
         # A request that came during the save need not wait for another step.
-        if self.is_stopping or (is_resumable and sum_over_ranks([self._stop.is_pending()], self._device)[0]):
+        if self.is_stopping or sum_over_ranks([self._stop.is_pending()], self._device)[0]:
             self._settle()
             self.reporter.end("stopped")
 
     def _claim(self, folder: Path) -> None:
         holder = None
-        if self.reporter.is_first_on_node and not self.is_repeat:
-            _claims.append(claims := Claims(self.briefing.job))
+        is_new = folder not in _claims
+        claims = _claims.setdefault(folder, Claims(self.briefing.job))
+        if self.reporter.is_first_on_node and is_new:
             try:
                 claims.take(folder_key(f"checkpoints of rank {self._ranks.rank}", folder))
             except TakenError as taken:
@@ -204,40 +214,31 @@ class Session:
         for holder_there in filter(None, self._ranks.gather(holder)):
             raise RefusalError(f"{holder_there} saves to {folder}. Give this job another.", "taken")
 
-    def _choose(self, resumption: Resumption) -> int | None:
-        folder, rewound = str(self.checkpoints.folder), self.reporter.report.rewound
-        told = self._ranks.gather(self.briefing)
-        lasts = [each.last_checkpoint for each in told if each.last_checkpoint]
-        was_here = any(os.path.dirname(last) == folder for last in lasts)
-        # Once one node has forgotten the order, all had carried it out.
-        step = told[0].from_step if len({each.from_step for each in told}) == 1 else None
-        if (step and rewound) or any(folder in each.stale for each in told):
-            step = 0  # a later stage, which built on what has been given up
-        if step == 0 or (step and (was_here or not lasts)):
-            chosen = resumption.rewind(step)
-            rewound.append(folder)
-            return chosen
-        chosen = resumption.newest(had_one=was_here and not rewound)
-        self.was_trained_here = any(folder in each.folders for each in told)
-        if chosen is None and lasts and not self.was_trained_here and len(_sessions_by_folder) == 1:
-            raise RefusalError(
-                f"the script now saves to {folder}, which is empty, and its last checkpoint is {lasts[0]}. "
-                "Give it the same folder at every launch, or restart the job with --from-step 0.",
-                "no-checkpoint",
+    def _weights(self) -> dict[str, Any]:
+        return weights.named_weights(self._models())
+
+    def _weights_are_finite(self) -> bool:
+        return not sum_over_ranks([weights.count_nan(self._weights(), self._device)], self._device)[0]
+
+    def _require_finite_end(self) -> None:
+        """One batch of several may overflow in fp16, or have no labels, and do no harm."""
+        if not self._weights_are_finite() or self._steps_without_loss:
+            step = self.reporter.report.step
+            self.reporter.refuse(
+                self._divergence(f"training ended at step {step} with a loss that is not finite")
             )
-        return chosen
 
     def _prune_if_finite(self) -> None:
         if self._to_keep is not None and self._step_is_finite:
             self._keeper.prune(self._to_keep)
             self._to_keep, self.reporter.report.sound_step = None, self.saved_step
 
-    def _divergence(self, step: int) -> RefusalError:
+    def _divergence(self, what: str) -> RefusalError:
         self._keeper.sealed().wait()
-        count, sound = self._steps_without_loss, self.reporter.report.sound_step or self.briefing.sound_step
+        sound = self.reporter.report.sound_step or self.briefing.sound_step
         return RefusalError(
-            f"the loss has not been finite in steps {step - count + 1} to {step}. Lower the learning rate "
-            f"or use bf16 for fp16; then restart the job with --from-step {sound or 0}.",
+            f"{what}. Lower the learning rate or use bf16 for fp16; then restart the job with "
+            f"--from-step {sound or 0}.",
             "diverged",
         )
 
@@ -247,6 +248,10 @@ class Session:
         self.reporter.beat("save")
         self._keeper.sealed().wait()
         self._keeper.raise_failure()
+        if self.saved_step is not None and not (
+            self.stage.resumed and self.stage.resumed.step == self.saved_step
+        ):
+            self.stage.note_step(is_sealed=True)
         if not self._wait_for_copy():
             self.reporter.report.copy_problem = "there was no time left to copy the last checkpoint"
             self.reporter.say(f"WARNING: {self.reporter.report.copy_problem}")

@@ -19,6 +19,10 @@ _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 _MPOL_PREFERRED = 1
 _HOOKS = {
     "torch": ("reporter", "offer_stacks"),
+    "signal": ("observers", "observe_sigterm"),
+    "torch.serialization": ("observers", "observe_torch_save"),
+    "torch.nn.modules.module": ("observers", "observe_loading"),
+    "safetensors.torch": ("observers", "observe_safetensors_save"),
     "transformers.trainer": ("trainer", "hook_trainer"),
     "transformers.training_args": ("cpu", "hook_training_arguments"),
     "accelerate.accelerator": ("cpu", "hook_accelerator"),
@@ -90,6 +94,8 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _ImportWatcher())
+    if "signal" in sys.modules:  # through a .pth file
+        _hook(sys.modules["signal"])
     try:
         _pin_to_numa_node()
     except (KeyError, OSError, ValueError) as problem:

@@ -27,7 +27,7 @@ class StopSignal:
             self._previous = None
 
     def is_pending(self, for_seconds: float = 0) -> bool:
-        if self._channel.stop_requested():
+        if self._channel.stop_requested() or self._channel.got_sigterm():
             self._note()
         return self._since is not None and time.monotonic() - self._since >= for_seconds
 

@@ -19,6 +19,10 @@ def shard_holders(names: Iterable[str]) -> set[int]:
     return {int(match[1]) for match in found if match}
 
 
+def has_optimizer_state(names: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for name in names for pattern in (*_OPTIMIZER, "global_step*"))
+
+
 def saved_world_size(checkpoint: Path) -> int | None:
     """As far as the names of its files tell."""
     names = list_files(checkpoint)

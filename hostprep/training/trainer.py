@@ -4,21 +4,24 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.trainer_callback import CallbackHandler
 
 from .callback import HostprepCallback, saved_state
-from .checkpoints import step_of
+from .checkpoints import STAGES, step_of, steps_in
 from .compatibility import Methods, mismatch, warn_if_untested
-from .launch_check import check_launch, weight_bytes
+from .launch_check import check_launch
 from .local_trainer import save_on_each_node
 from .manifest import RefusalError
 from .reporter import this_rank
 from .session import Session
+from .trainer_record import TrainerCheckpoints, describe
 from .versions import tested_requirement
 
 _HOOKED: Methods = {
     "train": ("resume_from_checkpoint", "trial"),
     "_save_checkpoint": ("model", "trial"),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
     "evaluate": None,
     "training_step": None,
     "get_batch_samples": None,
@@ -51,7 +54,22 @@ def hook_trainer(module: Any) -> None:
                 return original(self, start, trial, *more, **named)
 
     module.Trainer.train = train
+    _notice_script_seed(module.Trainer)
     _notice_training_past_the_hook()
+
+
+def _notice_script_seed(trainer_class: Any) -> None:
+    """The seed that made the model and the data, before Trainer replaces it with its own."""
+    original = trainer_class.__init__
+
+    @functools.wraps(original)
+    def initialize(self: Any, *positional: Any, **named: Any) -> None:
+        seed = torch.initial_seed()
+        original(self, *positional, **named)
+        # Without a seed, torch draws one of 64 bits.
+        self.hostprep_script_seed = seed if seed < 2**32 else None
+
+    trainer_class.__init__ = initialize
 
 
 def _notice_training_past_the_hook() -> None:
@@ -74,7 +92,7 @@ def _session_for(trainer: Any) -> Session:
     try:
         check_launch(trainer.accelerator, args.use_cpu, bool(args.fsdp))
         limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
-        session = Session(Path(args.output_dir), args.device, limit, weight_bytes([trainer.model]))
+        session = Session(Path(args.output_dir), args.device, limit, lambda: [trainer.model])
     except RefusalError as refusal:
         reporter.refuse(refusal)
     if args.save_strategy == "no" and not session.briefing.every:
@@ -83,7 +101,7 @@ def _session_for(trainer: Any) -> Session:
             "set checkpoints.every"
         )
     elif args.save_only_model:
-        reporter.say("WARNING: save_only_model is set, so a crash loses the optimizer's state")
+        reporter.say("save_only_model is set, but checkpoints get the optimizer's state too, for a resume")
     return session
 
 
@@ -94,10 +112,22 @@ def _starting_point(trainer: Any, session: Session, asked: Any) -> Any:
         save_on_each_node(trainer, session.checkpoints, session.reporter)
     named = Path(asked).resolve() if asked and asked is not True else None
     was_there = named is not None and named.exists()
-    if path := session.resume(_best_step):
+    saves = trainer.args.save_strategy != "no"
+    last_step = max(steps_in(folder), default=0) if named is None else step_of(named)
+    if path := session.resume(
+        functools.partial(describe, trainer), TrainerCheckpoints(trainer), saves, _best_step
+    ):
         return str(path)
-    if session.is_repeat:
-        return asked
+    number, steps = session.checkpoints.owner.stage, session.stage.record.steps
+    earlier = folder / STAGES / str(number - 1) / f"checkpoint-{last_step}"
+    if (
+        asked
+        and (named is None or named.parent == folder)
+        and earlier.is_dir()
+        and (last_step or 0) < (steps or 0)
+    ):
+        say(f"starting from {earlier}, as the script asks")
+        return str(earlier)
     if named and (named.parent != folder or step_of(named) is None):
         say(f"starting from {asked}, as the script asks")
         return asked

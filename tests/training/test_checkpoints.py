@@ -34,6 +34,8 @@ def test_the_manifest_lists_every_ranks_files_with_size_and_checksum(tmp_path, s
         "step": 4,
         "world_size": 2,
         "train_call": 1,
+        **dict.fromkeys(("run_id", "job", "start_id"), ""),
+        **dict.fromkeys(("record", "progress")),
         "files": {
             name: {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
             for name, content in contents.items()
@@ -150,12 +152,6 @@ def test_a_manifest_from_a_newer_release_is_refused_rather_than_set_aside(tmp_pa
     save(shared, 8)
     (tmp_path / "checkpoint-8" / FILE_NAME).write_text('{"version": 2}')
     with pytest.raises(RefusalError, match="Upgrade hostprep"):
-        choose(shared)
-
-
-def test_a_checkpoint_of_a_second_train_call_is_not_fed_to_the_first(shared):
-    save(shared, 4, train_call=2)
-    with pytest.raises(RefusalError, match="output_dir of its own"):
         choose(shared)
 
 

@@ -65,12 +65,12 @@ def write_checkpoint(folder, step, ranks=(0, 1), deepspeed=False):
     return path
 
 
-def save(folders, step, seal=True, train_call=1, deepspeed=False):
+def save(folders, step, seal=True, deepspeed=False):
     on_ranks(folders, lambda checkpoints: checkpoints.begin_save(step))
     for folder in set(folders):
         write_checkpoint(folder, step, [rank for rank, own in enumerate(folders) if own == folder], deepspeed)
     if seal:
-        on_ranks(folders, lambda checkpoints: checkpoints.seal(step, train_call).save_id)
+        on_ranks(folders, lambda checkpoints: checkpoints.seal(step).save_id)
 
 
 def choose(folders, copy_to=None, from_step=None, had_one=False):

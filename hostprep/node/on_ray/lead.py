@@ -2,19 +2,18 @@
 
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from hostprep.node.causes import SYMPTOMS
 from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import ACTIVE, ASKED_TO_STOP, Phase
+from hostprep.node.jobstate import ASKED_TO_STOP, Phase
 from hostprep.node.on_ray.peers import Peers
 from hostprep.node.supervisor import policy, processes, workspace
 from hostprep.node.supervisor.attempt import Attempt
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.record import Record
+from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.webhook import Webhook
-from hostprep.training.channel import Channel
 
 _BOOT = "ray"
 
@@ -31,10 +30,8 @@ class Lead:
 
     def begin(self, token: str) -> bool:
         """Whether there is to be a launch."""
-        record, channel = self.record, Channel(Path(self._spec.state_dir))
-        if record.state.phase in ACTIVE and (report := channel.receive()):
-            record.absorb(report)
-        channel.clear()
+        record = self.record
+        Safeguards(self._spec, record).recover()
         was_cut_off = (record.state.start_token, record.state.phase) == (token, "running")
         if was_cut_off and not self._may_retry(Failure.of("killed", "Ray lost a worker")):
             return False
@@ -42,7 +39,8 @@ class Lead:
         record.save()
         self._peers.call("begin_launch")
         self._peers.listen()
-        obstacle = record.lost_checkpoints() or self._prepare()
+        self.safeguards = Safeguards(self._spec, record)
+        obstacle = self.safeguards.obstacle() or self._prepare()
         if self._peers.news.must_stop:
             self.end("stopped", Failure("", ASKED_TO_STOP))
         elif obstacle:
@@ -77,6 +75,7 @@ class Lead:
 
     def _prepare(self) -> Failure | None:
         workspace.prepare(self._spec)
+        self.safeguards.prepare()
         if not self._spec.setup:
             return None
         peers, setup = self._peers, workspace.for_setup(self._spec)

@@ -61,7 +61,7 @@ def work(config: dict[str, Orders]) -> None:
     if lead:
         os.unlink(meeting.mark)
     if not (endings := peers.listen().endings):
-        peers.call("tell_ending", rank, _run(_in_the_group(spec, context, meeting), record, peers))
+        peers.call("tell_ending", rank, _run(_in_the_group(spec, context, meeting), record, peers, lead))
     elif rank not in endings:
         peers.call("tell_ending", rank, Failure.of("peer"))
     if lead:
@@ -151,9 +151,13 @@ def _in_the_group(spec: JobSpec, context: Any, meeting: Meeting) -> JobSpec:
     return replace(spec, env=env, command=processes.mortal(spec.command))
 
 
-def _run(spec: JobSpec, record: Record, peers: Peers) -> Failure | None:
+def _run(spec: JobSpec, record: Record, peers: Peers, lead: Lead | None) -> Failure | None:
     gpus = devices.find(Machine(), spec.gpus, dict(os.environ) | spec.env)
     try:
-        return Attempt(spec, gpus, record, peers, peers.stop, peers.tick).run().failure()
+        return (
+            Attempt(spec, gpus, record, peers, peers.stop, peers.tick, lead.safeguards if lead else None)
+            .run()
+            .failure()
+        )
     except (HostprepError, OSError) as error:
         return Failure.of_refusal(error)

@@ -19,6 +19,7 @@ from hostprep.node.supervisor.failure import Ending, Failure
 from hostprep.node.supervisor.kernel import KernelWatch
 from hostprep.node.supervisor.output import Relay, masked, say
 from hostprep.node.supervisor.record import Record
+from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.signals import StopRequest
 from hostprep.training.channel import Channel, Report
 from hostprep.training.startup import PINS_VARIABLE
@@ -48,6 +49,7 @@ class Attempt:
         group: Others,
         stop: StopRequest,
         pause: Callable[[], None],
+        safeguards: Safeguards | None = None,
     ) -> None:
         self.survivors: list[psutil.Process] = []
         self._spec = spec
@@ -56,6 +58,7 @@ class Attempt:
         self._group = group
         self._stop = stop
         self._pause = pause
+        self._safeguards = safeguards
         self._machine = Machine()
         self._channel = Channel(Path(spec.state_dir))
         self._descendants = processes.Descendants()
@@ -72,7 +75,10 @@ class Attempt:
 
     def run(self) -> Ending:
         workspace.clear_build_locks(self._spec)
-        self._channel.open(self._record.briefing())
+        safeguards = self._safeguards
+        self._channel.open(self._record.briefing(has_links=bool(safeguards and safeguards.before_launch())))
+        if safeguards:
+            safeguards.note_launch()
         self._kernel = kernel = KernelWatch(self._machine)
         child = self._launch()
         assert child.stdout is not None
@@ -84,7 +90,10 @@ class Attempt:
             container.remove(self._spec)
             self._descendants.reap(except_pid=child.pid)
             output = relay.finish()
+        self._record.absorb_stages(self._channel.stages())
         self._read_report()
+        if safeguards:
+            safeguards.after_launch()
         status = -signal.SIGKILL if child.poll() is None else child.returncode
         status = status or -signal.SIGTERM * self._has_signalled  # it has not run to its end
         kernel.close()
@@ -96,7 +105,15 @@ class Attempt:
         recent = relay.lines_since(max(since, end - _RECENT_SECONDS))
         has_vanished = list(self._channel.ranks().values()) == ["inside"]
         oom_kill = kernel.oom_kill_since(since)
-        return Ending(status, self._report, output, recent, said, oom_kill, self._interruption, has_vanished)
+        unfinished = None if status or self._interruption else self._why_unfinished()
+        return Ending(
+            status, self._report, output, recent, said, oom_kill, self._interruption, has_vanished, unfinished
+        )
+
+    def _why_unfinished(self) -> Failure | None:
+        if self._channel.got_sigterm():
+            return Failure("killed", "the script caught a SIGTERM and exited with status 0")
+        return self._safeguards.why_unfinished() if self._safeguards else None
 
     def _launch(self) -> "subprocess.Popen[bytes]":
         spec = self._spec
@@ -159,6 +176,8 @@ class Attempt:
 
     def _keep_waiting(self, child: "subprocess.Popen[bytes]") -> bool:
         self._pause()
+        if self._safeguards:
+            self._safeguards.serve()
         self._read_report()
         self._record.refresh()
         now = time.monotonic()
@@ -211,6 +230,7 @@ class Attempt:
             for name in ("refusal", "copy_problem"):
                 setattr(report, name, masked(getattr(report, name), self._secrets.values()))
             self._report = report
+            self._record.absorb_stages(self._channel.stages())
             self._record.absorb(report)
         self._last_read = began
 

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hostprep.errors import HostprepError
 from hostprep.node import causes
@@ -47,6 +47,7 @@ class Ending:
     oom_kill: bool | None  # None if there was no way to tell
     interruption: Failure | None  # if the supervisor ended it
     has_vanished: bool = False  # its only rank
+    unfinished: Failure | None = None  # what an exit status of 0 does not tell
 
     @property
     def stage(self) -> str | None:
@@ -59,7 +60,7 @@ class Ending:
             summary = causes.BY_NAME["signalled"].summary
             return Failure("signalled", f"{summary}, and all saved at step {self.report.step}")
         if self.status == 0 and self.interruption is None:
-            return None
+            return self.unfinished and self._explained(self.unfinished)
         cause, how = self._cause(), self.interruption.reason if self.interruption else self._exit()
         if self.interruption and cause.name in _NO_GROUND_TO_OVERRULE:
             cause = causes.BY_NAME[self.interruption.cause]
@@ -73,6 +74,13 @@ class Ending:
         reason = self.output[-1].removeprefix("hostprep: ") if self.output else self._exit()
         remedy = "Mend that, and start the job again: the commands before it are not repeated."
         return Failure("refused", reason, remedy, self.output[-_KEPT_LINES:])
+
+    def _explained(self, failure: Failure) -> Failure:
+        failure, cause = replace(failure, last_output=self.output[-_KEPT_LINES:]), self._cause()
+        if failure.cause != "unfinished" or cause.name in ("unknown", "killed"):
+            return failure
+        reason = f"{cause.summary} ({cause.evidence[-1]}), and {failure.reason}"
+        return replace(failure, cause=cause.name, reason=reason, remedy=cause.remedy)
 
     def _cause(self) -> causes.Cause:
         if (seen := causes.explain(self.kernel_log)).name != "unknown":

@@ -16,7 +16,7 @@ from hostprep.node import gate, requirements
 from hostprep.node.causes import SYMPTOMS
 from hostprep.node.gate import HealthChecks, Obstacle
 from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec, Start
-from hostprep.node.jobstate import ACTIVE, ASKED_TO_STOP, Phase
+from hostprep.node.jobstate import ASKED_TO_STOP, Phase
 from hostprep.node.machine import Machine
 from hostprep.node.supervisor import container, devices, kernel, policy, processes, systemd, workspace
 from hostprep.node.supervisor.attempt import Attempt
@@ -24,9 +24,9 @@ from hostprep.node.supervisor.failure import Ending, Failure
 from hostprep.node.supervisor.group import Group
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.record import Record
+from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.signals import StopRequest, stop_signals
 from hostprep.node.supervisor.webhook import Webhook
-from hostprep.training.channel import Channel
 from hostprep.training.claims import Claims, TakenError, folder_key
 
 _TICK_SECONDS = 0.1
@@ -49,14 +49,10 @@ def supervise(spec: JobSpec, start_token: str, health: HealthChecks) -> int:
     watchdog = systemd.Watchdog()
     with only_supervisor(spec), stop_signals() as stop, watchdog.feeding():
         record = Record(spec)
-        channel = Channel(Path(spec.state_dir))
-        # A killed supervisor may have missed its job's last checkpoint.
-        if record.state.phase in ACTIVE and (report := channel.receive()):
-            record.absorb(report)
+        Safeguards(spec, record).recover()
         is_forced = start_token != record.state.start_token and Start.of(start_token).force
         runs = record.start(start_token, systemd.boot_id())
         record.save()
-        channel.clear()
         systemd.notify("READY=1")
         if not runs:
             say(f"not starting {spec.name}: its state is {record.state.phase}")
@@ -101,6 +97,7 @@ class _Lifecycle:
         self._watchdog = watchdog
         self._health = health
         self._claims = claims
+        self._safeguards = Safeguards(spec, record)
         self._group = Group(spec)
         self._webhook = Webhook(spec)
         self._machine = Machine()
@@ -149,7 +146,7 @@ class _Lifecycle:
             failure = self._attempt()
             self._group.end_attempt(failure)
             self._recover_from(failure)
-            self._require_checkpoints()
+            self._require_safe_launch()
 
     def _kill_orphans(self) -> None:
         if left := processes.orphans(self._spec.state_dir):
@@ -157,9 +154,9 @@ class _Lifecycle:
             self._survivors = processes.kill_all(lambda: processes.orphans(self._spec.state_dir))
         container.remove(self._spec)
 
-    def _require_checkpoints(self) -> None:
-        if lost := self._record.lost_checkpoints():
-            raise _EndError("failed", lost)
+    def _require_safe_launch(self) -> None:
+        if obstacle := self._safeguards.obstacle():
+            raise _EndError("failed", obstacle)
 
     def _prepare(self) -> None:
         spec = self._spec
@@ -172,10 +169,11 @@ class _Lifecycle:
             except TakenError as taken:
                 remedy = "Stop it, or give this job another output_dir or other CUDA_VISIBLE_DEVICES."
                 raise _EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
-        self._require_checkpoints()  # before an empty output folder is made in their place
+        self._require_safe_launch()  # before an empty output folder is made in their place
         if not Start.of(self._state.start_token).force:
             requirements.require(self._machine, spec.requires, spec.gpus, spec.output_dir)
         workspace.prepare(spec)
+        self._safeguards.prepare()
         self._set_up()
         self._build_operators()
 
@@ -204,8 +202,8 @@ class _Lifecycle:
             say("WARNING: they could not be built; DeepSpeed will try again if it needs them")
         self._heed_ends()
 
-    def _launch(self, spec: JobSpec) -> Ending:
-        attempt = Attempt(spec, self._gpus, self._record, self._group, self._stop, self._tick)
+    def _launch(self, spec: JobSpec, safeguards: Safeguards | None = None) -> Ending:
+        attempt = Attempt(spec, self._gpus, self._record, self._group, self._stop, self._tick, safeguards)
         ending = attempt.run()
         self._survivors = attempt.survivors
         if self._survivors:
@@ -225,7 +223,7 @@ class _Lifecycle:
 
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
-        ending = self._launch(self._spec)
+        ending = self._launch(self._spec, self._safeguards)
         if self._stop.made and ending.stage != "refused" and (ending.status or ending.stage != "trained"):
             has_trained = ending.report and ending.report.step
             raise self._stopped(self._record.what_a_stop_kept() if has_trained else "")

@@ -1,5 +1,6 @@
 """The one restart policy: what a failure's cause asks for, and whether the job can still afford it."""
 
+import os
 from dataclasses import dataclass, replace
 
 from hostprep.node import causes
@@ -7,7 +8,7 @@ from hostprep.node.causes import Action
 from hostprep.node.jobspec import JobSpec
 from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor.failure import Failure
-from hostprep.node.wording import counted
+from hostprep.node.wording import counted, some_of
 
 # The first pause, which doubles with each failure in a row, and the longest. Less than a second is none.
 _PAUSES = {"retry": (0.5, 60), "repair": (15, 900)}
@@ -31,6 +32,9 @@ class Decision:
 
 def decide(spec: JobSpec, state: JobState, failure: Failure) -> Decision:
     """Spends from the budgets in `state`."""
+    if obstacle := cannot_resume(spec, state):
+        reason, remedy = f"{failure.reason}; {obstacle.reason}", f"{failure.remedy} {obstacle.remedy}".strip()
+        return Decision("stop", replace(failure, reason=reason, remedy=remedy))
     if failure.cause in _FREE:
         return Decision("retry", failure)
     action = spec.actions.get(failure.cause) or _usual_action(state, failure)
@@ -46,6 +50,18 @@ def decide(spec: JobSpec, state: JobState, failure: Failure) -> Decision:
     first, longest = _PAUSES[action]
     pause = int(min(first * 2 ** min(spent - 1, 20), longest))
     return Decision(action, failure, pause, f"{action} {spent} of {allowed}")
+
+
+def cannot_resume(spec: JobSpec, state: JobState) -> Failure | None:
+    files = list(filter(os.path.exists, state.unprotected))
+    if spec.resumes_itself or not files:
+        return None
+    return Failure(
+        "cannot-resume",
+        f"hostprep cannot resume this job, and another launch could overwrite {some_of(files)}",
+        "If the command finds its own checkpoint or may safely begin again, add `resume: self` to the job "
+        "file. Or restart the job with --from-step 0, which sets those files aside.",
+    )
 
 
 def exhausted(failure: Failure, count: int) -> Failure:

@@ -1,6 +1,7 @@
 """The job's state as the supervisor keeps it: what a start means, and what counts as progress."""
 
 import errno
+import hashlib
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,8 @@ from hostprep.node.jobspec import JobSpec, Start
 from hostprep.node.jobstate import ACTIVE, JobState, Phase, Restart
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.output import say
-from hostprep.training.channel import Briefing, Report
-from hostprep.training.checkpoints import is_unfinished, step_of, steps_in
+from hostprep.training.channel import Briefing, Channel, Report, StageLog, StageState
+from hostprep.training.checkpoints import step_of
 from hostprep.training.files import replace_on_any_disk
 
 _REFRESH_SECONDS = 2
@@ -21,7 +22,8 @@ _MOST_LOSSES = 120
 # What a new start of the same run goes on with.
 _OF_THE_RUN = (
     *("checkpoint", "step", "max_steps", "loss", "losses", "folders", "copied_step"),
-    *("sound_step", "stale"),
+    *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume"),
+    *("began", "ended", "saved", "unprotected"),
     *("wall_seconds", "step_seconds", "sealed_seconds"),
 )
 
@@ -39,14 +41,20 @@ class Record:
         else:
             self.state = JobState("stopped", start_token="", boot_id="", updated=0)
         self._clock_runs = self.state.phase in (*ACTIVE, "interrupted")
+        self.started = time.time()
+        _fill_in_stages(self.state)
 
     def start(self, token: str, boot_id: str) -> bool:
         """Apply the start rules, and return whether this start is meant to run the job."""
         last = self.state
         if token != last.start_token or not last.boot_id:
-            self.state = JobState("running", token, boot_id, updated=0)
-            if last.phase != "finished" and last.output_dir == self._spec.output_dir:
+            self.state = JobState("running", token, boot_id, updated=0, is_scanned=True)
+            if last.output_dir in ("", self._spec.output_dir):
                 self.state = replace(self.state, **{name: getattr(last, name) for name in _OF_THE_RUN})
+            else:
+                self.state.unprotected = [
+                    path for path in last.unprotected if not Path(path).is_relative_to(last.output_dir)
+                ]
             self._order_rewind(Start.of(token).from_step, last)
             self._clock_runs = False
         elif last.phase == "finished" or (last.phase in ("stopped", "failed") and last.boot_id != boot_id):
@@ -68,11 +76,20 @@ class Record:
     def _order_rewind(self, step: int | None, last: JobState) -> None:
         state = self.state
         if step is not None:
-            state.from_step, state.stale = step, last.folders * (step == 0)
+            state.from_step, state.stale = step, []
         elif last.phase not in ("failed", "finished"):
             state.from_step = last.from_step  # it was cut short
         elif last.from_step is not None:
             state.stale = []  # it was refused
+
+    def begin_new_run(self) -> None:
+        """Its id comes from the start, so that it is the same on all nodes."""
+        state, blank = self.state, JobState("running", "", "", 0)
+        for name in _OF_THE_RUN:
+            setattr(state, name, getattr(blank, name))
+        state.run_ids = [hashlib.sha256(state.start_token.encode()).hexdigest()[:12]]
+        state.is_new_run, state.from_step = True, None
+        self.save()
 
     def out_of_retries(self) -> bool:
         return self.state.failures_in_a_row > self._spec.retries
@@ -89,11 +106,13 @@ class Record:
 
     def enter(self, phase: Phase) -> None:
         self.state.phase = phase
+        self.state.has_finished |= phase == "finished"
         self.save()
 
-    def briefing(self) -> Briefing:
+    def briefing(self, has_links: bool) -> Briefing:
         """For a new launch, which has none of the steps that no checkpoint holds."""
-        spec, state = self._spec, self.state
+        spec, state, start = self._spec, self.state, Start.of(self.state.start_token)
+        unfinished = [key for key, stage in state.stages.items() if not stage["has_ended"]]
         self._earlier_seconds = state.step_seconds = state.sealed_seconds
         state.seconds_per_step = None
         return Briefing(
@@ -105,12 +124,38 @@ class Record:
             diverged_after=spec.diverged_after,
             stop_timeout=spec.stop_timeout,
             copy_timeout=spec.deadlines.get("save"),
-            last_checkpoint=state.checkpoint,
-            folders=state.folders,
             sound_step=state.sound_step,
             from_step=state.from_step,
             stale=state.stale,
+            workdir=spec.workdir,
+            command=spec.command,
+            start_id=start.id,
+            run_ids=state.run_ids,
+            accepts_changes=start.accept_changes or bool(start.from_step),
+            is_new_run=state.is_new_run,
+            asks_new_run=start.from_step == 0,
+            stages=state.stages,
+            last_stage=next(reversed(unfinished or state.stages), None),
+            has_links=has_links,
         )
+
+    def absorb_channel(self, channel: Channel) -> None:
+        self.absorb_stages(channel.stages())
+        if self.state.phase in ACTIVE and (report := channel.receive()):
+            self.absorb(report)
+
+    def absorb_stages(self, logged: list[StageLog]) -> None:
+        state = self.state
+        for stage in logged:
+            known = state.stages.get(stage.key)
+            # Passing through a stage that had ended does not reopen it.
+            has_ended = stage.has_ended or (
+                known is not None and known["has_ended"] and not stage.has_trained
+            )
+            now = StageState(record=stage.record, is_sealed=stage.is_sealed, has_ended=has_ended)
+            state.stages, state.run_ids = state.stages | {stage.key: now}, stage.run_ids
+            state.folders = list(dict.fromkeys([*state.folders, stage.folder]))
+            state.resume = "hostprep" if stage.saves else state.resume
 
     def absorb(self, report: Report) -> None:
         state = self.state
@@ -120,10 +165,8 @@ class Record:
         if report.step is not None:
             state.step, state.max_steps = report.step, report.max_steps
             self._chart(report.step, report.loss_step or report.step, report.loss)
-        if report.folder not in (None, *state.folders):
-            state.folders = [*state.folders, str(report.folder)]
         if report.checkpoint is not None:
-            self._absorb_checkpoint(Path(report.checkpoint))
+            self._absorb_checkpoint(Path(report.checkpoint), report.stage_key)
         if self._earlier_seconds is not None:
             state.step_seconds = self._earlier_seconds + report.step_seconds
             state.sealed_seconds = self._earlier_seconds + report.sealed_seconds
@@ -141,19 +184,6 @@ class Record:
         if lost := self.unsaved_steps():
             return f"; steps {lost[0]} to {lost[-1]} were not saved"
         return f"; saved at step {self.state.step}" if self.state.step else ""
-
-    def lost_checkpoints(self) -> Failure | None:
-        """It must not begin again at step 0 because a volume is not mounted."""
-        if self.state.checkpoint is None or self.state.from_step == 0 or self._spec.copy_to:
-            return None
-        folder = Path(self.state.checkpoint).parent
-        if not all(is_unfinished(folder, step) for step in steps_in(folder)):
-            return None
-        return Failure(
-            "no-checkpoint",
-            f"{self.state.checkpoint} was sealed earlier, but {folder} now holds no checkpoint",
-            "Mount or restore that folder. To begin again at step 0, restart the job with --from-step 0.",
-        )
 
     def save(self) -> None:
         state, now = self.state, time.time()
@@ -176,23 +206,24 @@ class Record:
         if self.state != self._saved and time.monotonic() >= self._next_refresh:
             self.save()
 
-    def _absorb_rewinds(self, folders: list[str]) -> None:
+    def _absorb_rewinds(self, rewound: list[str]) -> None:
         state = self.state
         if state.from_step is not None:
-            later = state.folders[state.folders.index(folders[0]) :] if folders[0] in state.folders else []
+            keys = list(state.stages)
+            later = keys[keys.index(rewound[0]) :] if rewound[0] in keys else []
             state.stale = list(dict.fromkeys([*state.stale, *later]))
             state.from_step = state.checkpoint = state.copied_step = state.sound_step = state.loss = None
             self._next_refresh = 0
-        state.stale = [folder for folder in state.stale if folder not in folders]
+        state.stale = [key for key in state.stale if key not in rewound]
 
-    def _absorb_checkpoint(self, checkpoint: Path) -> None:
-        state, folder, step = self.state, str(checkpoint.parent), step_of(checkpoint) or 0
+    def _absorb_checkpoint(self, checkpoint: Path, stage_key: str | None) -> None:
+        state, key, step = self.state, stage_key or str(checkpoint.parent), step_of(checkpoint) or 0
         if state.checkpoint is None:
             self._next_refresh = 0  # from now on an empty folder is no fresh start
-        state.checkpoint = str(checkpoint)
+        state.checkpoint, state.resume = str(checkpoint), "hostprep"
         # Sealing the same steps again is no progress, or such a job would be restarted for ever.
-        if step > state.furthest.get(folder, 0):
-            state.furthest = {**state.furthest, folder: step}
+        if step > state.furthest.get(key, 0):
+            state.furthest = {**state.furthest, key: step}
             state.failures_in_a_row = state.repairs_in_a_row = 0
 
     def _chart(self, step: int, loss_step: int, loss: float | None) -> None:
@@ -205,3 +236,14 @@ class Record:
         if len(losses) > _MOST_LOSSES:  # the one whose neighbours are closest, so that they stay even
             del losses[min(range(1, _MOST_LOSSES), key=lambda at: losses[at + 1][0] - losses[at - 1][0])]
         state.losses = losses
+
+
+def _fill_in_stages(state: JobState) -> None:
+    """A state that was stored without them has one stage in each folder."""
+    state.has_finished = state.has_finished or state.phase == "finished"
+    if state.stages:
+        return
+    sealed = str(Path(state.checkpoint or "").parent)
+    for folder in state.folders:
+        has_ended = state.has_finished or folder != state.folders[-1] or state.step == state.max_steps
+        state.stages[folder] = StageState(record=None, is_sealed=folder == sealed, has_ended=has_ended)

@@ -1,0 +1,188 @@
+"""Around each launch of the job's command: whether it may be launched, and that it destroys nothing."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+from hostprep.node.jobspec import JobSpec, Start
+from hostprep.node.supervisor import policy, saves
+from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.links import Links
+from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.record import Record
+from hostprep.node.supervisor.results import Results
+from hostprep.node.supervisor.saves import Period
+from hostprep.node.wording import RESUME_TEXTS, some_of
+from hostprep.training.channel import Channel
+from hostprep.training.checkpoints import SET_ASIDE, STAGES, is_unfinished, steps_in
+
+_MOST_REMEMBERED = 200
+_LONGEST_CLOCK_TICK = 0.02
+# By then a script has emptied its folder, if it does that.
+_STARTING_SECONDS = 600
+_NEW_RUN = "Restart the job with --from-step 0 for a new run, which sets the old one's files aside."
+
+
+class Safeguards:
+    def __init__(self, spec: JobSpec, record: Record) -> None:
+        self._spec = spec
+        self._record = record
+        self._state = record.state
+        self._channel = Channel(Path(spec.state_dir))
+        self._links = Links(spec, record.state.folders)
+        self._starting_until = math.inf
+
+    def recover(self) -> None:
+        """Whatever a supervisor that was killed left undone. Call it before the start rules."""
+        state = self._state
+        if (
+            state.began is None
+            and self._is_default_folder()
+            and any(saves.files_in(Path(self._spec.output_dir)))
+        ):
+            state.began = 0  # an earlier run's, which this state knows nothing of
+        if state.is_scanned or self._channel.opened_at() is None:
+            self._links.restore_all()
+        else:
+            self._record.absorb_channel(self._channel)
+            self.after_launch(math.inf if state.phase in ("running", "waiting") else state.updated + 1)
+            self._record.save()
+        self._channel.clear()
+
+    def obstacle(self) -> Failure | None:
+        state = self._state
+        if state.from_step == 0:
+            return None
+        if state.has_finished and not state.checkpoint:
+            is_asked = self._spec.resumes_itself and Start.of(state.start_token).accept_changes
+            if (results := list(filter(os.path.exists, state.saved))) and not is_asked:
+                more = (
+                    " With --accept-changes the command goes on by itself."
+                    if self._spec.resumes_itself
+                    else ""
+                )
+                reason = f"the run has finished, and another launch would overwrite {some_of(results)}"
+                return Failure("has-finished", reason, _NEW_RUN + more)
+        elif failure := policy.cannot_resume(self._spec, state):
+            return failure
+        return self._lost_checkpoints()
+
+    def prepare(self) -> None:
+        """Once the output folder is there."""
+        if self._state.from_step == 0:
+            self._results().set_aside()
+            self._record.begin_new_run()
+        self._state.resume = self._how_it_resumes(has_run=False)
+        say(f"resume: {RESUME_TEXTS[self._state.resume]}")
+
+    def before_launch(self) -> bool:
+        """Whether there are links to put back."""
+        state = self._state
+        if state.has_finished and self._spec.rank == 0:
+            self._results().copy()
+        self._links = Links(self._spec, state.folders)
+        self._starting_until = time.monotonic() + _STARTING_SECONDS
+        return self._links.make()
+
+    def note_launch(self) -> None:
+        """The channel has just been opened, and its time is the launch's."""
+        state = self._state
+        state.began = self._channel.opened_at() if state.began is None else state.began
+        state.is_scanned = False
+        self._record.save()
+        time.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
+
+    def serve(self) -> None:
+        requests = self._channel.restore_requests()
+        if self._starting_until < math.inf and (requests or time.monotonic() > self._starting_until):
+            self._starting_until = math.inf
+            self._links.restore_all(only=SET_ASIDE)
+        for request in requests:
+            self._links.restore(request.readlink())
+            request.unlink()
+
+    def after_launch(self, ended: float = math.inf) -> None:
+        spec, state, channel = self._spec, self._state, self._channel
+        stages = channel.stages()
+        self._links.restore_all()
+        period = Period(channel.opened_at() or 0, ended)
+        state.ended, state.is_scanned = min(ended, time.time() + _LONGEST_CLOCK_TICK), True
+        found = saves.saved_files(spec, period, channel.saved_paths())
+        has_trained_on = any(stage.has_trained for stage in stages) or not state.checkpoint
+        if spec.rank == 0:
+            self._results().settle(has_trained_on)
+        state.has_finished = state.has_finished and (state.phase == "finished" or not has_trained_on)
+
+        state.resume = self._how_it_resumes(has_run=True)
+        if stages or state.checkpoint:
+            found = [path for path in found if not any(map(saves.is_checkpoint, path.parts))]
+        earlier = filter(os.path.exists, state.saved)
+        state.saved = list(dict.fromkeys([*map(str, found), *earlier]))[:_MOST_REMEMBERED]
+        if state.resume in ("hostprep", "self"):
+            found = []
+        elif channel.ranks():  # it was getting ready for a Trainer, and may have prepared its data
+            found = list(filter(saves.is_weights, found))
+        state.unprotected = list(map(str, found))[:_MOST_REMEMBERED]
+
+    def why_unfinished(self) -> Failure | None:
+        """For a command that has exited with status 0."""
+        spec, state = self._spec, self._state
+        begun = {stage.key for stage in self._channel.stages()}
+        if Start.of(state.start_token).accept_changes:  # the script may no longer have that stage
+            state.stages = {
+                key: each for key, each in state.stages.items() if each["has_ended"] or key in begun
+            }
+        for key, stage in state.stages.items():
+            if not stage["has_ended"] and key in begun:
+                reason = f"training in {key} had not reached its end, though the command exited with status 0"
+                return Failure("unfinished", reason, "The script went on after an error; see the log.")
+            if not stage["has_ended"]:
+                reason = f"the command exited with status 0 and did not go on with the training in {key}"
+                remedy = "If the script no longer has that stage, restart the job with --accept-changes."
+                return Failure("refused", reason, remedy)
+        if (spec.save_every or spec.keep or spec.copy_to) and not (state.stages or state.checkpoint):
+            state.has_finished = True
+            return Failure(
+                "refused",
+                "the command has ended, but `checkpoints:` had no effect: it used no Trainer and no Loop",
+                "Its files are as it left them. Remove `checkpoints:` from the job file.",
+            )
+        return None
+
+    def _how_it_resumes(self, has_run: bool) -> str:
+        spec, state, stages = self._spec, self._state, self._channel.stages()
+        if state.checkpoint or spec.can_resume or any(stage.saves for stage in stages):
+            return "hostprep"
+        if spec.resumes_itself:
+            return "self"
+        if (
+            spec.can_resume is False
+            or not spec.runtime
+            or (has_run and (stages or not self._channel.ranks()))
+        ):
+            return "no"
+        return state.resume if state.resume in ("hostprep", "no") else "unknown"
+
+    def _results(self) -> Results:
+        state = self._state
+        since = math.inf if state.began is None else state.began
+        return Results(self._spec, state, Period(since, state.ended or self._record.started))
+
+    def _is_default_folder(self) -> bool:
+        """Any other may hold the user's own files."""
+        return Path(self._spec.output_dir).name == self._spec.name
+
+    def _lost_checkpoints(self) -> Failure | None:
+        """It must not begin again at step 0 because a volume is not mounted."""
+        if self._state.checkpoint is None or self._spec.copy_to:
+            return None
+        folder = Path(self._state.checkpoint).parent
+        has_any = not all(is_unfinished(folder, step) for step in steps_in(folder))
+        if has_any or any(folder.glob(f"{STAGES}/*/checkpoint-*")):
+            return None
+        return Failure(
+            "no-checkpoint",
+            f"{self._state.checkpoint} was sealed earlier, but {folder} now holds no checkpoint",
+            "Mount or restore that folder. To begin again at step 0, restart the job with --from-step 0.",
+        )

@@ -1,0 +1,75 @@
+"""What tells one model from another: its shapes, and a short digest of each tensor."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+from .observers import was_loaded
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# From a tensor's beginning, where a vocabulary that has grown has no random rows.
+_VALUES_DIGESTED = 256
+_MOST_RECORDED = 48
+
+
+def named_weights(models: list[Any]) -> dict[str, Any]:
+    """By names that are the same under any wrapper."""
+    return {
+        (f"{index}:" if index else "") + _WRAPPERS.sub("", name): weight
+        for index, model in enumerate(models)
+        for name, weight in model.named_parameters()
+        if not torch.nn.parameter.is_lazy(weight)
+    }
+
+
+def shapes_text(weights: dict[str, Any]) -> str:
+    shapes = {name: torch.Size(getattr(weight, "ds_shape", weight.shape)) for name, weight in weights.items()}
+    listed = repr(sorted((name, tuple(shape)) for name, shape in shapes.items()))
+    count = sum(shape.numel() for shape in shapes.values())
+    return (
+        f"{count:,} parameters in {len(shapes)} tensors ({hashlib.sha256(listed.encode()).hexdigest()[:8]})"
+    )
+
+
+def digests(weights: dict[str, Any], names: Iterable[str] | None = None) -> dict[str, str]:
+    """Of those that this rank holds whole. They are the same for a model that is loaded in bf16."""
+    found = {}
+    for name in weights if names is None else weights.keys() & names:
+        weight = weights[name]
+        is_shard = (
+            hasattr(weight, "ds_id") or hasattr(weight, "to_local") or hasattr(weight, "_fsdp_flattened")
+        )
+        if weight.is_floating_point() and weight.numel() and not (is_shard or weight.is_meta):
+            values = weight.data.reshape(-1)[:_VALUES_DIGESTED].to("cpu", torch.bfloat16).float()
+            found[name] = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:10]
+    return found
+
+
+def loaded_digests(weights: dict[str, Any], current: dict[str, str]) -> dict[str, str]:
+    return spread({name: digest for name, digest in current.items() if was_loaded(weights[name])})
+
+
+def inherited_digests(current: dict[str, str], trained: Collection[str]) -> dict[str, str]:
+    """Of the tensors that are just as an earlier stage left them."""
+    return spread({name: digest for name, digest in current.items() if digest in trained})
+
+
+def spread(found: dict[str, str]) -> dict[str, str]:
+    """A few, evenly from the first to the last."""
+    names = list(found)
+    picks = (names[at * (len(names) - 1) // (_MOST_RECORDED - 1)] for at in range(_MOST_RECORDED) if names)
+    return {name: found[name] for name in picks}
+
+
+def count_nan(weights: dict[str, Any], device: Any) -> Any:
+    """How many of the trained tensors hold a NaN, in this rank's part of them."""
+    count = torch.zeros((), device=device)
+    for weight in weights.values():
+        local = getattr(weight, "ds_tensor", weight)
+        local = local.to_local() if hasattr(local, "to_local") else local
+        if weight.requires_grad and not local.is_meta:
+            count += local.detach().isnan().any().to(device)
+    return count
