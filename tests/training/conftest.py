@@ -1,8 +1,13 @@
+import subprocess
+import sys
+import uuid
+
 import pytest
 
 from hostprep.training.checkpoints import steps_in
 from tests.node.supervisor.harness import Supervisors
 from tests.training.runs import make_spec, weights
+from tests.training.toy_job import HERE, ToyJob
 
 
 @pytest.fixture
@@ -37,3 +42,24 @@ def undisturbed(tmp_path_factory):
         return known[deepspeed]
 
     return final_weights
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    address = uuid.uuid4().hex
+    command = [sys.executable, "-u", HERE / "warm_python.py", "serve", address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        assert server.stdout.readline() == b"ready\n"
+        yield address
+        server.kill()
+
+
+@pytest.fixture
+def toy(tmp_path, supervisors, warm_python):
+    return ToyJob(tmp_path / "job", supervisors, warm_python)
+
+
+@pytest.fixture
+def calm(tmp_path, supervisors, warm_python):
+    """Another, for the undisturbed run."""
+    return ToyJob(tmp_path / "calm", supervisors, warm_python)

@@ -59,7 +59,6 @@ def test_a_finished_job_runs_again_only_for_a_new_token(supervisors, job):
     assert Path(spec.state_dir, "state.json").stat().st_mode & 0o777 == 0o644
     supervisors.start(spec).wait()
     assert attempts(spec) == 1
-    shutil.rmtree(spec.output_dir)
     assert supervisors.start(spec, "second").wait().state.start_token == "second"
     assert attempts(spec) == 2
 

@@ -1,0 +1,78 @@
+"""A Python that has imported torch and transformers already, so that a launch takes one second and not ten.
+
+`warm_python.py serve SOCKET` forks a child for each `warm_python.py SOCKET SCRIPT ARGS...`, one at a time.
+The child has the caller's folder, variables and output, and ends with it.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import sys
+
+
+def call(address, arguments):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(f"\0{address}")
+        request = json.dumps([os.getcwd(), dict(os.environ), arguments]) + "\n"
+        socket.send_fds(server, [request.encode()], [1, 2])
+        status = int(server.recv(16))
+    if status < 0:
+        os.kill(os.getpid(), -status)
+    sys.exit(status)
+
+
+def run(folder, env, arguments):
+    import runpy
+
+    os.chdir(folder)
+    os.environ.update(env)
+    runtime = env["PYTHONPATH"].partition(":")[0]
+    sys.path[:0], sys.argv = [runtime, folder], arguments
+    startup = runpy.run_path(f"{runtime}/sitecustomize.py")
+    for name in startup["_HOOKS"].keys() & sys.modules.keys():
+        startup["_hook"](sys.modules[name])
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+def serve(address):
+    import random
+
+    import datasets  # noqa: F401
+    import torch
+    import torch._dynamo
+    import transformers.trainer  # noqa: F401
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    torch.set_num_threads(1)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{address}")
+    listener.listen()
+    print("ready", flush=True)
+    while True:
+        caller, _ = listener.accept()
+        request, outputs, _, _ = socket.recv_fds(caller, 2**20, 2)
+        while not request.endswith(b"\n"):
+            request += caller.recv(2**20)
+        if (pid := os.fork()) == 0:
+            listener.close()
+            for number, output in enumerate(outputs, start=1):
+                os.dup2(output, number)
+            torch.manual_seed(random.getrandbits(63))  # as in a new process
+            return run(*json.loads(request))
+        for output in outputs:
+            os.close(output)
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            if select.select([caller], [], [], 0.01)[0]:
+                os.kill(pid, signal.SIGKILL)
+        with caller:
+            if not select.select([caller], [], [], 0)[0]:
+                caller.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "serve":
+        serve(sys.argv[2])
+    else:
+        call(sys.argv[1], sys.argv[2:])
