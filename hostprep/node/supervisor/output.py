@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from typing import IO
 
 from hostprep.node.causes import LINES_READ
+from hostprep.node.supervisor.masking import Masker
 
-_MASK = "***"
 _KEPT_LINE_LENGTH = 500
 _KEPT_CHARACTERS = LINES_READ * (_KEPT_LINE_LENGTH + 1)
 _PIPE_SIZE, _USUAL_PIPE_SIZE = 2**20, 2**16
@@ -35,41 +35,6 @@ def _write(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.write(text)
         sys.stdout.flush()
-
-
-class Masker:
-    """Masks secrets in a stream, wherever its chunks happen to be cut."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        values = {secret for secret in secrets if secret.strip()}
-        # A logger may put its prefix before each line of a key.
-        values |= {line.strip() for value in values for line in value.splitlines() if len(line.strip()) >= 8}
-        self._secrets = sorted(values, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, self._secrets)))
-        self._held = ""
-
-    def feed(self, chunk: str, *, last: bool = False) -> str:
-        if not self._secrets:
-            return chunk
-        text = self._held + chunk
-        end = len(text) if last else self._start_of_partial_secret(text)
-        pieces, position = [], 0
-        # A plain search is many times faster than the pattern, and nearly always finds nothing.
-        is_clean = not any(secret in text for secret in self._secrets)
-        for match in () if is_clean else self._pattern.finditer(text):
-            if match.start() >= end:
-                break
-            pieces += [text[position : match.start()], _MASK]
-            position = match.end()
-        end = max(end, position)
-        self._held = text[end:]
-        return "".join(pieces) + text[position:end]
-
-    def _start_of_partial_secret(self, text: str) -> int:
-        for start in range(max(len(text) - len(self._secrets[0]), 0), len(text)):
-            if any(secret.startswith(text[start:]) for secret in self._secrets):
-                return start
-        return len(text)
 
 
 def masked(text: str, secrets: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from hostprep.errors import HostprepError
 from hostprep.node.jobspec import JobSpec
 from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor import workspace
-from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.output import masked, say
 
 _PAUSES_SECONDS = (0, 1, 3)
 _TIMEOUT_SECONDS = 5
@@ -31,7 +31,6 @@ class Webhook:
         text = f"Job {spec.name} on {host} {verb}" + (f" at step {state.step}" if state.step else "")
         text += f": {state.reason}. {state.remedy}".rstrip(". ") if state.reason else ""
         message = {
-            "text": html.escape(text, quote=False),  # or a log line could write <!channel>
             "version": 1,
             "job": spec.name,
             "host": host,
@@ -40,7 +39,7 @@ class Webhook:
             "step": state.step,
         }
         self._sending = [thread for thread in self._sending if thread.is_alive()]
-        self._sending.append(threading.Thread(target=self._post, args=[message], daemon=True))
+        self._sending.append(threading.Thread(target=self._post, args=[text, message], daemon=True))
         self._sending[-1].start()
 
     def finish(self) -> None:
@@ -50,16 +49,19 @@ class Webhook:
             if thread.is_alive():
                 say("WARNING: the webhook did not answer")
 
-    def _post(self, message: dict[str, object]) -> None:
+    def _post(self, text: str, message: dict[str, object]) -> None:
         problem = ""
         for pause in _PAUSES_SECONDS:
             time.sleep(pause)
             try:
-                address = workspace.read_secrets(self._spec)[self._spec.webhook or ""].strip()
+                secrets = workspace.read_secrets(self._spec)
+                address = secrets[self._spec.webhook or ""].strip()
                 if not address.startswith(("https://", "http://")):
                     raise HostprepError("its address does not begin with https:// or http://")
                 headers = {"Content-Type": "application/json", "User-Agent": "hostprep"}
-                request = urllib.request.Request(address, json.dumps(message).encode(), headers)
+                # Escaped, or a log line could write <!channel>.
+                body = {"text": html.escape(masked(text, secrets.values()), quote=False), **message}
+                request = urllib.request.Request(address, json.dumps(body).encode(), headers)
                 urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS).close()
                 return
             except (HostprepError, urllib.error.URLError) as error:

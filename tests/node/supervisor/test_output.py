@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hostprep.node.supervisor.output import Masker, Relay
+from hostprep.node.supervisor.masking import Masker
+from hostprep.node.supervisor.output import Relay
 
 
 def relay(tmp_path, content, secrets=()):
