@@ -9,8 +9,10 @@ import threading
 import time
 import uuid
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from hostprep.errors import HostprepError
 from hostprep.node import causes
 from hostprep.node.jobspec import JobSpec
 from hostprep.node.jobstate import Phase
@@ -23,6 +25,20 @@ from hostprep.node.supervisor.failure import Failure
 _GRACE_SECONDS = 8
 _FAREWELL_SECONDS = 5
 _HAVE_LEFT = {"stopped": "is stopped", "interrupted": "has shut down", "finished": "has finished"}
+_NEW_KEY = "`hostprep job restart` gives all its nodes a new one."
+_OTHER_KEY = "has another key, so it belongs to another start of the job (`hostprep job restart` mends that)"
+
+
+def _read_key(path: str | None) -> bytes:
+    if path is None:
+        return b""
+    try:
+        key = Path(path).read_bytes()
+    except OSError as error:
+        raise HostprepError(f"cannot read the job's key {path}: {error.strerror}", _NEW_KEY) from error
+    if not key:
+        raise HostprepError(f"the job's key {path} is empty", _NEW_KEY)
+    return key
 
 
 class Group:
@@ -37,18 +53,24 @@ class Group:
         self._notice = Notice(uuid.uuid4().hex)
         self._view = View([None] * size, [0.0] * size, [])
         self._no_answer = ""
+        self._has_other_key = False  # than the board
+        self._key: bytes | None = None
         self._launch: list[str] = []  # the tickets of the attempt that this node is in, or was last in
         self._silent_peer: int | None = None  # one that has been, since that launch
         self._troubled_since: float | None = None
         self._changed, self._has_left = threading.Event(), False
-        if self._peers:
-            threading.Thread(target=self._keep_posting, daemon=True).start()
 
     def open(self) -> str | None:
-        """What keeps the first node from putting the board up."""
-        if self._peers and self._spec.rank == 0 and self._board is None:
+        """Begin to post. Returns what keeps the first node from putting the board up."""
+        if not self._peers:
+            return None
+        if self._key is None:
+            # Only once: a supervisor that outlives its start must not learn the next one's key.
+            self._key = _read_key(self._spec.peer_key_file)
+            threading.Thread(target=self._keep_posting, args=[self._key], daemon=True).start()
+        if self._spec.rank == 0 and self._board is None:
             try:
-                self._board = Board(self._address, self._name, self._size)
+                self._board = Board(self._address, self._name, self._size, self._key)
             except OSError as error:
                 return f"cannot listen for the other nodes on {self._where}: {describe(error)}"
         return None
@@ -145,7 +167,7 @@ class Group:
         self.post(stage=phase, cause=cause, reason=reason)
         began = time.monotonic()
         deadline = began + (min(self._patience, 600) if phase == "finished" else _FAREWELL_SECONDS)
-        while self._peers and not self._all_know(began) and time.monotonic() < deadline:
+        while self._key is not None and not self._all_know(began) and time.monotonic() < deadline:
             time.sleep(0.05)
         self._has_left = True
         if self._board:
@@ -159,14 +181,15 @@ class Group:
         readers = [rank for rank, _ in self._notices() if not self._left(rank)]
         return all(self._view.heard[rank] > since + POST_EVERY_SECONDS for rank in readers)
 
-    def _keep_posting(self) -> None:
+    def _keep_posting(self, key: bytes) -> None:
         while not self._has_left:
             self._changed.clear()
             try:
-                self._view = board.exchange(self._address, self._name, self._spec.rank, self._notice)
-                self._no_answer = ""
+                self._view = board.exchange(self._address, self._name, self._spec.rank, self._notice, key)
+                self._no_answer, self._has_other_key = "", False
             except OSError as error:
-                self._no_answer = error.strerror or str(error)
+                self._no_answer = error.strerror or str(error) or type(error).__name__
+                self._has_other_key = isinstance(error, board.WrongKeyError)
             if silent := [rank for rank in self._peers if self._silence(rank) > 2 * FRESH_SECONDS]:
                 self._silent_peer = silent[0]
             self._changed.wait(POST_EVERY_SECONDS)
@@ -178,11 +201,15 @@ class Group:
         return None
 
     def _describe(self, awaited: list[int]) -> str:
+        if self._spec.rank and self._has_other_key:
+            return f"waiting for {self._host(0)}, which {_OTHER_KEY}"
         if self._spec.rank and self._silence(0) > FRESH_SECONDS and not self._left(0):
             return f"waiting for {self._host(0)}, which does not answer on {self._where} ({self._no_answer})"
         notices, told = dict(self._notices()), []
         for rank in awaited:
-            if rank in notices and notices[rank].stage in _HAVE_LEFT:
+            if self._silence(rank) > FRESH_SECONDS and self._board and self._board.has_refused(rank):
+                state = _OTHER_KEY
+            elif rank in notices and notices[rank].stage in _HAVE_LEFT:
                 state = _HAVE_LEFT[notices[rank].stage]
             elif rank not in notices or self._silence(rank) > FRESH_SECONDS:
                 state = "is silent"

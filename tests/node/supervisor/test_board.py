@@ -6,8 +6,12 @@ from hostprep.node.supervisor.board import Board, Notice, exchange
 @pytest.fixture
 def launch_after():
     """Posts that a node is ready with a ticket, and returns the launch that it is told of."""
-    with Board(("127.0.0.1", 0), "job", 2) as board:
-        yield lambda rank, ticket: exchange(board.server_address, "job", rank, Notice(ticket, "ready")).launch
+    with Board(("127.0.0.1", 0), "job", 2, b"key") as board:
+        yield (
+            lambda rank, ticket: (
+                exchange(board.server_address, "job", rank, Notice(ticket, "ready"), b"key").launch
+            )
+        )
         board.shutdown()
 
 

@@ -18,11 +18,13 @@ TIMES_OUT = "if attempt == 1: time.sleep(1); sys.exit('Watchdog caught collectiv
 @pytest.fixture
 def nodes(tmp_path, job):
     """The spec of each node, from the code that it runs."""
-    port = free_port()
+    port, key = free_port(), tmp_path / "peer-key"
+    key.write_bytes(os.urandom(32))
 
     def make(*codes, **changes):
         hosts = list("abc"[: len(codes)])
-        common = {"hosts": hosts, "peer_port": port, "env": {"MASTER_ADDR": "127.0.0.1"}} | changes
+        common = {"hosts": hosts, "peer_port": port, "env": {"MASTER_ADDR": "127.0.0.1"}}
+        common |= {"peer_key_file": str(key)} | changes
         folders = {"workdir": "work", "output_dir": "out", "state_dir": "state"}
         return [
             job(code, rank=rank, **{key: str(tmp_path / host / at) for key, at in folders.items()}, **common)
