@@ -171,7 +171,8 @@ def print_outcome(reports: Sequence[Report], shown: Sequence[Note]) -> None:
 
 def change_json(change: Change) -> dict[str, object]:
     fields = {name: getattr(change, name) for name in ("topic", "kind", "name", "before", "after", "why")}
-    return fields | {"needs": describe.needs(change)}
+    states = {name: describe.shown(change, fields[name]) for name in ("before", "after")}
+    return fields | states | {"needs": describe.needs(change)}
 
 
 def failure_json(failure: Failure | None) -> dict[str, str] | None:

@@ -17,8 +17,9 @@ from hostprep.fleet.placement import job_parts
 from hostprep.fleet.plan_folder import save_plan
 from hostprep.fleet.reports import Report
 from hostprep.jobs.environment import require_secrets
-from hostprep.node.applied import Applied
+from hostprep.node.applied import Applied, is_exposed
 from hostprep.node.changes import Change
+from hostprep.node.probe.records import applied
 from hostprep.node.probe.system import system
 from hostprep.node.snapshot import Request
 from hostprep.node.wording import some_of
@@ -52,6 +53,7 @@ class Convergence:
         self.deployments = deployments
         self.reports = {name: Report(name) for name in fleet.selected}
         self._hosts: dict[str, Host] = {}
+        self._is_apply = any(part.topic != "bench" for part in parts)
 
     def request(self, config: HostConfig) -> Request:
         return request_for(config, [*self.parts, *(job_part(job, [], []) for job in self.deployments)])
@@ -105,6 +107,15 @@ class Convergence:
                 return
         # What a later batch has brought about, such as its keys for the peers.
         self._converge(self._unfinished(), canary=True)
+        self._hide_what_is_exposed()
+
+    def _hide_what_is_exposed(self) -> None:
+        """Any order rewrites applied.json, but a host with nothing to change has had none."""
+        names = [name for name, report in self.reports.items() if not (report.failure or report.skipped)]
+        if self._is_apply and (exposed := [name for name in names if _is_exposed(self._hosts[name])]):
+            carry_out(self.fleet, {name: self._order(name, Plan()) for name in exposed}, {})
+            for name in exposed:
+                self.reports[name].failure = self.fleet.failures.get(name)
 
     def _converge(self, names: list[str], canary: bool) -> None:
         for reboots in range(MOST_REBOOTS + 1):
@@ -203,16 +214,18 @@ class Convergence:
         if not names:
             return
         plans = {name: self.reports[name].plan.without_forecasts() for name in names}
-        touched = self._pause_on_all_nodes(plans) | set(names)
-        carry_out(
+        paused = self._pause_on_all_nodes(plans)
+        begun = carry_out(
             self.fleet, {name: self._order(name, plan) for name, plan in plans.items()}, self._uploads()
         )
         # Failed hosts too, to learn how far they got.
         silent = {name for name, failure in self.fleet.failures.items() if failure.unreachable}
-        self.fleet.probe(touched - silent, self.request)
+        self.fleet.probe((paused | set(names)) - silent, self.request)
         self._plan()
         for name, plan in plans.items():
             report, changes = self.reports[name], plan.changes
+            if name not in begun:
+                changes = [change for change in changes if change.kind == "pause" and name in paused]
             still_wanted = {change.key: change.after for change in report.plan.changes}
             left = [c for c in changes if c.key in still_wanted and still_wanted[c.key] == c.after]
             # A further reboot or refresh is for a new reason; their own limits end those.
@@ -243,8 +256,7 @@ class Convergence:
     def _order(self, name: str, plan: Plan) -> Order:
         host = self._hosts[name]
         order = order_for(self.fleet, host, plan)
-        is_apply = any(part.topic != "bench" for part in self.parts)
-        return replace(order, applied=dict(_applied(self.fleet, host))) if is_apply else order
+        return replace(order, applied=dict(_applied(self.fleet, host))) if self._is_apply else order
 
     def _uploads(self) -> dict[str, bytes]:
         needed = {
@@ -263,6 +275,14 @@ def _applied(fleet: Fleet, host: Host) -> Applied:
         peers=host.cluster.peers if host.has_peers else {},
         controllers=host.controllers,
     )
+
+
+def _is_exposed(host: Host) -> bool:
+    try:
+        last = host.snapshot[applied]
+    except HostprepError:
+        return False
+    return last is not None and is_exposed(last)
 
 
 def _batches(names: list[str], size: int | None) -> Iterator[list[str]]:

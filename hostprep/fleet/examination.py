@@ -102,7 +102,7 @@ def examine_this_machine(
     """Needs neither root nor Ansible. Without a hostprep.yaml, it expects what was last applied here."""
     config: HostConfig = settings.config
     try:
-        last = applied.load(machine)
+        last = applied.load_whole(machine)
     except (HostprepError, OSError):
         last = None  # the snapshot will have the reason, and the findings will give it
     mend = _apply_command(["--local"], settings)

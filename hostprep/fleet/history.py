@@ -136,13 +136,14 @@ class Rollback:
                 orders[name] = order_for(self.fleet, hosts[name], report.plan, undoes)
         if not orders:
             return
-        carry_out(self.fleet, orders, {})
+        begun = carry_out(self.fleet, orders, {})
         self.fleet.probe(orders, lambda _: Request(journal=True))
         for name in orders:
-            self._verify(self.reports[name], self.fleet.snapshots[name])
+            self.reports[name].failure = self.fleet.failures.get(name)
+            if name in begun:
+                self._verify(self.reports[name], self.fleet.snapshots[name])
 
     def _verify(self, report: Report, snapshot: Snapshot) -> None:
-        report.failure = self.fleet.failures.get(report.name)
         planned, report.plan.changes = report.plan.changes, []
         for change in planned:
             if change.kind not in WRITABLE:

@@ -17,6 +17,7 @@ from hostprep.topics.host import Host
 from hostprep.topics.resources import Plan
 from hostprep.topics.running_work import must_be_idle
 
+_LOCK_TASK = "Take the lock"
 # Ansible announces a task before it knows that it will skip it. Those that take time, and what they are for:
 _TASK_NEEDS = {
     "Finish an interrupted dpkg run": "dpkg",
@@ -80,8 +81,15 @@ def apt_runs(changes: list[Change]) -> dict[str, list[str]]:
     return runs
 
 
-def carry_out(fleet: Fleet, orders: Mapping[str, Order], uploads: Mapping[str, bytes]) -> None:
+def carry_out(fleet: Fleet, orders: Mapping[str, Order], uploads: Mapping[str, bytes]) -> set[str]:
+    """Returns the hosts that got past the lock. What has changed on the others is somebody else's doing."""
+    at_the_lock, begun = set(), set()
+
     def activity(host: str, task: str) -> str | None:
+        if task == _LOCK_TASK:
+            at_the_lock.add(host)
+        elif host in at_the_lock:
+            begun.add(host)
         changes = orders[host].changes
         involved = {word for c in changes for word in (c.kind, c.stage, f"{c.stage} {c.kind}")}
         return task if _TASK_NEEDS.get(task) in involved else None
@@ -91,3 +99,4 @@ def carry_out(fleet: Fleet, orders: Mapping[str, Order], uploads: Mapping[str, b
         fleet.run.scratch / "apply", {name: order.to_json() for name, order in orders.items()}, uploads
     )
     fleet.play("apply.yml", "apply", orders, activity)
+    return begun

@@ -1,11 +1,16 @@
 """A change in words, for plans, the history and doctor's evidence."""
 
 import difflib
+import re
 
+from hostprep.node import paths
+from hostprep.node.applied import HIDDEN
 from hostprep.node.changes import Change, State
 from hostprep.node.reloads import RELOADS
+from hostprep.topics.training import LOGIN_VARIABLES
 
 _TEXTS = ("file", "block", "repository")
+_PRIVATE_VALUE = re.compile(r"^(?![-+ ]?(?:HF_HOME|GLOO_SOCKET_IFNAME)=)([^=\n]*=).*", re.MULTILINE)
 _LABELS = {
     "enablement": "{} at boot",
     "fstab": "{} in /etc/fstab",
@@ -46,7 +51,21 @@ def diff(change: Change) -> list[str]:
         return []
     before, after = (_text(state).splitlines() for state in (change.before, change.after))
     lines = list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]
-    return [" ..." if line.startswith("@@") else line for line in lines[1:]]
+    return [" ..." if line.startswith("@@") else _masked(change, line) for line in lines[1:]]
+
+
+def shown(change: Change, state: State) -> State:
+    """Its state before or after, as it may be printed."""
+    if change.kind == "file" and state:
+        return state | {"content": _masked(change, state["content"])}
+    return state
+
+
+def _masked(change: Change, text: str) -> str:
+    """The values of training.env may be credentials."""
+    if change.name in (paths.JOB_VARIABLES, LOGIN_VARIABLES):
+        return _PRIVATE_VALUE.sub(rf"\1{HIDDEN}", text)
+    return text
 
 
 def needs(change: Change) -> list[str]:

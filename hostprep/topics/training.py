@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hostprep.assets import render
 from hostprep.config.schema import HostConfig, Training
@@ -10,12 +11,14 @@ from hostprep.node.changes import Stage, key
 from hostprep.node.probe.ssh import operator
 from hostprep.node.probe.storage import boot_mounts, folders, mounts
 from hostprep.node.probe.system import accounts, system
+from hostprep.node.snapshot import NotReadError
 from hostprep.node.wording import some_of
 from hostprep.topics.host import Host, Part, overridden
 from hostprep.topics.network import cluster_interface
-from hostprep.topics.resources import EVERYTHING, Item, Note, Resource, file, keys
+from hostprep.topics.resources import EVERYTHING, Item, Note, Resource, file, file_state, keys
 
 _PROFILE = "/etc/profile.d/hostprep.sh"
+LOGIN_VARIABLES = "/etc/hostprep/login.env"
 _LIMITS = "/etc/security/limits.d/90-hostprep.conf"
 _LOGIND = "/etc/systemd/logind.conf.d/90-hostprep.conf"
 _SSH_CLIENT = "/etc/ssh/ssh_config.d/hostprep.conf"
@@ -111,12 +114,32 @@ def _environment(host: Host) -> Iterator[Item]:
         # gloo would use the address of the host's name, which Debian and Ubuntu set to 127.0.1.1.
         wanted["GLOO_SOCKET_IFNAME"] = cluster_interface(host)
     variables = {name: value for name, value in (wanted | training.env).items() if value is not None}
+    content = render("job.env.j2", variables=variables)
+    # Any value may be a credential. systemd reads the file as root.
+    is_private = any(value is not None for value in training.env.values())
+    state = file_state(content, "0600" if is_private else "0644")
     why = "the environment of every job"
-    yield file(
-        paths.JOB_VARIABLES, render("job.env.j2", variables=variables), why, needs="a job's next start"
-    )
-    profile = render("profile.sh.j2", user=training.user, environment_file=paths.JOB_VARIABLES)
-    yield file(_PROFILE, profile, "the user's logins get the same environment", needs="a new login")
+    yield Resource("file", paths.JOB_VARIABLES, state, why, needs="a job's next start")
+    why = "the user's logins get the same environment"
+    if is_private:
+        yield _copy_for_logins(host, content, why)
+    source = LOGIN_VARIABLES if is_private else paths.JOB_VARIABLES
+    profile = render("profile.sh.j2", user=training.user, environment_file=source)
+    yield file(_PROFILE, profile, why, needs="a new login")
+
+
+def _copy_for_logins(host: Host, content: str, why: str) -> Resource:
+    """The user must not own job.env, which also reaches what a job's unit runs as root."""
+    # This raises for someone who may not read it, and who has none of the values to compare the copy with.
+    host.snapshot.state("file", paths.JOB_VARIABLES)
+    user = host.config.training.user
+    state = file_state(content, "0400", user, host.group_of(user))
+    copy = Resource("file", LOGIN_VARIABLES, state, why, needs="a new login")
+    try:
+        host.snapshot.state_of(copy.key)
+    except NotReadError:  # a snapshot that an earlier release saved
+        return replace(copy, found=None)
+    return copy
 
 
 def _key_reads(config: HostConfig) -> list[str]:
@@ -175,7 +198,10 @@ PARTS = [
     ),
     Part("training.limits", _enabled, lambda _: keys("file", _LIMITS, _LOGIND), _limits),
     Part(
-        "training.environment", _enabled, lambda _: keys("file", paths.JOB_VARIABLES, _PROFILE), _environment
+        "training.environment",
+        _enabled,
+        lambda _: keys("file", paths.JOB_VARIABLES, LOGIN_VARIABLES, _PROFILE),
+        _environment,
     ),
     Part("training.keys", _enabled, _key_reads, _keys),
 ]

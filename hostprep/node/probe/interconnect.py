@@ -4,6 +4,7 @@ import os
 import re
 import struct
 from contextlib import suppress
+from contextlib import suppress
 from typing import TypedDict
 
 from hostprep.node import jobs, paths
@@ -147,10 +148,10 @@ def assignments(lines: list[str]) -> dict[str, str]:
 
 @section
 def nccl(machine: Machine, request: Request) -> Nccl:
-    sources = {
-        path: assignments(machine.lines(path))
-        for path in (NCCL_CONF, paths.JOB_VARIABLES, "/etc/environment")
-    }
+    sources = {}
+    for path in (NCCL_CONF, paths.JOB_VARIABLES, "/etc/environment"):
+        with suppress(PermissionError):  # with training.env in it, job.env is root's alone
+            sources[path] = assignments(machine.lines(path))
     sources |= {f"job {name}": spec.env for name, spec in jobs.specs(machine).items()}
     settings = [
         NcclSetting(source=source, name=name, value=told[name].strip('"'))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hostprep.errors import HostprepError
-from hostprep.node import files, paths, store
+from hostprep.node import applied, files, paths, store
 from hostprep.node.changes import Change, State, split_key
 from hostprep.node.journal import Entry, Journal
 from hostprep.node.kinds import WRITABLE
@@ -35,6 +35,7 @@ class Guard:
     login: Login | None  # the connection that made the changes, which proves nothing about a new one
     entries: list[Entry]
     is_settled: bool = False  # confirmed or reverted; only the unit is left to remove
+    since: str = ""  # the first of the runs whose entries these are
 
     @classmethod
     def load(cls, machine: Machine) -> "Guard | None":
@@ -51,9 +52,9 @@ class Guard:
 def carry_out(machine: Machine, order: Order, changes: list[Change], log: Journal, program: bytes) -> None:
     earlier = Guard.load(machine)
     deadline = uptime() + order.confirm_within
-    guard = Guard(
-        order.run, machine.boot_id, deadline, ssh_login(machine), earlier.entries if earlier else []
-    )
+    guard = Guard(order.run, machine.boot_id, deadline, ssh_login(machine), [], since=order.run)
+    if earlier and earlier.entries:
+        guard.entries, guard.since = earlier.entries, earlier.since or earlier.run
 
     def witness(entry: Entry) -> None:
         guard.entries.append(entry)
@@ -130,6 +131,10 @@ def _revert(machine: Machine, guard: Guard, log: Journal | None) -> None:
     except (OSError, HostprepError):
         _revert_without_records(machine, undo)
         raise
+    with_keys = any(entry["change"]["part"] == "training.keys" for entry in guard.entries)
+    # Access is back, and a damaged record must not keep the guard reverting for ever.
+    with suppress(OSError, HostprepError):
+        applied.take_back_guarded(machine, guard.since or guard.run, with_keys)
     _disarm(machine)
 
 

@@ -126,6 +126,8 @@ def _finish(machine: Machine, order: Order, outcome: str) -> None:
                 jobs.resume(machine, name, order.run)
         last = journal.last_run(machine)
         if last and last["id"] == order.run and last["outcome"] != "reverted":
+            if outcome == "done" and order.undoes:
+                applied.take_back(machine, order.undoes)
             _journal(machine, order).conclude(outcome)
     finally:
         release_lease(machine)
