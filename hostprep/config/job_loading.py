@@ -7,6 +7,7 @@ from typing import Any
 
 from hostprep.config.accelerate_file import read_accelerate_file
 from hostprep.config.deepspeed_file import DeepSpeedFile, section
+from hostprep.config.exposure import Exposure, exposures
 from hostprep.config.job import Job, JobFile, Pip
 from hostprep.config.textfile import did_you_mean, read_text, suggest_file
 from hostprep.config.validation import validate
@@ -26,6 +27,9 @@ def load_job(path: Path) -> Job:
 
 def job_from(document: Document, path: Path) -> Job:
     settings = validate(JobFile, document.data, document.where)
+    command = [*settings.command, *settings.args] if settings.command else []
+    for exposure in exposures(settings.all_secrets, settings.setup, command, settings.expand):
+        raise _refusal_of(document, exposure)
     folder = path.absolute().parent
     # An absolute script is one that is already on the node.
     if settings.script and not settings.script.startswith("/") and not settings.setup:
@@ -40,6 +44,16 @@ def job_from(document: Document, path: Path) -> Job:
         own = read_accelerate_file(_existing(document, "accelerate", folder / settings.accelerate), settings)
     job = Job(settings, folder / path.name, None, _deepspeed_file(document, settings, folder, own or {}), own)
     return replace(job, requirements=_requirements(document, job))
+
+
+def _refusal_of(document: Document, exposure: Exposure) -> InputError:
+    name = exposure.secret
+    return InputError(
+        f"{document.where((exposure.key,))}: {exposure.key}: {name} is a secret, and {exposure.how}, "
+        "which every user of the node can read",
+        f'Have the program read the variable, as with os.environ["{name}"], or pipe it in: '
+        f'`printf %s "${name}" | PROGRAM`. If it is no secret, move it from `secrets` to `env`.',
+    )
 
 
 def _existing(document: Document, key: str, path: Path, remedy: str = "") -> Path:

@@ -168,7 +168,7 @@ class Training(Switchable):
     keep_ipc: bool = True
     """Keep logind from deleting a job's shared memory when its user logs out (`RemoveIPC=no`)."""
     env: Annotated[dict[VariableName, Line | None], NoneAsEmpty] = {}
-    """Variables for every job and for the user's logins. Only root and the jobs' users can read the values."""
+    """Variables for every job and for the user's logins. Other users of the host cannot read them."""
     authorized_keys: Annotated[list[PublicKey], OneOrMany] = []
     """Public keys that may log in as the user."""
     peer_ssh: bool = False

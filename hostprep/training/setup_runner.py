@@ -33,6 +33,8 @@ _PROGRAMS = {
     "deepspeed": "deepspeed.launcher.runner",
 }
 _RUNTIME_PACKAGE = "_hostprep_runtime"
+# A shorter one may be part of another value by chance.
+_SHORTEST_SECRET = 6
 _SHELLS_OWN = ("_", "SHLVL", "OLDPWD", "PWD", "LC_CTYPE")
 _TELL_STATE = "import json, os, sys; json.dump([os.getcwd(), dict(os.environ)], open(sys.argv[1], 'w'))"
 
@@ -134,6 +136,17 @@ def _expanded(word: str, names: list[str]) -> str:
     return re.sub(r"(\$\$?)\{(\w+)\}", value, word)
 
 
+def _refuse_to_expand_secrets(names: list[str], secrets: dict[str, str]) -> None:
+    """The job file does not show what a sourced script has put into a variable."""
+    for name in names:
+        for secret, value in secrets.items():
+            if len(value) >= _SHORTEST_SECRET and value in os.environ.get(name, ""):
+                sys.exit(
+                    f"hostprep: {name} holds the secret {secret}, so `expand` may not put it into the job's "
+                    "arguments; have the program read the variable"
+                )
+
+
 @contextmanager
 def _runtime_set_aside() -> Iterator[None]:
     """So that it leads PYTHONPATH afterwards, whatever the commands have made of that."""
@@ -147,11 +160,13 @@ def _runtime_set_aside() -> Iterator[None]:
 
 def main(description: Path, command: list[str]) -> None:
     told = json.loads(description.read_bytes())
+    secrets = {name: os.environ.get(name, "") for name in told["secrets"]}
     if told["commands"]:
         with _runtime_set_aside():
             setup = Setup(description.parent, told["secrets"])
             for each in told["commands"]:
                 setup.bring_about(each)
+    _refuse_to_expand_secrets(told["expand"], secrets)
     if command:
         os.environ["PWD"] = os.getcwd()
         try:

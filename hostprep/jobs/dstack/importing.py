@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hostprep.config.exposure import exposures
 from hostprep.config.job import JobFile
 from hostprep.config.job_loading import job_from
 from hostprep.config.validation import validate
@@ -19,6 +20,9 @@ from hostprep.jobs.dstack.resources import Tell, requires_of
 from hostprep.jobs.dstack.task import NOT_CARRIED, Task, TaskFile
 
 _INTERPOLATION = re.compile(r"(\$?)\$\{\{\s*(.*?)\s*\}\}")
+_CREDENTIAL = re.compile(
+    r"TOKEN|SECRET|PASS|PWD|KEY|CRED|AUTH|HOOK|DSN|URL|URI|(?<![A-Z])PAT\b", re.IGNORECASE
+)
 _ORDER = (
     *("name", "image", "volumes", "requirements", "setup", "script", "module", "command", "args", "expand"),
     *("output_dir", "launcher", "accelerate", "nodes", "processes", "requires", "env", "secrets"),
@@ -56,7 +60,7 @@ def import_task(path: Path) -> Imported:
     try:
         job_from(parse_yaml(text, "the job file"), path)
     except InputError as error:
-        tell("a file is lacking or wrong", error.message)
+        tell("the job does not load yet", f"{error.message}. {error.remedy}".strip())
     return Imported(text, remarks)
 
 
@@ -99,6 +103,10 @@ def _keys(task: Task, path: Path, tell: Tell) -> dict[str, Any]:
             env[key] = _interpolated(value, secrets, tell)
     scripts = [*exports, *preparing_commands(task, tell), *commands] if commands else []
     keys = keys_of(task, scripts, env | {"DSTACK_RUN_NAME": name}, tell)
+    for setting in _settings_in_arguments(task, keys, secrets):
+        secrets.remove(setting)
+        keys["setup"].insert(0, f': "${{{setting}:?give it a value in env, in the job file}}"')
+        tell(setting, "a command's arguments name it, so it cannot be a secret; give it a value in `env`")
     if isinstance(task.retry, dict):
         tell("retry", "hostprep restarts by the cause of a failure, and counts `retries` in place of time")
     return keys | {
@@ -112,6 +120,13 @@ def _keys(task: Task, path: Path, tell: Tell) -> dict[str, Any]:
         "retries": 0 if task.retry is False else None,
         "stop_timeout": task.stop_duration,
     }
+
+
+def _settings_in_arguments(task: Task, keys: dict[str, Any], secrets: list[str]) -> list[str]:
+    """A bare name in a task's `env` is a credential, or just something that its user is to fill in."""
+    bare = [name for name, value in task.env.items() if value is None and secrets.count(name) == 1]
+    uses = keys["setup"], keys.get("command", []), keys.get("expand", [])
+    return [name for name in bare if not _CREDENTIAL.search(name) and any(exposures([name], *uses))]
 
 
 def _needs_dstack_variables(keys: dict[str, Any], task: Task) -> bool:
