@@ -17,6 +17,7 @@ from hostprep.fleet.placement import job_parts
 from hostprep.fleet.plan_folder import save_plan
 from hostprep.fleet.reports import Report
 from hostprep.jobs.environment import require_secrets
+from hostprep.jobs.folder import left_behind
 from hostprep.node.applied import Applied, is_exposed
 from hostprep.node.changes import Change
 from hostprep.node.probe.records import applied
@@ -53,6 +54,8 @@ class Convergence:
         self.deployments = deployments
         self.reports = {name: Report(name) for name in fleet.selected}
         self._hosts: dict[str, Host] = {}
+        self._remarks: dict[str, dict[str, Note]] = {name: {} for name in fleet.selected}
+        self._left_behind = {deployment.name: left_behind(deployment.job) for deployment in deployments}
         self._is_apply = any(part.topic != "bench" for part in parts)
 
     def request(self, config: HostConfig) -> Request:
@@ -202,6 +205,7 @@ class Convergence:
             try:
                 require_supported(host.snapshot[system])
                 self.reports[name].plan = plan_host(host, parts)
+                self._tell_what_stays_behind(self.reports[name])
             except InputError:
                 raise
             except HostprepError as error:
@@ -209,6 +213,14 @@ class Convergence:
                 self.fleet.failures.setdefault(name, Failure(error.message, error.remedy))
         for name, report in self.reports.items():
             report.failure = self.fleet.failures.get(name)
+
+    def _tell_what_stays_behind(self, report: Report) -> None:
+        """From the first plan that deploys a job, to the last look, which is the one that gets printed."""
+        remarks, planned = self._remarks[report.name], {change.part for change in report.plan.changes}
+        for job, told in self._left_behind.items():
+            if told and f"job.{job}" in planned:
+                remarks[job] = Note("warning", f"job {job}", *told, topic="job")
+        report.notes.extend(remarks.values())
 
     def _apply_to(self, names: list[str]) -> None:
         if not names:

@@ -1,4 +1,4 @@
-"""The job's folder as one archive, whose bytes depend on nothing but the files' names and contents."""
+"""The job's folder as one archive, whose bytes depend on nothing but the files' names, modes and contents."""
 
 import gzip
 import io
@@ -7,6 +7,7 @@ import stat
 import tarfile
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -15,8 +16,9 @@ from hostprep.config.job import Job
 from hostprep.config.textfile import read_text
 from hostprep.errors import InputError
 from hostprep.jobs.recipe import local_data
+from hostprep.jobs.trials import RUNS, Trials
 from hostprep.node.on_ray import description
-from hostprep.node.wording import size_text
+from hostprep.node.wording import size_text, some_of
 
 IGNORE_FILES = (".gitignore", ".hostprepignore")
 
@@ -28,22 +30,43 @@ _NEVER = GitIgnoreSpec.from_lines(
 # Of an environment, or of an export.
 _SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", description.FILE_NAME)
 
+# Not set-user-ID, and not writable by all, as a folder from Windows shows its files.
+_KEPT_BITS = 0o775
+
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def local_output_dir(job: Job) -> Path:
-    """Where `job run` writes, which is why it is never copied."""
-    return job.folder / (job.settings.output_dir or f"runs/{job.settings.name}")
+    """Where `job run` writes."""
+    return job.folder / (job.settings.output_dir or f"{RUNS}/{job.settings.name}")
 
 
 def pack(job: Job, private: Collection[Path] = ()) -> bytes:
     """`private` are files that must stay on the controller, such as the inventory."""
     folder = job.folder.resolve()
-    left_out = {path.resolve() for path in (*private, local_output_dir(job))}
-    try:
-        paths = list(_walk(folder, folder, _rules_above(folder), left_out))
+    with _reading():
+        paths = [path for path, travels in _survey(job, private) if travels]
         _check(job, folder, paths)
         return _archive(folder, paths)
+
+
+def left_behind(job: Job) -> tuple[str, str] | None:
+    """What of local trials does not travel, and how to have it travel."""
+    with _reading():
+        left = [path.relative_to(job.folder.resolve()) for path, travels in _survey(job, ()) if not travels]
+    names = [str(path) for path in sorted(left, key=lambda path: path.name.startswith("."))]
+    if not names:
+        return None
+    return (
+        f"what local runs have left is not copied: {some_of(names, 6)}",
+        "To use one as an input, name its path in the job's `args` or `env`.",
+    )
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"cannot copy {error.filename}: {error.strerror}", "List it in .hostprepignore."
@@ -74,17 +97,27 @@ def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     return False
 
 
-def _walk(top: Path, folder: Path, inherited: Rules, left_out: set[Path]) -> Iterator[Path]:
-    rules = inherited + _rules_in(folder)
-    for path in sorted(folder.iterdir()):
-        mode = path.lstat().st_mode
-        is_folder = stat.S_ISDIR(mode)
-        if path in left_out or _is_ignored(path, is_folder, [*rules, (top, _NEVER)]):
-            continue
-        if is_folder and not any((path / sign).exists() for sign in _SIGNS_OF_NO_CODE):
-            yield from _walk(top, path, rules, left_out)
-        elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-            yield path
+def _survey(job: Job, private: Collection[Path]) -> Iterator[tuple[Path, bool]]:
+    """The files that travel, with True, and what trials have left, with False."""
+    top, hidden = job.folder.resolve(), {path.resolve() for path in private}
+    trials = Trials(job, local_output_dir(job))
+
+    def walk(folder: Path, inherited: Rules, is_in_leftover: bool) -> Iterator[tuple[Path, bool]]:
+        rules = inherited + _rules_in(folder)
+        for path in sorted(folder.iterdir()):
+            mode = path.lstat().st_mode
+            is_folder = stat.S_ISDIR(mode)
+            if path in hidden or _is_ignored(path, is_folder, [*rules, (top, _NEVER)]):
+                continue
+            is_leftover = trials.has_left(path, is_in_leftover)
+            if is_leftover and not trials.holds_input(path):
+                yield path, False
+            elif is_folder and not any((path / sign).exists() for sign in _SIGNS_OF_NO_CODE):
+                yield from walk(path, rules, is_leftover)
+            elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                yield path, True
+
+    return walk(top, _rules_above(top), False)
 
 
 def _check(job: Job, folder: Path, paths: list[Path]) -> None:
@@ -125,13 +158,21 @@ def _archive(folder: Path, paths: list[Path]) -> bytes:
         gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as archive,
     ):
+        for inner in sorted(
+            {parent for path in paths for parent in path.parents if folder in parent.parents}
+        ):
+            member = tarfile.TarInfo(inner.relative_to(folder).as_posix())
+            member.type, member.mode = tarfile.DIRTYPE, inner.stat().st_mode & _KEPT_BITS
+            # The others get the usual mode without being named.
+            if member.mode & 0o755 != 0o755:
+                archive.addfile(member)
         for path in paths:
             member, status = tarfile.TarInfo(path.relative_to(folder).as_posix()), path.lstat()
             if path.is_symlink():
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
                 archive.addfile(member)
                 continue
-            member.size, member.mode = status.st_size, 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+            member.size, member.mode = status.st_size, status.st_mode & _KEPT_BITS
             with path.open("rb") as stream:
                 archive.addfile(member, stream)
     return buffer.getvalue()

@@ -77,7 +77,7 @@ def take_back(machine: Machine, runs: Collection[str]) -> None:
 
 
 def take_back_guarded(machine: Machine, since: str, with_keys: bool) -> None:
-    """The guard has reverted the firewall, sshd and perhaps authorized keys. The rest of those runs stands."""
+    """The guard has reverted the firewall, sshd and perhaps authorized keys. The rest stands."""
     before: Applied | None = None
     is_reverted = False
     for path, record in _records(machine).items():

@@ -9,6 +9,7 @@ import pytest
 from hostprep.node import paths
 from tests.e2e.operator import Operator, findings
 from tests.e2e.test_interruptions import stall_apt, wait_for_stall
+from tests.lab import wait_until
 
 pytestmark = pytest.mark.lab
 
@@ -99,3 +100,13 @@ def test_doctor_on_the_node_knows_training_env_only_as_root(lab, operator, wheel
         found = findings(json.loads(said)["hosts"][0])
         assert (found["drift.training"]["status"], "hunter2" in said) == (status, False)
         assert found["nccl.devices"]["status"] != "unknown"
+
+
+def test_a_start_keeps_a_file_private_and_tells_of_the_trial_that_stays_behind(operator, node):
+    operator.write("j/job.yaml", "name: j\npython: /usr/bin/python3\ncommand: [test, -r, key]\n")
+    operator.write("j/key", "hunter2").chmod(0o600)
+    operator.write("j/out/checkpoint-5/weights", "")
+    assert operator.run("job start j/job.yaml").said.count("is not copied: out/checkpoint-5") == 1
+    wait_until(lambda: node.host.file("/data/jobs/j/key").exists, 60, "the job's files")
+    assert not node.host.file("/data/jobs/j/out").exists
+    assert readable(node, "hunter2") == []

@@ -1,6 +1,7 @@
 """An export's files, and writing them in place of an earlier one."""
 
 import hashlib
+import os
 import shlex
 import shutil
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +15,7 @@ from hostprep.errors import InputError
 from hostprep.jobs.environment import interpreters_at
 from hostprep.jobs.export import kuberay, limits
 from hostprep.jobs.export.options import Layout, Options, Size
-from hostprep.jobs.folder import pack
+from hostprep.jobs.folder import left_behind, pack
 from hostprep.jobs.launch import Placement, job_spec
 from hostprep.jobs.recipe import data_files
 from hostprep.node.on_ray import description
@@ -24,6 +25,8 @@ from hostprep.training.recipe.settings import RAY_CLUSTER_VARIABLE, is_url
 _RUNTIME_ENV = "runtime-env.yaml"
 _RAY = "ray[data,default,train]"
 _PIP_SECONDS = 3600
+# The job's files, some of which only their owner may read, and its variables.
+_PRIVATE = (description.CODE_ARCHIVE, description.FILE_NAME)
 # A worker has one GPU, whatever its node has. In a pod, the rest are its resources.
 _NOT_A_WORKERS = ("gpus", "total_gpu_memory")
 _NOT_A_PODS = ("cpus", "memory", "shared_memory", "disk")
@@ -51,7 +54,10 @@ def export_job(job: Job, options: Options, out: Path) -> Exported:
         submit = ["ray", "job", "submit", "--working-dir", str(out), "--runtime-env", str(out / _RUNTIME_ENV)]
         steps = [shlex.join([*submit, "--", "python", RAY_ENTRY_POINT.name])]
     _write(out, files)
-    return Exported(layout.output_dir.replace(HOME, "~"), list(limits.remarks(job, options)), steps)
+    remarks = list(limits.remarks(job, options))
+    if told := left_behind(job):
+        remarks.append(("the job's folder", ". ".join(told)))
+    return Exported(layout.output_dir.replace(HOME, "~"), remarks, steps)
 
 
 def _description(job: Job, options: Options, layout: Layout, size: Size) -> Description:
@@ -109,7 +115,8 @@ def _for_kuberay(
     files["volume.yaml"] = yaml_text(manifests.volume()).encode()
     steps = [shlex.join(["docker", "build", "--tag", manifests.image, str(out)])]
     steps += [shlex.join(["docker", "push", manifests.image])] * bool(options.image)
-    if secrets := " ".join(f'--from-literal={key}="${key}"' for key in job.settings.all_secrets):
+    # printf is the shell's own, so the values stand in no process's arguments.
+    if secrets := " ".join(f'--from-file={key}=<(printf %s "${key}")' for key in job.settings.all_secrets):
         steps.append(f"kubectl create secret generic {name} {secrets}")
     steps.append(
         shlex.join(["kubectl", "apply", "-f", str(out / "volume.yaml"), "-f", str(out / "rayjob.yaml")])
@@ -127,6 +134,9 @@ def _write(out: Path, files: dict[str, bytes]) -> None:
         shutil.rmtree(out / "hostprep", ignore_errors=True)
         for name, content in files.items():
             (out / name).parent.mkdir(parents=True, exist_ok=True)
-            (out / name).write_bytes(content)
+            with (out / name).open("wb") as file:
+                if name in _PRIVATE:
+                    os.fchmod(file.fileno(), 0o600)
+                file.write(content)
     except OSError as error:
         raise InputError(f"cannot write {error.filename or out}: {error.strerror}") from None

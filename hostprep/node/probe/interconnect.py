@@ -4,7 +4,6 @@ import os
 import re
 import struct
 from contextlib import suppress
-from contextlib import suppress
 from typing import TypedDict
 
 from hostprep.node import jobs, paths

@@ -35,6 +35,7 @@ def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> list[str]:
     assert spec.image is not None
     home = Path(spec.state_dir, "home")
     home.mkdir(exist_ok=True)
+    home.chmod(0o700)  # logins leave their tokens there
     named = {*spec.env, *spec.secrets, *spec.inherited, *(name for name in env if name.startswith(_OURS))}
     values = {"HOME": str(home), "USER": getpass.getuser()} | {
         name: spec.env[name] for name in _NEVER_BY_NAME if name in spec.env

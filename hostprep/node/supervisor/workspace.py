@@ -46,7 +46,7 @@ def prepare(spec: JobSpec) -> None:
     if (lock := Path(spec.python).parent.parent / paths.ENVIRONMENT_LOCK).is_file():
         replace_file(Path(spec.output_dir, paths.ENVIRONMENT_LOCK), lock.read_bytes())
     for name, text in spec.files.items():
-        replace_file(state_dir / name, text.encode())
+        replace_file(state_dir / name, text.encode(), mode=0o600)
     install_runtime(spec)
 
 

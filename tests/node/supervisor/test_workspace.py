@@ -146,3 +146,9 @@ def test_the_supervisor_works_from_a_zip_file_with_only_psutil_beside_it(tmp_pat
     shutil.copytree(Path(psutil.__file__).parent, tmp_path / "site/psutil")
     env = {"PYTHONPATH": f"{tmp_path}/node.pyz:{tmp_path}/site"}
     assert supervisors.start(job("seal(4)"), env=env, python=[sys.executable, "-S"]).wait().state.step == 4
+
+
+def test_the_jobs_own_files_in_the_state_folder_are_private(supervisors, job):
+    spec = job(files={"setup.json": "private"})
+    supervisors.start(spec).wait()
+    assert Path(spec.state_dir, "setup.json").stat().st_mode & 0o077 == 0
