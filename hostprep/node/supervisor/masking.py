@@ -72,6 +72,10 @@ def _spellings(sign: str) -> frozenset[str]:
     return frozenset(found)
 
 
+def _longest(pieces: list[frozenset[str]]) -> int:
+    return sum(max(map(len, piece)) for piece in pieces)
+
+
 class _Secret:
     def __init__(self, value: str) -> None:
         self._pieces: list[frozenset[str]] = []
@@ -82,16 +86,16 @@ class _Secret:
                 self._anchor = max(self._anchor, piece[0], key=len)
             else:
                 self._pieces.append(frozenset(each * len(piece[0]) for each in _spellings(piece[1])))
-        self._longest = sum(max(map(len, piece)) for piece in self._pieces)
-        self._initials = re.compile("|".join({re.escape(each[0]) for each in self._pieces[0]}))
-        head = (f"(?:{'|'.join(map(re.escape, piece))})" for piece in self._pieces[:_PIECES_SEARCHED])
-        self._head = re.compile("".join(head))
+        head = self._pieces[:_PIECES_SEARCHED]
+        self._longest, self._longest_head = _longest(self._pieces), _longest(head)
+        self._initials = re.compile("|".join({re.escape(each[0]) for each in head[0]}))
+        self._head = re.compile("".join(f"(?:{'|'.join(map(re.escape, piece))})" for piece in head))
 
     def possible_starts(self, text: str) -> set[int]:
         """Of a whole one, or of one that the end of the text cuts off."""
-        starts = {found.start() for found in self._initials.finditer(text, max(len(text) - self._longest, 0))}
+        starts = {each.start() for each in self._initials.finditer(text, len(text) - self._longest_head)}
         # A plain search is many times faster than the pattern, and nearly always finds nothing.
-        found = self._head.search(text) if self._anchor in text else None
+        found = self._head.search(text, 0 if self._anchor in text else len(text) - self._longest)
         while found:
             starts.add(found.start())
             found = self._head.search(text, found.start() + 1)
