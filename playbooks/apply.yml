@@ -47,7 +47,7 @@
 
         - name: Bring the jobs' files
           ansible.builtin.include_tasks: tasks/jobs.yml
-          when: host_kinds | intersect(['environment', 'upload', 'secrets']) | length > 0
+          when: host_kinds | intersect(['environment', 'upload', 'secrets', 'peer_key']) | length > 0
 
         - name: Install the jobs' units
           hostprep_node: {request: "{{ host_file }}", step: job}

@@ -38,6 +38,9 @@ def no_failed_jobs(snapshot: Snapshot, site: Site) -> Verdict:
         evidence = [f"{name}: {reason}" for name, reason in waiting.items()]
         remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is mended."
         return Verdict("warn", f"{counted(len(waiting), 'job')} waiting", evidence, remedy)
+    if hidden := [name for name, job in installed.items() if job["state"] == "unknown"]:
+        evidence = [f"{name}: not running" for name in hidden]
+        return Verdict("unknown", "only root can read how a job has ended", evidence, "Run doctor with sudo.")
     return Verdict(
         "pass", "no job has failed", [f"{name}: {job['state']}" for name, job in installed.items()]
     )

@@ -91,6 +91,7 @@ def _deploy(hosts: Hosts, job_file: Path, command: "Command", orders: Start, as_
     from hostprep.config.job_loading import load_job
     from hostprep.fleet import jobs
     from hostprep.fleet.failures import Failure
+    from hostprep.fleet.placement import FOR_A_NEW_RUN, IF_SILENT
 
     job = load_job(job_file)
     with hosts.reach(f"job {command}", hosts.settings()) as fleet:
@@ -104,13 +105,17 @@ def _deploy(hosts: Hosts, job_file: Path, command: "Command", orders: Start, as_
                     report.name, Failure(reasons, "\n".join(note.remedy for note in obstacles))
                 )
         if not failures and not any(report.made for report in reports):
-            state = next(iter(statuses.values()))[job.settings.name]["state"]
+            name = job.settings.name
+            # A job that no node has any more is left alone only because it has finished.
+            state = next((found[name]["state"] for found in statuses.values() if found), "finished")
             hint = {
-                "finished": " `hostprep job restart` would go on from its last checkpoint.",
+                "finished": f" {FOR_A_NEW_RUN}",
                 "waiting": " It goes on by itself; --force would not wait for the health checks.",
             }.get(state, "")
-            say(f"Job {job.settings.name} is {state}, so nothing was started.{hint}", to=err)
+            say(f"Job {name} is {state}, so nothing was started.{hint}", to=err)
         report_statuses(statuses, failures, as_json)
+        if all(report.status == "unreachable" for report in reports):
+            say(f"The job is not started elsewhere while its host may be running it. {IF_SILENT}", to=err)
     leave([failure.status for failure in failures.values()])
 
 
@@ -131,12 +136,14 @@ def status(
     if watch and as_json:
         raise InputError("--json prints one document, so it cannot watch", "Give one of the two.")
     with hosts.reach("job status", hosts.settings()) as fleet:
-        statuses = jobs.statuses(fleet, name)
+        statuses = jobs.statuses(fleet, name, but_busy=True)
         report_statuses(statuses, fleet.failures, as_json)
         if watch:
             statuses = _watch(fleet, name, statuses)
         if not (as_json or fleet.failures or any(statuses.values())):
             say("No job is installed.")
+    for warning in jobs.busy_leftovers(statuses):
+        say((warning, "yellow"), to=err)
     for problem in (split := jobs.split_jobs(statuses)).values():
         say((problem, "red"), ". `hostprep job start` starts it on all of them.", to=err)
     states = ["failed"] * len(split) + [
@@ -199,6 +206,9 @@ def fetch(
         fetched = fetching.fetch(fleet, name, folder or Path(name), step)
         report_fetch(fetched, fleet.failures, as_json)
     pending = ["pending" for each in fetched.values() if each.left_out]
+    has_looked = fetched and not fleet.failures.keys() & fetched.keys()
+    if has_looked and not any(each.files or each.left_out for each in fetched.values()):
+        leave(["failed"])
     leave(pending + [failure.status for failure in fleet.failures.values()])
 
 
@@ -219,7 +229,7 @@ def logs(
     if follow and as_json:
         raise InputError("--json prints one document, so it cannot follow", "Give one of the two.")
     with hosts.reach("job logs", hosts.settings()) as fleet:
-        said: dict[str, list[str]] = {host: [] for host in jobs.statuses(fleet, name)}
+        said: dict[str, list[str]] = {host: [] for host in jobs.statuses(fleet, name, but_busy=True)}
         for host, line in jobs.log_lines(fleet, name, list(said), lines, follow):
             if as_json:
                 said[host].append(line)
@@ -246,7 +256,7 @@ def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
 @app.command(epilog="Example: hostprep job remove example -i hosts.ini")
 @on_hosts
 def remove(hosts: Hosts, name: Name, as_json: Json = False) -> None:
-    """Stop a job and take its unit and secrets away. Its working folder and outputs stay."""
+    """Stop a job and take its unit, code and secrets away. Its state, working folder and outputs stay."""
     from hostprep.cli.job_reports import report_statuses
     from hostprep.fleet import jobs
 

@@ -42,7 +42,7 @@ def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet
 
 
 def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool) -> "Convergence":
-    from hostprep.fleet.converge import Convergence
+    from hostprep.fleet.deploying import JobConvergence
     from hostprep.fleet.placement import deployment_of
     from hostprep.topics import job as job_topic
     from hostprep.topics import upgrade as upgrade_topic
@@ -53,7 +53,7 @@ def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool
     # What a flag entails is planned whatever --only says.
     parts += [upgrade_topic.PART] * upgrade + [next_boot.PART] * (upgrade or allowed.get("reboot", False))
     parts = list(dict.fromkeys(parts + job_topic.PARTS * allowed.get("pause_jobs", False)))
-    work = Convergence(fleet, parts, [deployment_of(fleet, job, "apply") for job in jobs], **allowed)
+    work = JobConvergence(fleet, parts, [deployment_of(fleet, job, "apply") for job in jobs], **allowed)
     work.look()
     return work
 

@@ -6,16 +6,17 @@ from time import sleep
 from hostprep.config.job import Job
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
-from hostprep.fleet.converge import Convergence
+from hostprep.fleet.deploying import JobConvergence
 from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.job_groups import jobs_on
 from hostprep.fleet.placement import deployment_of, nodes_of
 from hostprep.fleet.reports import Report
+from hostprep.fleet.whereabouts import Whereabouts
 from hostprep.jobs.environment import require_runtime, require_secrets
 from hostprep.node.jobs import Status
 from hostprep.node.jobspec import Start
 from hostprep.node.jobstate import ACTIVE
 from hostprep.node.outputs import Checkpoint
-from hostprep.node.probe.records import jobs
 from hostprep.node.wording import some_of
 from hostprep.topics.job import Command
 
@@ -29,7 +30,7 @@ def start(fleet: Fleet, job: Job, command: Command, orders: Start) -> tuple[list
     from_step, force = orders.from_step, orders.force
     require_runtime(job, from_step)
     name, deployment = job.settings.name, deployment_of(fleet, job, command, orders)
-    work = Convergence(fleet, [], [deployment])
+    work = JobConvergence(fleet, [], [deployment])
     work.look()
     nodes = nodes_of(fleet, deployment)
     if not fleet.connection.is_local:
@@ -46,9 +47,14 @@ def start(fleet: Fleet, job: Job, command: Command, orders: Start) -> tuple[list
         require_secrets(job)
         fleet.ask({host: {"action": "stop", "job": name} for host in to_stop}, "Saving and stopping")
         work.look()
+    found = Whereabouts.seen_by(fleet, name)
+    # Before the start, so that a node which the job takes back does not count as having run it.
+    if can_go_on and (leftovers := [record.host for record in found.leftovers if not record.is_active]):
+        work.take_off(name, leftovers, found.hosts, found.deployed_by)
+        work.look()
     work.require_secrets()
     work.apply()
-    return list(work.reports.values()), _installed(fleet, name)
+    return list(work.reports.values()), without_leftovers(_installed(fleet, name), but_busy=True)
 
 
 def _in_the_way(installed: dict[str, Status], nodes: list[str], command: Command, force: bool) -> list[str]:
@@ -77,11 +83,46 @@ def checkpoints(fleet: Fleet, name: str, hosts: Sequence[str]) -> dict[str, list
 
 
 def _installed(fleet: Fleet, name: str) -> Statuses:
-    answered = {host: fleet.snapshots[host][jobs] for host in fleet.selected if host in fleet.snapshots}
+    answered = {host: jobs_on(fleet.snapshots[host]) for host in fleet.selected if host in fleet.snapshots}
     return {host: {name: found[name]} for host, found in answered.items() if name in found}
 
 
-def statuses(fleet: Fleet, name: str | None, activity: str | None = "Looking") -> Statuses:
+def statuses(
+    fleet: Fleet, name: str | None, activity: str | None = "Looking", but_busy: bool = False
+) -> Statuses:
+    """Of the hosts that each job was last deployed to. `but_busy` adds dropped ones that still run it."""
+    found = without_leftovers(_all_statuses(fleet, name, activity), but_busy)
+    return {host: installed for host, installed in found.items() if installed or name is None}
+
+
+def without_leftovers(statuses: Statuses, but_busy: bool) -> Statuses:
+    left = {
+        (record.host, name)
+        for name in _names(statuses)
+        for record in Whereabouts.among(statuses, name).leftovers
+        if not (but_busy and record.is_active)
+    }
+    return {
+        host: {name: job for name, job in installed.items() if (host, name) not in left}
+        for host, installed in statuses.items()
+    }
+
+
+def busy_leftovers(statuses: Statuses) -> Iterator[str]:
+    """In words. A node that was replaced while it was down goes on with the job when it boots."""
+    for name in _names(statuses):
+        if hosts := [
+            record.host for record in Whereabouts.among(statuses, name).leftovers if record.is_active
+        ]:
+            command = f"hostprep job remove {name} --limit {','.join(hosts)}"
+            yield f"An earlier start of job {name} still runs on {some_of(hosts)}. `{command}` ends it."
+
+
+def _names(statuses: Statuses) -> list[str]:
+    return sorted({name for installed in statuses.values() for name in installed})
+
+
+def _all_statuses(fleet: Fleet, name: str | None, activity: str | None = "Looking") -> Statuses:
     everywhere: Statuses = fleet.ask(
         {host: {"action": "status", "job": None} for host in fleet.selected}, activity
     )
@@ -89,7 +130,7 @@ def statuses(fleet: Fleet, name: str | None, activity: str | None = "Looking") -
         return everywhere
     found = {host: {name: installed[name]} for host, installed in everywhere.items() if name in installed}
     if not found and not fleet.failures:
-        known = sorted({job for installed in everywhere.values() for job in installed})
+        known = _names(everywhere)
         remedy = f"The jobs there are {some_of(known)}." if known else "Start one with `hostprep job start`."
         raise InputError(
             f"there is no job {name!r} on {some_of(fleet.selected)}", did_you_mean(name, known) or remedy
@@ -103,8 +144,8 @@ def busy_hosts(statuses: Statuses) -> set[str]:
 
 def split_jobs(statuses: Statuses) -> dict[str, str]:
     """Jobs that run on some of their nodes while another has given up or been stopped, each in words."""
-    split = {}
-    for name in {name for installed in statuses.values() for name in installed}:
+    split, statuses = {}, without_leftovers(statuses, but_busy=False)
+    for name in _names(statuses):
         found = {host: installed[name] for host, installed in statuses.items() if name in installed}
         waiting = [host for host, job in found.items() if job["state"] in ACTIVE]
         peers = {peer for host in waiting for peer in found[host]["hosts"]}
@@ -117,7 +158,8 @@ def split_jobs(statuses: Statuses) -> dict[str, str]:
 
 def stop(fleet: Fleet, name: str, remove: bool = False) -> Statuses:
     request = {"action": "remove" if remove else "stop", "job": name}
-    return fleet.ask(dict.fromkeys(statuses(fleet, name), request), "Saving and stopping")
+    hosts = _all_statuses(fleet, name) if remove else statuses(fleet, name, but_busy=True)
+    return fleet.ask(dict.fromkeys(hosts, request), "Saving and stopping")
 
 
 def log_lines(

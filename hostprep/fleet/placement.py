@@ -11,19 +11,22 @@ from hostprep.config.textfile import did_you_mean
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory_files import files_of
+from hostprep.fleet.whereabouts import Whereabouts
 from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import Node
 from hostprep.jobs.recipe import check_rows, refuse_urls
-from hostprep.node.jobs import Status
+from hostprep.node.jobs import Place, Status
 from hostprep.node.jobspec import Start
 from hostprep.node.jobstate import ACTIVE
-from hostprep.node.probe.records import environment_locks, jobs
+from hostprep.node.probe.records import environment_locks
 from hostprep.node.wording import counted, some_of
-from hostprep.topics.cluster import remembered_peers
 from hostprep.topics.host import Host, Part
-from hostprep.topics.job import Command, Deployment, Layout, job_part
+from hostprep.topics.job import STARTS_FROM, Command, Deployment, configured_place, job_part
 from hostprep.topics.resources import Note
+
+FOR_A_NEW_RUN = "`hostprep job restart JOBFILE --from-step 0` begins a new run."
+IF_SILENT = "Try again once it answers. If it is gone for good, take it out of the inventory."
 
 
 def deployment_of(fleet: Fleet, job: Job, command: Command, orders: Start | None = None) -> Deployment:
@@ -47,10 +50,54 @@ def _is_file(path: Path) -> bool:
 def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
     parts = []
     for deployment in deployments:
-        nodes = nodes_of(fleet, deployment)
-        locked = replace(_settled(fleet, deployment, nodes), locks=_locks(fleet, nodes))
-        parts.append(job_part(locked, nodes, list(_obstacles(fleet, deployment, nodes))))
+        nodes, found = nodes_of(fleet, deployment), Whereabouts.seen_by(fleet, deployment.name)
+        settled = _settled(fleet, with_places(fleet, deployment), nodes)
+        complete = replace(
+            settled,
+            locks=_locks(fleet, nodes),
+            remarks=[*settled.remarks, *_out_of_reach(fleet, deployment, nodes, found)],
+            key_holder=_key_holder(deployment, nodes, found),
+            held=_why_held(deployment, nodes, found),
+        )
+        parts.append(job_part(complete, nodes, list(_running_elsewhere(deployment, nodes, found))))
     return parts
+
+
+def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
+    """Each node keeps the job's place as it has it, and one that joins gets that of the others."""
+    found = Whereabouts.seen_by(fleet, deployment.name)
+    targets = fleet.inventory.hosts
+    listed_as = (
+        dict(zip(nodes_of(fleet, deployment), targets, strict=False)) if fleet.connection.is_local else {}
+    )
+
+    def configured(host: str) -> Place:
+        return configured_place(deployment.name, targets[listed_as.get(host, host)].config)
+
+    kept: dict[str, Place] = {}
+    for record in found.members or found.records.values():
+        if record.place is None:
+            continue
+        place = kept[record.host] = record.place.copy()
+        # The way to change a job's user is to remove the job and chown its folders.
+        with suppress(HostprepError):
+            snapshot, user = (
+                fleet.snapshots[listed_as.get(record.host, record.host)],
+                configured(record.host)["user"],
+            )
+            folder = snapshot.state("directory", place["workdir"])
+            if record.status is None and (folder is None or folder["owner"] == user):
+                place["user"] = user
+    if not kept:
+        return deployment
+    first = next(iter(kept))
+
+    def joining(host: str) -> Place:
+        # Where the configuration still agrees with the job, the inventory may give each host its own folders.
+        return configured(host) if kept[first] == configured(first) else kept[first]
+
+    places = {host: kept.get(host) or joining(host) for host in nodes_of(fleet, deployment)}
+    return replace(deployment, places=places)
 
 
 def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployment:
@@ -68,7 +115,7 @@ def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployme
         return Node.of(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
 
     try:
-        output_dir, start = Layout.of(job, seen[0].config).output_dir, Start.of(deployment.token)
+        output_dir, start = deployment.layout_on(seen[0]).output_dir, Start.of(deployment.token)
         settled = settle(job, map(node, seen), read, output_dir, start)
     except HostprepError as error:
         return replace(deployment, remarks=[Note("error", subject, error.message, error.remedy)])
@@ -88,40 +135,74 @@ def _locks(fleet: Fleet, nodes: list[str]) -> dict[str, str]:
     return locks
 
 
-def _obstacles(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
-    subject, found = f"job {deployment.name}", _installed(fleet, deployment.name)
-    absent = [name for name in nodes if name not in fleet.selected or name in fleet.failures]
-    if absent and len(nodes) > 1:
-        yield Note(
-            "error",
-            subject,
-            f"it cannot start without {some_of(absent)}",
-            "Run this for all its nodes at once.",
-        )
+def _out_of_reach(
+    fleet: Fleet, deployment: Deployment, nodes: list[str], found: Whereabouts
+) -> Iterator[Note]:
+    """Hosts that a start would have to stop the job on, or start it on, and cannot."""
+    subject = f"job {deployment.name}"
     if fleet.connection.is_local:
+        if others := [host for host in found.hosts if host not in nodes]:
+            reason = f"it was last started on {some_of(others)}, and may be running there"
+            yield Note("error", subject, reason, "Run this with -i and the inventory.")
         return
+    if silent := found.may_run_on:
+        yield Note("error", subject, f"{some_of(silent)} did not answer, and may be running it", IF_SILENT)
+    absent = [name for name in nodes if name not in fleet.selected or name in fleet.failures]
+    if len(nodes) > 1 and set(absent) - set(silent):
+        remedy = "Run this for all its nodes at once."
+        yield Note("error", subject, f"it cannot start without {some_of(absent)}", remedy)
+    has_it = (
+        record.host for record in found.records.values() if record.is_active or record.host in found.hosts
+    )
+    if unselected := [host for host in has_it if host not in nodes and host not in fleet.selected]:
+        reason = f"it would have to leave {some_of(unselected)}, which --limit leaves out"
+        yield Note("error", subject, reason, "Run this without --limit.")
+
+
+def _running_elsewhere(deployment: Deployment, nodes: list[str], found: Whereabouts) -> Iterator[Note]:
     if elsewhere := [
-        name for name, status in found.items() if status["state"] in ACTIVE and name not in nodes
+        host for host, record in found.records.items() if record.is_active and host not in nodes
     ]:
-        yield Note(
-            "error", subject, f"it is still running on {some_of(elsewhere)}", "`hostprep job stop` it first."
+        reason = f"it is still running on {some_of(elsewhere)}"
+        yield Note("error", f"job {deployment.name}", reason, "`hostprep job stop` it first.")
+
+
+def _left_as_they_are(deployment: Deployment, found: Whereabouts) -> dict[str, Status]:
+    """The job's nodes that an earlier command started, and that this one does not start anew."""
+    installed = {record.host: record.status for record in found.members if record.status}
+    return {
+        host: job
+        for host, job in installed.items()
+        if job["start_token"] != deployment.token
+        and (
+            job["state"] not in STARTS_FROM[deployment.command]
+            or (job["is_paused"] and deployment.command == "apply")
         )
-    # A host that no apply has reached cannot have it.
-    known = remembered_peers(fleet.snapshots)
-    silent = [
-        name for name in _candidates(fleet, deployment.job) if name in fleet.failures and name not in nodes
-    ]
-    if not found and (unsure := [name for name in silent if name in known]):
-        remedy = "Try again once it answers, or name the job's `hosts:` in its file."
-        yield Note("error", subject, f"{some_of(unsure)} did not answer, and may have it already", remedy)
+    }
 
 
-def _installed(fleet: Fleet, name: str) -> dict[str, Status]:
-    found = {}
-    for host, snapshot in fleet.snapshots.items():
-        with suppress(HostprepError, KeyError):
-            found[host] = snapshot[jobs][name]
-    return found
+def _key_holder(deployment: Deployment, nodes: list[str], found: Whereabouts) -> str | None:
+    staying = _left_as_they_are(deployment, found)
+    return next((host for host in nodes if host in staying and staying[host].get("has_peer_key")), None)
+
+
+def _why_held(deployment: Deployment, nodes: list[str], found: Whereabouts) -> Note | None:
+    """A node that lacks the job must not take that to mean that the job has never run."""
+    subject, staying = f"job {deployment.name}", _left_as_they_are(deployment, found)
+    earlier = (r for r in found.members if r.status is None or r.host in staying)
+    if deployment.command != "restart" and (finished := [r for r in earlier if r.has_finished]):
+        reason = f"it has finished on {some_of([record.host for record in finished])}"
+        return Note(
+            "held", subject, reason if finished[0].status else f"{reason}, and was removed", FOR_A_NEW_RUN
+        )
+    can_be_joined = all(
+        job["hosts"] == nodes and job.get("has_peer_key") and (job["state"] in ACTIVE or job["is_paused"])
+        for job in staying.values()
+    )
+    if deployment.command == "apply" and not can_be_joined:
+        reason = f"it was started on {some_of(found.hosts)}, and apply never restarts a job"
+        return Note("held", subject, reason, f"`hostprep job start JOBFILE` starts it on {some_of(nodes)}.")
+    return None
 
 
 def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
@@ -129,9 +210,7 @@ def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
     if fleet.connection.is_local:
         return [host.name for host in fleet.hosts().values()]
     candidates, wanted = _candidates(fleet, deployment.job), deployment.job.settings.nodes
-    placed = [installed["hosts"] for installed in _installed(fleet, deployment.name).values()]
-    # The latest placement is the one that has lost the fewest of its nodes.
-    had = min(placed, key=lambda hosts: (len(hosts) != wanted, len({*hosts} - {*candidates})), default=[])
+    had = Whereabouts.seen_by(fleet, deployment.name).hosts
     if len(had) != wanted:
         had = [host for host in had if host in candidates]
     # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.

@@ -1,28 +1,43 @@
-"""The jobs that are installed on this node: their status, their logs, stopping and removing them."""
+"""The jobs that are installed on this node: their status, their logs, stopping and pausing them."""
 
 import os
-import shutil
 import time
+from contextlib import suppress
 from typing import TypedDict
 
 from hostprep.errors import HostprepError
 from hostprep.node import files, jobstate, paths
+from hostprep.node.changes import State, key
 from hostprep.node.gate import HealthChecks
 from hostprep.node.jobspec import JobSpec
 from hostprep.node.jobstate import ACTIVE, JobState, Restart
+from hostprep.node.kinds.filesystem import WholeFile
 from hostprep.node.ledger import Ledger
 from hostprep.node.machine import Machine
 from hostprep.node.paths import JobPaths
-from hostprep.node.writer.locking import exclusively
 
 _STOP_TIMEOUT = 24 * 3600  # the unit's own TimeoutStopSec ends it long before
 
 
+class Place(TypedDict):
+    """What a job's first start took from the configuration, and every later one keeps."""
+
+    workdir: str
+    runs_dir: str  # holds its output folder, unless the job file names one
+    user: str
+
+
 class Status(TypedDict):
-    state: str  # pending (deployed, yet to start), running, waiting, stopped, finished or failed
+    # pending (deployed, yet to start), running, waiting, stopped, finished or failed;
+    # unknown to a user who may not read its state
+    state: str
     start_token: str | None
+    deployed_by: str  # the id of that run; ids sort by time
     is_paused: bool  # stopped by an apply, which owes it a resume
     hosts: list[str]
+    rank: int | None
+    place: Place | None
+    has_peer_key: bool
     output_dir: str | None
     gpus: list[str]
     cause: str | None
@@ -46,22 +61,35 @@ class Status(TypedDict):
 
 
 def statuses(machine: Machine) -> dict[str, Status]:
-    names = machine.names(paths.JOBS)
-    return {name: status(machine, name) for name in names if machine.exists(JobPaths(name).start_token)}
+    return {name: status(machine, name) for name in machine.names(paths.JOBS) if is_installed(machine, name)}
+
+
+def is_installed(machine: Machine, name: str) -> bool:
+    job = JobPaths(name)
+    may_enter = os.access(machine.path(job.folder), os.X_OK)
+    return machine.exists(job.start_token if may_enter else job.unit_file)
+
+
+def stored_state(machine: Machine, name: str) -> JobState | None:
+    path = f"{JobPaths(name).state_dir}/{jobstate.FILE_NAME}"
+    stored = files.read(machine, path)
+    return JobState.loads(stored.data, path) if stored else None
 
 
 def status(machine: Machine, name: str) -> Status:
     job = JobPaths(name)
-    token = machine.text(job.start_token)
-    state_file = f"{job.state_dir}/{jobstate.FILE_NAME}"
-    state, damage = None, ""
+    token, state, damage, is_hidden = None, None, "", False
     try:
-        stored = files.read(machine, state_file)
-        state = JobState.loads(stored.data, state_file) if stored else None
+        token = machine.text(job.start_token)
+        state = stored_state(machine, name)
+    except PermissionError:
+        is_hidden = True
     except HostprepError as error:
         damage = f"{error.message}. {error.remedy}"
-    spec = _spec(machine, job)
+    spec, place = _description(machine, job)
     phase, reason = _phase(machine, job, state if state and state.start_token == token else None)
+    if is_hidden and phase != "running":
+        phase, reason = "failed" if phase == "failed" else "unknown", "only root and its user can read more"
     if damage:
         # Not "pending", or apply would run again a job that may have finished.
         phase, reason = "running" if phase == "running" else "failed", damage
@@ -72,8 +100,12 @@ def status(machine: Machine, name: str) -> Status:
     return Status(
         state=phase,
         start_token=token,
+        deployed_by=_deployed_by(machine, job, token),
         is_paused=phase in ("stopped", "pending") and token in machine.lines(job.paused),
         hosts=spec.hosts if spec else [],
+        rank=spec.rank if spec else None,
+        place=place,
+        has_peer_key=bool(spec and spec.peer_key_file) and machine.exists(job.peer_key),
         output_dir=spec.output_dir if spec else None,
         gpus=spec.gpus if spec else [],
         cause=(told.cause or None) if is_told else None,
@@ -109,6 +141,30 @@ def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
         return None
 
 
+def _description(machine: Machine, job: JobPaths) -> tuple[JobSpec | None, Place | None]:
+    """The ledger's copy stands in for a file that a hand has broken."""
+    for read in (WholeFile().read, _as_written):
+        with suppress(PermissionError, HostprepError):
+            if file := read(machine, job.spec):
+                spec = JobSpec.loads(file["content"], job.spec)
+                runs_dir = spec.site.get("runs_dir") or os.path.dirname(spec.output_dir)
+                return spec, Place(workdir=spec.workdir, runs_dir=runs_dir, user=file["owner"])
+    return None, None
+
+
+def _deployed_by(machine: Machine, job: JobPaths, token: str | None) -> str:
+    """From the ledger, since resuming a paused job gives it a new token."""
+    with suppress(PermissionError, HostprepError):
+        if written := _as_written(machine, job.start_token):
+            token = written["content"]
+    return (token or "").strip().partition(" ")[0]
+
+
+def _as_written(machine: Machine, path: str) -> State:
+    owned = Ledger.load(machine).owned.get(key("file", path))
+    return owned["written"] if owned else None
+
+
 def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str, str]:
     """The supervisor's word counts for how a job ended, and systemd's for whether it runs."""
     unit = machine.unit_properties(job.unit, "ActiveState", "SubState", "Result")
@@ -124,7 +180,7 @@ def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str
 def stop(machine: Machine, name: str) -> None:
     job = JobPaths(name)
     files.remove(machine, job.paused)
-    _stop_unit(machine, name)
+    stop_unit(machine, name)
     # Once the supervisor has it on record, it sits a boot out by itself, and a start by hand lasts.
     if status(machine, name)["reason"].startswith(jobstate.ASKED_TO_STOP):
         machine.output("systemctl", "enable", "--no-reload", "--", job.unit)
@@ -135,7 +191,7 @@ def pause(machine: Machine, name: str) -> None:
     job = JobPaths(name)
     if status(machine, name)["state"] in ACTIVE:
         _write_line(machine, job.paused, machine.text(job.start_token) or "")
-        _stop_unit(machine, name)
+        stop_unit(machine, name)
 
 
 def resume(machine: Machine, name: str, run: str) -> None:
@@ -153,28 +209,13 @@ def _write_line(machine: Machine, path: str, line: str) -> None:
     files.write(machine, path, files.File.ours(f"{line}\n".encode()))
 
 
-def _stop_unit(machine: Machine, name: str) -> None:
+def stop_unit(machine: Machine, name: str) -> None:
     """Disabled as well, so that it stays stopped even if its supervisor never hears of the stop."""
     unit = JobPaths(name).unit
     if machine.exists(JobPaths(name).unit_file):
         machine.output("systemctl", "disable", "--no-reload", "--", unit)
     if machine.unit_properties(unit, "ActiveState")["ActiveState"] not in ("inactive", "failed"):
         machine.output("systemctl", "stop", "--", unit, timeout=_STOP_TIMEOUT)
-
-
-def remove(machine: Machine, name: str) -> None:
-    """The working folder and the outputs stay."""
-    job = JobPaths(name)
-    _stop_unit(machine, name)
-    with exclusively(machine):
-        ledger = Ledger.load(machine)
-        for key, owned in list(ledger.owned.items()):
-            if owned["part"] == f"job.{name}" or key in (f"file:{job.spec}", f"file:{job.unit_file}"):
-                del ledger.owned[key]
-        ledger.save(machine)
-        files.remove(machine, job.unit_file)
-        machine.run("systemctl", "reset-failed", "--", job.unit)
-        shutil.rmtree(machine.path(job.folder))
 
 
 class Log(TypedDict):

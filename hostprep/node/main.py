@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node import jobs, outputs
+from hostprep.node import job_removal, jobs, outputs
 from hostprep.node.gate import HealthChecks
 from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.machine import Machine, describe
@@ -53,6 +53,9 @@ def answer(machine: Machine, request: dict[str, Any], program: bytes) -> object:
         return None
     if request["action"] == "piece":
         return outputs.stage(machine, request["job"], request["token"], request["folder"], request["spans"])
+    if request["action"] == "leave":
+        job_removal.leave(machine, request["job"], request["hosts"], request["deployed_by"])
+        return None
     return _answer_about_job(machine, request)
 
 
@@ -70,7 +73,7 @@ def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
     (jobs.pause if action == "pause" else jobs.stop)(machine, name)
     found[name] = jobs.status(machine, name)
     if action == "remove":
-        jobs.remove(machine, name)
+        job_removal.remove(machine, name)
     return found
 
 

@@ -57,6 +57,14 @@ class JobPaths:
         return f"{self.folder}/secrets.json"
 
     @property
+    def peer_key(self) -> str:
+        return f"{self.folder}/peer.key"
+
+    @property
+    def removed(self) -> str:
+        return f"{self.folder}/removed.json"
+
+    @property
     def start_token(self) -> str:
         return f"{self.folder}/start"
 

@@ -33,3 +33,23 @@
   loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'secrets') }}"
   no_log: true
   diff: false
+
+- name: Read the key of a job's nodes that are already started
+  ansible.builtin.slurp:
+    src: "{{ item.name }}"
+  delegate_to: "{{ item.details.holder }}"
+  loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'peer_key') | selectattr('details.holder') }}"
+  register: held_keys
+  no_log: true
+
+- name: Hand over the key for a job's supervisors
+  ansible.builtin.copy:
+    content: >-
+      {{ (held_keys.results | selectattr('item.name', 'eq', item.name) | first).content | b64decode
+         if item.details.holder else lookup('hostprep_peer_key', host_plan.run, item.part) }}
+    dest: "{{ item.name }}"
+    owner: "{{ item.details.owner }}"
+    mode: "{{ item.details.mode }}"
+  loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'peer_key') }}"
+  no_log: true
+  diff: false

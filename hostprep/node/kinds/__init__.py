@@ -40,4 +40,5 @@ KINDS: dict[str, Kind] = {
     "environment": observed.Environment(),
     "interpreter": observed.Interpreter(),
     "secrets": observed.Secrets(),
+    "peer_key": observed.PeerKey(),
 }

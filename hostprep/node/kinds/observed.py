@@ -56,3 +56,10 @@ class Secrets(Kind):
     def read(self, machine: Machine, name: str) -> State:
         file = files.read(machine, name)
         return file and sorted(json.loads(file.data))
+
+
+class PeerKey(Kind):
+    """The key with which a job's supervisors sign their messages. Its bytes are never read here."""
+
+    def read(self, machine: Machine, name: str) -> State:
+        return "present" if machine.exists(name) else None

@@ -4,9 +4,9 @@ import os
 from typing import TypedDict
 
 from hostprep.node import applied as applied_file
+from hostprep.node import job_removal, paths
 from hostprep.node import jobs as installed_jobs
 from hostprep.node import journal as journal_files
-from hostprep.node import paths
 from hostprep.node.ledger import Ledger, Owned
 from hostprep.node.machine import Machine, UnsupportedError
 from hostprep.node.snapshot import Request, section
@@ -57,3 +57,8 @@ def environment_locks(machine: Machine, request: Request) -> dict[str, str]:
 @section
 def jobs(machine: Machine, request: Request) -> dict[str, installed_jobs.Status]:
     return installed_jobs.statuses(machine)
+
+
+@section
+def removed_jobs(machine: Machine, request: Request) -> dict[str, job_removal.Removed]:
+    return job_removal.removed_jobs(machine)

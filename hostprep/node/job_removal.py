@@ -1,0 +1,117 @@
+"""Taking a job off this node, and what the node still knows of it afterwards."""
+
+import os
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from typing import TypedDict, cast
+
+from hostprep.errors import HostprepError
+from hostprep.node import files, jobs, jobstate, paths, store
+from hostprep.node.jobs import Place
+from hostprep.node.ledger import Ledger
+from hostprep.node.machine import Machine
+from hostprep.node.paths import JobPaths
+from hostprep.node.writer.locking import exclusively
+
+VERSION = 1
+
+
+class Trace(TypedDict):
+    place: Place | None
+    hosts: list[str]  # where the job was last deployed, as far as this node has been told
+    rank: int | None  # None if that was elsewhere
+    deployed_by: str
+
+
+class Removed(Trace):
+    has_finished: bool
+
+
+def removed_jobs(machine: Machine) -> dict[str, Removed]:
+    found = {}
+    for name in machine.names(paths.JOBS):
+        is_candidate = machine.exists(JobPaths(name).removed) and not jobs.is_installed(machine, name)
+        if is_candidate and (trace := _load(machine, name)):
+            found[name] = Removed(**trace, has_finished=_has_finished(machine, name))
+    return found
+
+
+def _load(machine: Machine, name: str) -> Trace | None:
+    return cast("Trace | None", store.load(machine, JobPaths(name).removed, VERSION))
+
+
+def _save(machine: Machine, name: str, trace: Trace) -> None:
+    store.save(machine, JobPaths(name).removed, VERSION, dict(trace))
+
+
+def _has_finished(machine: Machine, name: str) -> bool:
+    try:
+        state = jobs.stored_state(machine, name)
+    except HostprepError:
+        return False  # the supervisor refuses to start on a damaged state
+    return state is not None and state.phase == "finished"
+
+
+def remove(machine: Machine, name: str) -> None:
+    """Its state and its place stay for the next deployment, and so do its working folder and outputs."""
+    jobs.stop_unit(machine, name)
+    with exclusively(machine):
+        if trace := _trace(machine, name):
+            _save(machine, name, trace)
+        _uninstall(machine, name, keeps_state=True)
+
+
+def leave(machine: Machine, name: str, hosts: list[str], deployed_by: str) -> None:
+    """The job has been deployed to other hosts. This node remembers which, for when they do not answer."""
+    was_installed = jobs.is_installed(machine, name)
+    if was_installed:
+        jobs.stop_unit(machine, name)
+    with exclusively(machine):
+        if last := _trace(machine, name):
+            _save(machine, name, Trace(place=last["place"], hosts=hosts, rank=None, deployed_by=deployed_by))
+        # The run goes on without this node, whose state would mislead it if it joined again.
+        goes_on = last is not None and last["rank"] is not None and bool(set(last["hosts"]) & set(hosts))
+        if was_installed or goes_on:
+            _uninstall(machine, name, keeps_state=not goes_on)
+
+
+def _trace(machine: Machine, name: str) -> Trace | None:
+    now = jobs.status(machine, name) if jobs.is_installed(machine, name) else None
+    if now is None or now["place"] is None:
+        return _load(machine, name)
+    return Trace(place=now["place"], hosts=now["hosts"], rank=now["rank"], deployed_by=now["deployed_by"])
+
+
+def _uninstall(machine: Machine, name: str, keeps_state: bool) -> None:
+    job, ledger = JobPaths(name), Ledger.load(machine)
+    for key, owned in list(ledger.owned.items()):
+        if owned["part"] == f"job.{name}" or key in (f"file:{job.spec}", f"file:{job.unit_file}"):
+            del ledger.owned[key]
+    ledger.save(machine)
+    files.remove(machine, job.unit_file)
+    machine.run("systemctl", "reset-failed", "--", job.unit)
+
+    # Root's until the next deployment, which may be for another user.
+    for folder in (job.folder, job.state_dir):
+        files.write_folder(machine, folder, files.Access.ours(0o700))
+    state_file, state = f"{job.state_dir}/{jobstate.FILE_NAME}", None
+    with suppress(HostprepError):  # a link or a pipe in its place
+        state = files.read(machine, state_file) if keeps_state else None
+    _empty(machine, job.state_dir, but=[state_file] if state else [])
+    if state:
+        files.write(machine, state_file, files.File.ours(state.data))
+    _empty(machine, job.folder, but=[job.state_dir, job.removed, job.start_token])
+    # Last, so that a removal that was cut short can be repeated.
+    files.remove(machine, job.start_token)
+
+
+def _empty(machine: Machine, folder: str, but: Collection[str]) -> None:
+    for name in machine.names(folder):
+        path = machine.path(folder) / name
+        if f"{folder}/{name}" in but:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
