@@ -5,6 +5,8 @@ from collections.abc import Collection
 from hostprep.fleet.converge import Convergence
 from hostprep.fleet.placement import with_places
 from hostprep.fleet.whereabouts import Whereabouts
+from hostprep.node.wording import some_of
+from hostprep.topics.resources import Note
 
 
 class JobConvergence(Convergence):
@@ -35,6 +37,11 @@ class JobConvergence(Convergence):
                 nodes = started[0].hosts
                 dropped = [r.host for r in found.records.values() if r.host not in nodes and r.hosts != nodes]
                 self.take_off(deployment.name, dropped, nodes, self.fleet.run.id)
+                if left := [host for host in dropped if found.records[host].status]:
+                    reason = f"it has left {some_of(left)}; what it wrote there stays on that disk"
+                    self.reports[started[0].host].notes.append(
+                        Note("warning", f"job {deployment.name}", reason, topic="job")
+                    )
 
     def take_off(self, job: str, dropped: Collection[str], nodes: list[str], deployed_by: str) -> None:
         """Remove the job from hosts that it has left for `nodes`. Those outside --limit are never changed."""

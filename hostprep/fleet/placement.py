@@ -20,6 +20,7 @@ from hostprep.node.jobs import Place, Status
 from hostprep.node.jobspec import Start
 from hostprep.node.jobstate import ACTIVE
 from hostprep.node.probe.records import environment_locks
+from hostprep.node.snapshot import Snapshot
 from hostprep.node.wording import counted, some_of
 from hostprep.topics.host import Host, Part
 from hostprep.topics.job import STARTS_FROM, Command, Deployment, configured_place, job_part
@@ -65,29 +66,25 @@ def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
 
 def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
     """Each node keeps the job's place as it has it, and one that joins gets that of the others."""
-    found = Whereabouts.seen_by(fleet, deployment.name)
-    targets = fleet.inventory.hosts
-    listed_as = (
-        dict(zip(nodes_of(fleet, deployment), targets, strict=False)) if fleet.connection.is_local else {}
-    )
+    found, nodes = Whereabouts.seen_by(fleet, deployment.name), nodes_of(fleet, deployment)
+    # With --local, the host goes by the name that an inventory once gave it.
+    listed_as = dict.fromkeys(nodes, fleet.selected[0]) if fleet.connection.is_local else {}
 
     def configured(host: str) -> Place:
-        return configured_place(deployment.name, targets[listed_as.get(host, host)].config)
+        return configured_place(deployment.name, fleet.inventory.hosts[listed_as.get(host, host)].config)
 
     kept: dict[str, Place] = {}
     for record in found.members or found.records.values():
         if record.place is None:
             continue
         place = kept[record.host] = record.place.copy()
+        user, snapshot = (
+            configured(record.host)["user"],
+            fleet.snapshots[listed_as.get(record.host, record.host)],
+        )
         # The way to change a job's user is to remove the job and chown its folders.
-        with suppress(HostprepError):
-            snapshot, user = (
-                fleet.snapshots[listed_as.get(record.host, record.host)],
-                configured(record.host)["user"],
-            )
-            folder = snapshot.state("directory", place["workdir"])
-            if record.status is None and (folder is None or folder["owner"] == user):
-                place["user"] = user
+        if record.status is None and _is_free_for(user, place["workdir"], snapshot):
+            place["user"] = user
     if not kept:
         return deployment
     first = next(iter(kept))
@@ -96,8 +93,14 @@ def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
         # Where the configuration still agrees with the job, the inventory may give each host its own folders.
         return configured(host) if kept[first] == configured(first) else kept[first]
 
-    places = {host: kept.get(host) or joining(host) for host in nodes_of(fleet, deployment)}
-    return replace(deployment, places=places)
+    return replace(deployment, places={host: kept.get(host) or joining(host) for host in nodes})
+
+
+def _is_free_for(user: str, folder: str, snapshot: Snapshot) -> bool:
+    with suppress(HostprepError):
+        now = snapshot.state("directory", folder)
+        return now is None or now["owner"] == user
+    return False
 
 
 def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployment:

@@ -11,6 +11,8 @@ from hostprep.jobs.environment import interpreters_at
 from hostprep.jobs.gpus import usable_gpus
 from hostprep.jobs.launch import copy_target
 from hostprep.node.jobs import Place
+from hostprep.node.mounts import holding
+from hostprep.node.probe.storage import mounts
 from hostprep.topics.host import Host
 from hostprep.topics.resources import (
     Note,
@@ -25,6 +27,7 @@ STARTS_FROM = {
     "start": ("pending", "stopped", "failed"),
     "restart": ("pending", "stopped", "failed", "finished"),
 }
+_LOCAL_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
 
 
 @dataclass(frozen=True)
@@ -93,3 +96,8 @@ class Layout:
 
 def gpus_on(host: Host, job: Job) -> list[str]:
     return usable_gpus(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
+
+
+def is_on_own_disk(host: Host, path: str) -> bool:
+    mount = holding(host.snapshot[mounts], path)
+    return mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS

@@ -12,7 +12,7 @@ from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.paths import JobPaths
 from hostprep.topics.environments import environment_for
 from hostprep.topics.host import Host
-from hostprep.topics.job.deployment import Deployment, gpus_on
+from hostprep.topics.job.deployment import Deployment, gpus_on, is_on_own_disk
 from hostprep.topics.resources import (
     CannotError,
     Item,
@@ -118,10 +118,12 @@ def _private_folder(host: Host, deployment: Deployment, path: str, why: str) -> 
     place, user, training = deployment.place_on(host), deployment.layout_on(host).user, host.config.training
     folder, now = folder_for(host, path, user, why), host.snapshot.state("directory", path)
     owned = host.owned.get(key("directory", path))
+    is_named_after_it = path in (place["workdir"], posixpath.join(place["runs_dir"], deployment.name))
     is_the_jobs = (
-        path in (place["workdir"], posixpath.join(place["runs_dir"], deployment.name))
+        # On a file server, root may have no right to change a folder that the user made.
+        (is_named_after_it and is_on_own_disk(host, path))
         or now is None
-        or now["owner"] == "root"
+        or now["owner"] != user  # an empty one of root's, which it takes over
         or (owned is not None and owned["part"] == f"job.{deployment.name}")
     )
     is_common = path in (training.root, place["runs_dir"], training.datasets, training.huggingface)

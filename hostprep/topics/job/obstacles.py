@@ -5,20 +5,17 @@ from collections.abc import Iterator
 from hostprep.jobs.gpus import GpusUnusableError
 from hostprep.jobs.launch import gpus_taken
 from hostprep.node.jobstate import ACTIVE
-from hostprep.node.mounts import holding
 from hostprep.node.paths import JobPaths
 from hostprep.node.probe.records import jobs
-from hostprep.node.probe.storage import mounts
 from hostprep.node.probe.system import accounts
 from hostprep.topics.host import Host
-from hostprep.topics.job.deployment import Deployment, Layout, configured_place, gpus_on
+from hostprep.topics.job.deployment import Deployment, Layout, configured_place, gpus_on, is_on_own_disk
 from hostprep.topics.network import NAME_THE_NETWORK
 from hostprep.topics.resources import (
     Note,
 )
 from hostprep.topics.training import absent_volume
 
-_LOCAL_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
 DOCKER = "/usr/bin/docker"
 
 
@@ -80,8 +77,7 @@ def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:
 
 def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:
     settings, output_dir = deployment.job.settings, deployment.layout_on(host).output_dir
-    mount = holding(host.snapshot[mounts], output_dir)
-    is_local = mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS
+    is_local = is_on_own_disk(host, output_dir)
     if is_local and settings.nodes > 1 and not (settings.command or settings.checkpoints.copy_to):
         reason = f"one lost node loses the run, since {output_dir} is on this host's own disk"
         yield Note(
