@@ -156,7 +156,7 @@ def test_a_running_job_is_not_harmed_by_mistakes_around_it(lab, operator):
     first.power_off()
     operator.manage(second, first)
     operator.write("job.yaml", WORKER_JOB)
-    assert "may have it already" in operator.run("job start job.yaml --timeout 2", status=1).stdout
+    assert "may be running it" in operator.run("job start job.yaml --timeout 2", status=1).stdout
 
 
 def test_a_job_that_cannot_run_is_refused_with_the_reason(lab, operator):
