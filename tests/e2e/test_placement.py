@@ -16,7 +16,7 @@ from tests.e2e.jobs import (
     wait_for_starts,
     write_job,
 )
-from tests.e2e.operator import Operator
+from tests.e2e.operator import Operator, findings
 from tests.lab import Lab
 
 pytestmark = pytest.mark.lab
@@ -189,3 +189,21 @@ def test_other_users_see_nothing_of_a_job_but_that_it_runs(operator, nodes):
     assert json.loads(node.run("runuser -u nobody -- python3 -I", input=look).stdout) == "running"
     node.run("systemctl stop hostprep-job@shy")
     assert json.loads(node.run("runuser -u nobody -- python3 -I", input=look).stdout) == "unknown"
+
+
+@pytest.mark.full
+def test_a_job_keeps_its_place_with_local_and_doctor_needs_no_root(lab, wheelhouse):
+    node = lab.container("alone", preinstalled=True, binds={wheelhouse: "/opt/wheels"})
+    node.run(
+        "python3 -m venv /opt/hp && /opt/hp/bin/pip install --no-index --find-links /opt/wheels hostprep"
+    )
+    node.run("echo 'training: {root: /srv/ml}' > /root/prod.yaml && mkdir /root/job")
+    job = "name: here\npython: /usr/bin/python3\nresume: self\ncommand: [sleep, '3000']"
+    node.run("cat > /root/job/job.yaml", input=job)
+    node.run("cd /root && /opt/hp/bin/hostprep job start job/job.yaml --local --config prod.yaml")
+
+    node.run("cd /root && /opt/hp/bin/hostprep job restart job/job.yaml --local")
+
+    assert wait_for_phase(node, "here", "running")["output_dir"] == "/srv/ml/runs/here"
+    (host,) = json.loads(node.ssh("/opt/hp/bin/hostprep doctor --json").stdout)["hosts"]
+    assert findings(host)["jobs.failed"]["evidence"] == ["here: running"]
