@@ -20,6 +20,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the upgrade tests run the previous release
       - uses: actions/setup-python@v5
         id: python
         with:

@@ -196,18 +196,26 @@ def fetch(
         Path | None, typer.Argument(metavar="[DIR]", help="Default: NAME.", show_default=False)
     ] = None,
     step: Annotated[int | None, typer.Option(min=1, help="This step's checkpoint instead.")] = None,
+    stage: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The stage of --step, as in `job checkpoints`. Default: the last that has it."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Bring a job's output folder here, without its checkpoints. Run again, it brings only what is new."""
     from hostprep.cli.job_reports import report_fetch
     from hostprep.fleet import fetching
 
+    if stage and not step:
+        raise InputError("--stage chooses among checkpoints", "Give --step too.")
     with hosts.reach("job fetch", hosts.settings()) as fleet:
-        fetched = fetching.fetch(fleet, name, folder or Path(name), step)
+        fetched = fetching.fetch(fleet, name, folder or Path(name), step, stage)
         report_fetch(fetched, fleet.failures, as_json)
     pending = ["pending" for each in fetched.values() if each.left_out]
     has_looked = fetched and not fleet.failures.keys() & fetched.keys()
-    if has_looked and not any(each.files or each.left_out for each in fetched.values()):
+    if has_looked and fetching.is_empty(fetched):
         leave(["failed"])
     leave(pending + [failure.status for failure in fleet.failures.values()])
 

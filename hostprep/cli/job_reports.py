@@ -2,24 +2,23 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from hostprep.cli.reports import failure_json, print_failures
 from hostprep.cli.terminal import Piece, out, print_json, say
 from hostprep.fleet.failures import Failure
-from hostprep.fleet.fetching import Fetched
+from hostprep.fleet.fetching import Fetched, is_empty
 from hostprep.fleet.jobs import Statuses
 from hostprep.node.jobs import Status
 from hostprep.node.outputs import Checkpoint
-from hostprep.node.wording import counted, duration_text, size_text, some_of
+from hostprep.node.wording import RESUME_TEXTS, counted, duration_text, size_text, some_of
 
 _STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
 _CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "dim"}
 _JSON_FIELDS = (
     *("state", "cause", "reason", "remedy", "ended", "step", "max_steps", "loss", "losses"),
     *("seconds_per_step", "seconds_left", "training_share", "restarts", "history"),
-    *("checkpoint", "copied_step", "copy_problem", "output_dir"),
+    *("checkpoint", "copied_step", "copy_problem", "output_dir", "resume"),
 )
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _SPARKLINE_WIDTH = 40
@@ -54,7 +53,16 @@ def report_statuses(statuses: Statuses, failures: dict[str, Failure], as_json: b
 
 def _jobs_json(installed: dict[str, Any] | None) -> dict[str, Any]:
     jobs = (installed or {}).items()
-    return {"jobs": [{"name": name, **{field: job[field] for field in _JSON_FIELDS}} for name, job in jobs]}
+    return {
+        "jobs": [
+            {
+                "name": name,
+                **{field: job[field] for field in _JSON_FIELDS},
+                "run_id": next(iter(job["run_ids"]), None),
+            }
+            for name, job in jobs
+        ]
+    }
 
 
 def _print_status(name: str, hosts: list[str], job: Status) -> None:
@@ -78,6 +86,10 @@ def _rows(job: Status) -> Iterator[tuple[str, Piece]]:
         yield "speed", speed + (f", {duration_text(job['seconds_left'])} left" if job["seconds_left"] else "")
     if job["training_share"] is not None:
         yield "training", f"{job['training_share']:.0%} of the time"
+    if job["run_ids"]:
+        yield "run", job["run_ids"][0] + (f", {len(job['stages'])} stages" if len(job["stages"]) > 1 else "")
+    if job["state"] != "finished":
+        yield "resume", (RESUME_TEXTS[job["resume"]], "yellow" if job["resume"] == "no" else "")
     if job["checkpoint"]:
         yield "checkpoint", job["checkpoint"]
     if job["copied_step"] or job["copy_problem"]:
@@ -107,9 +119,11 @@ def sparkline(values: list[float], encoding: str = "utf-8") -> str:
 def print_checkpoints(name: str, found: Mapping[str, list[Checkpoint]]) -> None:
     for host, listed in found.items():
         say((f"{name} on {host}", "bold"), "" if listed else ": no checkpoints")
+        has_stages = len({each["stage"] for each in listed} - {None}) > 1
         for each in listed:
             loss = "" if each["loss"] is None else f"loss {each['loss']:.4g}"
             say(
+                f"  stage {each['stage'] or '-'}" if has_stages else "",
                 f"{each['step']:>7}  ",
                 (f"{each['state'].replace('_', ' '):<11}", _CHECKPOINT_STYLES.get(each["state"], "yellow")),
                 f"{size_text(each['size']):>10}  {_clock(each['time'])}  ",
@@ -126,6 +140,13 @@ def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, Failure], a
     for host, each in fetched.items():
         told = f"{counted(len(each.files), 'file')} in {each.folder}, {size_text(each.size)} downloaded"
         say((host, "bold"), f": {told}")
+        if is_empty(fetched) or each.is_checkpoint:
+            say(
+                f"{'from' if each.is_checkpoint else 'found no result in'} {some_of(each.looked_in)}",
+                indent=2,
+            )
+        if is_empty(fetched) and each.hint:
+            say(each.hint, indent=2)
         if each.left_out:
             say(
                 (
@@ -139,8 +160,10 @@ def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, Failure], a
 
 def _fetched_json(each: Fetched | None) -> dict[str, Any]:
     if each is None:
-        return {"folder": None, "files": [], "size": 0, "left_out": []}
-    return asdict(each) | {"folder": str(each.folder)}
+        return {"folder": None, "files": [], "size": 0, "left_out": [], "looked_in": []}
+    return {"folder": str(each.folder)} | {
+        name: getattr(each, name) for name in ("files", "size", "left_out", "looked_in")
+    }
 
 
 def _clock(moment: float) -> str:

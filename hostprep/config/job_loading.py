@@ -8,7 +8,8 @@ from typing import Any
 from hostprep.config.accelerate_file import read_accelerate_file
 from hostprep.config.deepspeed_file import DeepSpeedFile, section
 from hostprep.config.exposure import Exposure, exposures
-from hostprep.config.job import Job, JobFile, Pip
+from hostprep.config.job import Checkpoints, Job, JobFile, Pip
+from hostprep.config.resumability import can_resume
 from hostprep.config.textfile import did_you_mean, read_text, suggest_file
 from hostprep.config.validation import validate
 from hostprep.config.yamlfile import Document, read_yaml
@@ -43,6 +44,12 @@ def job_from(document: Document, path: Path) -> Job:
     if settings.accelerate is not None and (not settings.setup or (folder / settings.accelerate).is_file()):
         own = read_accelerate_file(_existing(document, "accelerate", folder / settings.accelerate), settings)
     job = Job(settings, folder / path.name, None, _deepspeed_file(document, settings, folder, own or {}), own)
+    if settings.checkpoints != Checkpoints() and can_resume(job) is False:
+        raise InputError(
+            f"{document.where(('checkpoints',))}: checkpoints would have no effect: the script trains with "
+            "neither transformers.Trainer nor hostprep_loop.Loop",
+            "Remove it, or use one of the two. If the script finds its own checkpoint, add `resume: self`.",
+        )
     return replace(job, requirements=_requirements(document, job))
 
 

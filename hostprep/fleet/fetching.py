@@ -6,15 +6,17 @@ import os
 import posixpath
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet import jobs
 from hostprep.fleet.fleet import Fleet
+from hostprep.node import paths
+from hostprep.node.jobs import Status
 from hostprep.node.outputs import Listing, Span
-from hostprep.node.wording import size_text
+from hostprep.node.wording import size_text, some_of
 from hostprep.training import manifest
 from hostprep.training.checkpoints import step_of
 
@@ -31,18 +33,30 @@ class Fetched:
     size: int = 0  # of what was downloaded
     # The job was writing them, or its user may not read them.
     left_out: list[str] = field(default_factory=list)
+    looked_in: list[str] = field(default_factory=list)  # on the host
+    is_checkpoint: bool = False
+    hint: str = ""  # where else the job's work is
 
 
-def fetch(fleet: Fleet, name: str, target: Path, step: int | None) -> dict[str, Fetched]:
+def is_empty(fetched: Mapping[str, Fetched]) -> bool:
+    """The list of packages is hostprep's, and no result."""
+    return not any({*each.files, *each.left_out} - {paths.ENVIRONMENT_LOCK} for each in fetched.values())
+
+
+def fetch(
+    fleet: Fleet, name: str, target: Path, step: int | None, stage: int | None = None
+) -> dict[str, Fetched]:
     """Of a file that several nodes have, the first node's counts."""
     _require_own_folder(target, name)
     found = {host: installed[name] for host, installed in jobs.statuses(fleet, name).items()}
     in_order = sorted(found, key=lambda host: [*found[host]["hosts"], host].index(host))
     if any(host in fleet.failures for job in found.values() for host in job["hosts"]):
         return {}  # another node's file would stand in for one of that node's
-    fetched = {host: Fetched(target) for host in in_order}
+    fetched = {
+        host: Fetched(target, is_checkpoint=step is not None, hint=_hint(found[host])) for host in in_order
+    }
     if step is not None:
-        folders = _checkpoint_folders(fleet, name, in_order, step)
+        folders = _checkpoint_folders(fleet, name, in_order, step, stage)
         parts = _fetch_folder(fleet, name, folders, f"checkpoint-{step}", fetched)
         if not fleet.failures.keys() & found:
             _seal(target / f"checkpoint-{step}", parts)
@@ -50,12 +64,36 @@ def fetch(fleet: Fleet, name: str, target: Path, step: int | None) -> dict[str, 
     _fetch_folder(fleet, name, {host: str(found[host]["output_dir"]) for host in in_order}, "", fetched)
     # A script may save elsewhere than where it is told to.
     for job in list(found.values())[:1]:
-        for folder in job["folders"]:
-            if not PurePosixPath(folder).is_relative_to(str(job["output_dir"])):
-                _fetch_folder(
-                    fleet, name, dict.fromkeys(in_order, folder), PurePosixPath(folder).name, fetched
-                )
+        outside = [
+            each for each in job["folders"] if not PurePosixPath(each).is_relative_to(str(job["output_dir"]))
+        ]
+        taken = {file.partition("/")[0] for each in fetched.values() for file in each.files}
+        for folder, inner in distinct_names(outside, taken).items():
+            _fetch_folder(fleet, name, dict.fromkeys(in_order, folder), inner, fetched)
     return fetched
+
+
+def distinct_names(folders: list[str], taken: set[str]) -> dict[str, str]:
+    """The shortest ending of each path that no other has, and that begins with none of `taken`."""
+    split, names = [PurePosixPath(folder).parts[1:] for folder in folders], {}
+    for folder, parts in zip(folders, split, strict=True):
+        endings = (parts[-count:] for count in range(1, len(parts) + 1))
+        free = (
+            ending
+            for ending in endings
+            if ending[0] not in taken
+            and not any(other[-len(ending) :] == ending for other in split if other != parts)
+        )
+        names[folder] = "/".join(next(free, ("_root", *parts)))
+    return names
+
+
+def _hint(job: Status) -> str:
+    if job["checkpoint"]:
+        return f"The job has only checkpoints. --step {step_of(Path(job['checkpoint']))} fetches the newest."
+    if job["saved"]:
+        return f"The job has saved {some_of(job['saved'])}. Have it write to $HOSTPREP_OUTPUT_DIR."
+    return ""
 
 
 def _fetch_folder(
@@ -68,6 +106,7 @@ def _fetch_folder(
         if fleet.failures.keys() & folders:
             break
         total = fetched[host]
+        total.looked_in.append(folder)
         download = _Download(fleet, host, name, folder, total.folder / _WORK, total.folder / inner)
         new = download.run(listings[host][name], taken - {manifest.FILE_NAME})
         taken |= {*new.files, *new.left_out}
@@ -89,17 +128,26 @@ def _require_own_folder(target: Path, name: str) -> None:
         )
 
 
-def _checkpoint_folders(fleet: Fleet, name: str, hosts: list[str], step: int) -> dict[str, str]:
+def _checkpoint_folders(
+    fleet: Fleet, name: str, hosts: list[str], step: int, stage: int | None
+) -> dict[str, str]:
     listed = jobs.checkpoints(fleet, name, hosts)
     sealed = {
-        host: {each["step"]: each["path"] for each in listed[host] if each["state"] == "sealed"}
+        host: [each for each in listed[host] if each["state"] == "sealed" and each["stage"]]
         for host in hosts
         if host in listed
     }
-    if lacking := [host for host, paths in sealed.items() if step not in paths]:
-        steps = ", ".join(map(str, sealed[lacking[0]])) or "none"
-        raise InputError(f"{lacking[0]} has no sealed checkpoint of step {step}", f"It has: {steps}.")
-    return {host: paths[step] for host, paths in sealed.items()}
+    having = [each["stage"] or 0 for found in sealed.values() for each in found if each["step"] == step]
+    wanted, folders = stage or max(having, default=None), {}
+    for host, found in sealed.items():
+        steps = {each["step"]: each["path"] for each in found if wanted in (None, each["stage"])}
+        if step not in steps:
+            raise InputError(
+                f"{host} has no sealed checkpoint of step {step}" + (f" in stage {stage}" if stage else ""),
+                f"It has: {', '.join(map(str, steps)) or 'none'}.",
+            )
+        folders[host] = steps[step]
+    return folders
 
 
 def _seal(checkpoint: Path, parts: list[manifest.Manifest]) -> None:
@@ -147,16 +195,16 @@ class _Download:
         request = {"action": "piece", "job": self.job, "token": token, "folder": self.source}
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
             batch = pieces[start : start + _PIECES_AT_ONCE]
-            paths = [self.work.absolute() / f"piece-{index}" for index in range(len(batch))]
+            targets = [self.work.absolute() / f"piece-{index}" for index in range(len(batch))]
             orders = [
                 {"request": request | {"spans": spans}, "target": path and str(path)}
-                for spans, path in zip([*batch, []], [*paths, None], strict=True)
+                for spans, path in zip([*batch, []], [*targets, None], strict=True)
             ]
             activity = f"Fetching {size_text(total - self._result.size)}"
             replies = self.fleet.ask({self.host: {"action": "fetch", "pieces": orders}}, activity)
             if self.host not in replies:
                 return
-            for spans, path, reply in zip(batch, paths, replies[self.host], strict=False):
+            for spans, path, reply in zip(batch, targets, replies[self.host], strict=False):
                 self._result.left_out += [
                     name for name in reply["left_out"] if name not in self._result.left_out
                 ]

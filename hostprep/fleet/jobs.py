@@ -41,6 +41,8 @@ def start(fleet: Fleet, job: Job, command: Command, orders: Start) -> tuple[list
 
     installed = {host: found[name] for host, found in _installed(fleet, name).items()}
     can_go_on = all(report.status not in ("failed", "unreachable") for report in work.reports.values())
+    if command == "restart" and from_step != 0:
+        _require_unfinished(job, installed, orders)
     if from_step and can_go_on:
         _require_step(fleet, job, [host for host in nodes if host in installed], from_step)
     if can_go_on and (to_stop := _in_the_way(installed, nodes, command, force)):
@@ -65,6 +67,20 @@ def _in_the_way(installed: dict[str, Status], nodes: list[str], command: Command
     # Ranks that wait for room hold steps that are not saved.
     held = [job for job in installed.values() if job["state"] == "waiting" and job["cause"] != "disk-full"]
     return active if force and held else []
+
+
+def _require_unfinished(job: Job, installed: dict[str, Status], orders: Start) -> None:
+    """The supervisor would refuse too, but the job would then show as failed."""
+    if job.settings.resume == "self" and orders.accept_changes:
+        return
+    for status in installed.values():
+        if status["state"] == "finished" and status["saved"] and not status["checkpoint"]:
+            more = " With --accept-changes the command goes on by itself." if job.settings.resume else ""
+            raise InputError(
+                f"job {job.settings.name} has finished, and a restart would overwrite "
+                f"{some_of(status['saved'])}",
+                f"--from-step 0 begins a new run, and sets those files aside.{more}",
+            )
 
 
 def _require_step(fleet: Fleet, job: Job, hosts: list[str], step: int) -> None:

@@ -1,7 +1,6 @@
 """`job run`: the same supervisor as under the unit, on this machine, without root, systemd or Ansible."""
 
 import fcntl
-import hashlib
 import os
 import platform
 import subprocess
@@ -22,6 +21,7 @@ from hostprep.jobs.gpus import Node, this_machine
 from hostprep.jobs.launch import Placement, gpus_taken, job_spec, requirements_to_check
 from hostprep.jobs.recipe import check_rows, refuse_urls
 from hostprep.jobs.supervised import become_supervisor
+from hostprep.jobs.trials import local_state_dir
 from hostprep.node import paths, requirements
 from hostprep.node.jobspec import Start
 from hostprep.node.machine import Machine
@@ -35,10 +35,9 @@ def run_here(job: Job, orders: Start) -> NoReturn:
     require_runtime(job, orders.from_step)
     require_secrets(job)
     output_dir = local_output_dir(job)
-    # Keyed by the output folder, so that two runs which would write the same checkpoints meet at one lock.
-    digest = hashlib.sha256(os.fsencode(output_dir.resolve())).hexdigest()[:12]
-    state_dir = user_folder("XDG_STATE_HOME", ".local/state") / "jobs" / f"{job.settings.name}-{digest}"
+    state_dir = local_state_dir(job.settings.name, output_dir)
     state_dir.mkdir(parents=True, exist_ok=True)
+    state_dir.chmod(0o700)
     refuse_urls(job)
     check_rows(job, is_here=True)
     snapshot, start = this_machine(), replace(orders, id=uuid.uuid4().hex)

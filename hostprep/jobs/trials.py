@@ -1,5 +1,6 @@
 """What local trials have left in a job's folder. On a node the job would take it for its own, and resume."""
 
+import hashlib
 import itertools
 import os
 import re
@@ -7,12 +8,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hostprep.config.job import Job
+from hostprep.jobs.environment import user_folder
 from hostprep.jobs.recipe import local_data
-from hostprep.training.checkpoints import step_of
+from hostprep.node import jobstate
+from hostprep.training.checkpoints import step_of, steps_in
 
 RUNS = "runs"
 _LEFTOVER = re.compile(r"checkpoint-\d+|_set_aside|_stages|\.hostprep-.*|\.checkpoint-\d+\.saving")
+_WEIGHTS = r"\.(pt|pth|ckpt|safetensors|bin|pkl)"
+_OWN_CHECKPOINT = re.compile(rf"(ckpt|checkpoint|last|latest)([^a-z].*)?{_WEIGHTS}")
 _OUTPUT_FLAG = re.compile(r"-*(?:\w+\.)*(?:out|output|save|log|logging)(?:[-_](?:dir|path|folder))?")
+
+
+def local_state_dir(name: str, output_dir: Path) -> Path:
+    """Keyed by the output folder, so that two runs which would write there meet at one lock."""
+    digest = hashlib.sha256(os.fsencode(output_dir.resolve())).hexdigest()[:12]
+    return user_folder("XDG_STATE_HOME", ".local/state") / "jobs" / f"{name}-{digest}"
 
 
 class Trials:
@@ -21,6 +32,9 @@ class Trials:
         self._output = output_dir.resolve()
         self._inputs = {path for name in _named(job) for path in self._inputs_at(name)}
         self._checkpoints = {path for path in self._inputs if step_of(path) is not None}
+        stored = local_state_dir(job.settings.name, output_dir) / jobstate.FILE_NAME
+        saved = jobstate.JobState.loads(stored.read_bytes(), str(stored)).saved if stored.exists() else []
+        self._saved = {Path(path).resolve() for path in saved if re.search(f"{_WEIGHTS}$", path)}
         self._above_inputs = {parent for path in self._inputs for parent in path.parents}
 
     def has_left(self, path: Path, is_in_leftover: bool) -> bool:
@@ -28,7 +42,12 @@ class Trials:
         if path in self._inputs or not self._checkpoints.isdisjoint(path.parents):
             return False
         is_a_run = path == self._output or (path.parent == self._top / RUNS and path.is_dir())
-        return is_in_leftover or is_a_run or bool(_LEFTOVER.fullmatch(path.name))
+        # A script's own output folder, whose final model it might take for a stage that is done.
+        is_a_run = is_a_run or (
+            bool(steps_in(path)) and not any(path.glob("*.py")) and path not in self._above_inputs
+        )
+        is_saved = path in self._saved or bool(_OWN_CHECKPOINT.fullmatch(path.name))
+        return is_in_leftover or is_a_run or is_saved or bool(_LEFTOVER.fullmatch(path.name))
 
     def holds_input(self, path: Path) -> bool:
         return path in self._above_inputs

@@ -58,6 +58,10 @@ class Status(TypedDict):
     copied_step: int | None
     copy_problem: str | None
     last_output: list[str]
+    run_ids: list[str]
+    stages: list[str]
+    resume: str  # hostprep, self, no or unknown
+    saved: list[str]  # files besides logs and checkpoints
 
 
 def statuses(machine: Machine) -> dict[str, Status]:
@@ -126,6 +130,10 @@ def status(machine: Machine, name: str) -> Status:
         copied_step=told.copied_step,
         copy_problem=told.copy_problem or None,
         last_output=told.last_output if phase == "failed" else [],
+        run_ids=told.run_ids,
+        stages=list(told.stages or told.folders),
+        resume="hostprep" if told.checkpoint else told.resume or "unknown",
+        saved=told.saved,
     )
 
 

@@ -20,7 +20,7 @@ from hostprep.node.machine import Machine
 from hostprep.node.paths import JobPaths
 from hostprep.node.probe.deadline import within
 from hostprep.training import manifest
-from hostprep.training.checkpoints import SET_ASIDE, is_unfinished, step_of
+from hostprep.training.checkpoints import SET_ASIDE, STAGES, is_unfinished, stage_key, step_of
 
 T = TypeVar("T")
 
@@ -28,7 +28,9 @@ _STAGE = "/run/hostprep-fetch"
 _LARGEST_PIECE = 256 * 2**20
 _ABANDONED_SECONDS = 3600
 _DEADLINE_SECONDS = 600
-_NOT_A_RESULT = re.compile(rf"checkpoint-\d+|{SET_ASIDE}|\.(checkpoint-\d+\.saving|restoring|universal)")
+_NOT_A_RESULT = re.compile(
+    rf"checkpoint-\d+|{SET_ASIDE}|{STAGES}|\.(checkpoint-\d+\.saving|restoring|universal|hostprep-links-.*)"
+)
 
 
 class Checkpoint(TypedDict):
@@ -40,6 +42,8 @@ class Checkpoint(TypedDict):
     loss: float | None
     is_finite: bool
     world_size: int | None
+    run_id: str | None
+    stage: int | None  # among all of the run's; None if it is set aside or another run's
 
 
 class Listing(TypedDict):
@@ -61,28 +65,34 @@ def checkpoints(machine: Machine, name: str, job: Status) -> list[Checkpoint]:
 
     def look() -> list[Checkpoint]:
         folders = dict.fromkeys(machine.path(folder).resolve() for folder in named)
-        paths = (path for at in folders for path in (*at.glob("checkpoint-*"), *at.glob(f"{SET_ASIDE}/*")))
+        stages = [str(machine.path(key).resolve()) for key in job["stages"]]
         found: list[Checkpoint] = []
-        for path in paths:
-            with contextlib.suppress(FileNotFoundError):  # it is being pruned
-                found += _described(path)
-        return sorted(found, key=lambda each: (each["step"], each["time"]))
+        for folder in folders:
+            for pattern in ("checkpoint-*", f"{STAGES}/*/checkpoint-*", f"{SET_ASIDE}/*"):
+                for path in folder.glob(pattern):
+                    with contextlib.suppress(FileNotFoundError):  # it is being pruned
+                        found += _described(path, folder, stages, job["run_ids"])
+        return sorted(found, key=lambda each: ((each["stage"] or 1), each["step"], each["time"]))
 
     return _as_user_of(machine, name, look)
 
 
-def _described(path: Path) -> Iterator[Checkpoint]:
+def _described(path: Path, folder: Path, stages: list[str], run_ids: list[str]) -> Iterator[Checkpoint]:
     if (step := step_of(Path(path.name.partition(".")[0]))) is None or not path.is_dir():
         return
     sizes, sealed = manifest.list_files(path), None
     try:
         sealed = manifest.read_manifest(path)
-        is_whole = all(sizes.get(name) == file.size for name, file in sealed.files.items())
+        is_whole = all(
+            sizes.get(name) == file.size or manifest.is_note(name) for name, file in sealed.files.items()
+        )
         state = "sealed" if is_whole else "damaged"
     except FileNotFoundError:
         state = "unfinished" if is_unfinished(path.parent, step) else "unsealed"
     except (ValueError, manifest.RefusalError):
         state = "damaged"
+    key = stage_key(folder, sealed.train_call if sealed else 1)
+    is_own = path.parent.name != SET_ASIDE and (sealed is None or sealed.run_id in ("", *run_ids))
     if path.parent.name == SET_ASIDE or step_of(path) is not None:
         yield Checkpoint(
             step=step,
@@ -93,6 +103,8 @@ def _described(path: Path) -> Iterator[Checkpoint]:
             loss=sealed.loss if sealed else None,
             is_finite=sealed is None or sealed.is_finite,
             world_size=sealed.world_size if sealed else None,
+            run_id=(sealed.run_id or None) if sealed else None,
+            stage=[*stages, key].index(key) + 1 if is_own else None,
         )
 
 

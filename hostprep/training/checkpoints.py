@@ -59,6 +59,10 @@ def step_of(checkpoint: Path) -> int | None:
     return int(match[1]) if match else None
 
 
+def stage_key(folder: Path, number: int) -> str:
+    return str(folder if number == 1 else folder / STAGES / str(number))
+
+
 def steps_in(folder: Path) -> list[int]:
     steps = (step_of(path) for path in folder.glob("checkpoint-*") if path.is_dir())
     return sorted(step for step in steps if step is not None)

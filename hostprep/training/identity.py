@@ -12,7 +12,7 @@ from typing import Protocol
 
 from . import stages
 from .channel import Briefing, StageLog
-from .checkpoints import SET_ASIDE, Checkpoints, Owner, move_aside
+from .checkpoints import SET_ASIDE, Checkpoints, Owner, move_aside, stage_key
 from .copies import Copies, Reader
 from .manifest import Manifest, RefusalError
 from .run_record import GLOBAL_BATCH, LENGTH, Difference, Launch, RunRecord, listed
@@ -167,7 +167,7 @@ class Identity:
         records: dict[int, RunRecord | None] = {each.stage: None for each in self._found}
         for number in range(1, max(records, default=0) + len(self._briefing.stages) + 1):
             newest = self.newest_record(number)
-            known = self._briefing.stages.get(stages.stage_key(self._checkpoints.folder, number))
+            known = self._briefing.stages.get(stage_key(self._checkpoints.folder, number))
             if newest and newest.manifest and newest.manifest.record:
                 records[number] = RunRecord.of(newest.manifest.record)
             elif known and known["record"]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .channel import Briefing, StageLog, StageState
-from .checkpoints import STAGES, Checkpoints
+from .checkpoints import STAGES, Checkpoints, stage_key
 from .copies import Copies, Reader
 from .data_summary import DataSummary, likeness
 from .identity import NEW_RUN, Framework, Identity, refusal_for
@@ -18,7 +18,6 @@ from .manifest import Manifest, RefusalError, read_manifest
 from .reporter import Reporter
 from .resume import Resumption
 from .run_record import INHERITED_WEIGHTS, LOADED_WEIGHTS, MODEL, Difference, Launch, RunRecord, listed
-from .stages import stage_key
 
 _POLL_SECONDS = 0.02
 

@@ -32,10 +32,6 @@ class Found:
         return self.manifest.run_id if self.manifest else ""
 
 
-def stage_key(folder: Path, number: int) -> str:
-    return str(folder if number == 1 else folder / STAGES / str(number))
-
-
 def found_in(folder: Path) -> list[Found]:
     """Without saves that never finished."""
     places = {folder: _current(folder)}

@@ -38,7 +38,7 @@ _OTHER_ARGUMENTS = (
     *("train_sampling_strategy", "group_by_length", "dataloader_drop_last", "beta", "loss_type"),
 )
 # One algorithm, whichever kernel runs it.
-_ADAMW = re.compile(r"adamw_(torch|torch_fused|apex_fused)")
+_ADAMW = re.compile(r"^adamw_(torch|torch_fused|apex_fused)$")
 
 
 def describe(trainer: Any, trained: Collection[str]) -> Launch:

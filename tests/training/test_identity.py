@@ -10,7 +10,8 @@ pytestmark = pytest.mark.training
 KILLED = "train(at={5: kill})"
 LLAMA = """
 from transformers import LlamaConfig, LlamaForCausalLM
-config = LlamaConfig(vocab_size=32, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+config = LlamaConfig(vocab_size=32, hidden_size=8, intermediate_size=8,
+                     num_hidden_layers=1, num_attention_heads=1)
 for name in ("one", "other"):
     if not os.path.exists(name):
         LlamaForCausalLM(config).save_pretrained(name)
@@ -30,7 +31,7 @@ def test_each_change_that_shapes_training_stops_the_job_and_is_named(toy):
         "model=Line(seed=3)": "seed that the script set: 0 -> 3",
         "batch=3": "global batch: 2 -> 3",
         "lr_scheduler_type='cosine', warmup_steps=2": "linear -> cosine; warmup_steps: 0 -> 2",
-        "optim='sgd'": "-> sgd",
+        "optim='sgd'": "optimizer: adamw -> sgd",
         "max_steps=8": "length: 10 steps -> 8 steps",
         "rows=rows_of([*range(29), 99])": "data: 30 rows (",
         "model=Line(width=3)": "model: 3 parameters",
@@ -69,7 +70,10 @@ def test_an_unseeded_model_and_data_that_is_shuffled_and_tokenized_afresh_resume
 
 
 def test_other_pretrained_weights_stop_the_job_but_not_a_moved_model_or_its_own_checkpoint(toy):
-    script = LLAMA.replace("{", "{{").replace("}", "}}") + "train(model=LlamaForCausalLM.from_pretrained({}), rows=rows, at={{5: kill, 7: kill}})"
+    script = (
+        LLAMA.replace("{", "{{").replace("}", "}}")
+        + "train(model=LlamaForCausalLM.from_pretrained({}), rows=rows, at={{5: kill, 7: kill}})"
+    )
     toy.fail("killed", script.format("'one'"))
     assert "pretrained weights: one (" in toy.refuse("settings-changed", script.format("'other'"))
     toy.fail("killed", script.format("OUT + '/checkpoint-4'"))

@@ -1,6 +1,6 @@
 """A toy run goes through random launches, kills, edits, stages and copies.
 
-The expected weights come from plain torch, which takes each step under the settings that were in force for it.
+The expected weights come from plain torch, which takes each step under the settings in force for it.
 """
 
 import itertools
@@ -30,9 +30,9 @@ for number, (folder, stage) in enumerate(plan["stages"]):
         at[plan["kill"][1]] = kill
     rows = range(stage.pop("first_row"), 100)[:23]
     model = train(
-        folder or OUT, tag=f"{{number}}:{{plan['id']}}", model=model if plan["chained"] else Line(number), rows=rows,
-        at=at, more={{"callbacks": [KillInSave()]}}, save_steps=plan["save_steps"], save_total_limit=2,
-        logging_steps={}, **stage,
+        folder or OUT, tag=f"{{number}}:{{plan['id']}}", model=model if plan["chained"] else Line(number),
+        rows=rows, at=at, more={{"callbacks": [KillInSave()]}}, save_steps=plan["save_steps"],
+        save_total_limit=2, logging_steps={}, **stage,
     )
 """
 LAYOUTS = [[""], ["", ""], ["a/checkpoints", "b/checkpoints"], ["", "own", ""]]

@@ -1,4 +1,4 @@
-"""A tiny Trainer for the scripts that tests write. Each step goes to steps.log, with its rate and its rows."""
+"""A tiny Trainer for the scripts that tests write. Each step goes to steps.log, with its rate and rows."""
 
 import json
 import os

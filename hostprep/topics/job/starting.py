@@ -166,7 +166,7 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
 
 
 def _meaning(description: State) -> JobSpec | None:
-    """Of a job.json, whichever release wrote it. Whether it has a key is nothing that the user changed."""
+    """Of a job.json, whichever release wrote it. The user changes neither of these two fields."""
     if description is None:
         return None
-    return replace(JobSpec.loads(description["content"], "job.json"), peer_key_file=None)
+    return replace(JobSpec.loads(description["content"], "job.json"), peer_key_file=None, can_resume=None)

@@ -2,7 +2,6 @@
 
 import os
 import select
-import shutil
 import signal
 import socket
 from dataclasses import replace
