@@ -18,7 +18,7 @@ from hostprep.node.jobspec import Start
 from hostprep.node.jobstate import ACTIVE
 from hostprep.node.outputs import Checkpoint
 from hostprep.node.wording import some_of
-from hostprep.topics.job import Command
+from hostprep.topics.job import Command, Layout
 
 _FOLLOW_INTERVAL = 2.0
 
@@ -74,7 +74,8 @@ def _require_unfinished(job: Job, installed: dict[str, Status], orders: Start) -
     if job.settings.resume == "self" and orders.accept_changes:
         return
     for status in installed.values():
-        if status["state"] == "finished" and status["saved"] and not status["checkpoint"]:
+        is_moved = status["place"] and Layout.of(job, status["place"]).output_dir != status["output_dir"]
+        if status["state"] == "finished" and not is_moved and status["saved"] and not status["checkpoint"]:
             more = " With --accept-changes the command goes on by itself." if job.settings.resume else ""
             raise InputError(
                 f"job {job.settings.name} has finished, and a restart would overwrite "

@@ -11,7 +11,7 @@ from hostprep.config.job import Job
 from hostprep.jobs.environment import user_folder
 from hostprep.jobs.recipe import local_data
 from hostprep.node import jobstate
-from hostprep.training.checkpoints import step_of, steps_in
+from hostprep.training.checkpoints import step_of
 
 RUNS = "runs"
 _LEFTOVER = re.compile(r"checkpoint-\d+|_set_aside|_stages|\.hostprep-.*|\.checkpoint-\d+\.saving")
@@ -42,10 +42,6 @@ class Trials:
         if path in self._inputs or not self._checkpoints.isdisjoint(path.parents):
             return False
         is_a_run = path == self._output or (path.parent == self._top / RUNS and path.is_dir())
-        # A script's own output folder, whose final model it might take for a stage that is done.
-        is_a_run = is_a_run or (
-            bool(steps_in(path)) and not any(path.glob("*.py")) and path not in self._above_inputs
-        )
         is_saved = path in self._saved or bool(_OWN_CHECKPOINT.fullmatch(path.name))
         return is_in_leftover or is_a_run or is_saved or bool(_LEFTOVER.fullmatch(path.name))
 

@@ -31,6 +31,7 @@ sys.exit(int((out / "end").read_text()))
 """
 WORKER_JOB = (
     "name: demo\ncommand: [python3, worker.py]\npython: /usr/bin/python3\nretries: 0\noutput_dir: out\n"
+    "resume: self\n"
 )
 OUT = "/data/jobs/demo/out"
 
@@ -125,7 +126,8 @@ def test_apply_starts_a_job_once_and_never_restarts_it(operator, node):
     assert "is finished" in operator.run("job start job/job.yaml").stderr
     assert len(starts(node, 4)) == 4
 
-    operator.run("job restart job/job.yaml")
+    assert "would overwrite" in operator.run("job restart job/job.yaml", status=2).stderr
+    operator.run("job restart job/job.yaml --accept-changes")
     starts(node, 5)
     operator.run("job remove demo")
     assert not node.host.file(unit).exists

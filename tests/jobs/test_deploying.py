@@ -1,6 +1,8 @@
 """From the job's folder to the node's: modes arrive, and local trials do not."""
 
+import io
 import json
+import tarfile
 
 import pytest
 
@@ -8,6 +10,8 @@ from hostprep.config.job_loading import load_job
 from hostprep.jobs.export.exporting import export_job
 from hostprep.jobs.export.options import Options
 from hostprep.jobs.folder import left_behind, pack
+from hostprep.jobs.trials import local_state_dir
+from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor.code import unpack
 from tests.jobs.test_folder import job_with, members
 
@@ -103,3 +107,17 @@ def test_a_relative_output_folder_stays_whole_and_a_clean_folder_has_nothing_to_
         ["job.yaml", "train.py"],
         True,
     )
+
+
+def test_the_weights_that_a_plain_script_saved_in_a_trial_stay_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    (folder := tmp_path / "job").mkdir()
+    for name in ("train.py", "pretrained.pt", "ckpt.pt", "mine.pt"):
+        (folder / name).write_text("")
+    (folder / "job.yaml").write_text("name: j\nscript: train.py\n")
+    (state_dir := local_state_dir("j", folder / "runs/j")).mkdir(parents=True)
+    (state_dir / "state.json").write_text(
+        JobState("failed", "", "", 0, saved=[str(folder / "mine.pt")]).dumps()
+    )
+    with tarfile.open(fileobj=io.BytesIO(pack(load_job(folder / "job.yaml")))) as archive:
+        assert archive.getnames() == ["job.yaml", "pretrained.pt", "train.py"]

@@ -21,7 +21,9 @@ class Line(torch.nn.Linear):
 
     def forward(self, x, labels):
         SEEN.extend(x[:, 0].long().tolist())
-        return {"loss": (super().forward(x / 50).squeeze(-1) - labels).square().mean()}
+        return {
+            "loss": (super().forward((x / 50).to(self.weight.dtype)).squeeze(-1) - labels).square().mean()
+        }
 
 
 def rows_of(numbers):
@@ -43,7 +45,7 @@ def wait_for_seals(folder):
 
 def note_step(tag, step, rate):
     with open("steps.log", "a") as log:
-        print(json.dumps({"tag": tag, "step": step, "rate": rate, "rows": SEEN}), file=log)
+        log.write(json.dumps({"tag": tag, "step": step, "rate": rate, "rows": SEEN}) + "\n")
     SEEN.clear()
 
 
@@ -87,5 +89,5 @@ def train(*positional, **settings):
     made.train()
     with open("weights.log", "a") as log:
         values = [value for weight in made.model.parameters() for value in weight.flatten()[:4].tolist()]
-        print(json.dumps([settings.get("tag", "a"), values]), file=log)
+        log.write(json.dumps([settings.get("tag", "a"), values]) + "\n")
     return made.model

@@ -1,6 +1,7 @@
 """A job whose script a test writes and rewrites, under the real supervisor."""
 
 import json
+import re
 import shutil
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec, Start
 from hostprep.training import manifest
+from tests.training.runs import make_spec
 
 HERE = Path(__file__).parent
 PRELUDE = "import json, os, random, shutil, signal, sys, torch\nfrom pathlib import Path\nfrom toy import *\n"
@@ -40,6 +42,22 @@ class ToyJob:
             "ignore_checks": ["all"],
         }
         return JobSpec(**fields | self.fields | changes)
+
+    def on_ranks(self, processes, deepspeed=None):
+        """The changes to its description for a real launcher."""
+        spec = make_spec(
+            self.root,
+            deepspeed,
+            processes=processes,
+            output=self.out,
+            launcher="torchrun",
+            script="train.py",
+            args=[],
+        )
+        # The presets size these by a transformers model's configuration.
+        sizes = r'("(?:reduce_bucket|stage3_p)\w+": )"auto"'
+        files = {name: re.sub(sizes, r"\g<1>10", text) for name, text in spec.files.items()}
+        return {"command": spec.command, "env": spec.env, "files": files}
 
     def start(self, code=None, from_step=None, accept=False, **changes):
         """Returns once the job has finished or failed. `steps` are then those of this start."""
