@@ -84,7 +84,8 @@ def _described(path: Path, folder: Path, stages: list[str], run_ids: list[str]) 
     try:
         sealed = manifest.read_manifest(path)
         is_whole = all(
-            sizes.get(name) == file.size or manifest.is_note(name) for name, file in sealed.files.items()
+            sizes.get(name) == file.size or manifest.is_note(name, file.size)
+            for name, file in sealed.files.items()
         )
         state = "sealed" if is_whole else "damaged"
     except FileNotFoundError:

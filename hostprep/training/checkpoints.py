@@ -156,13 +156,14 @@ class Checkpoints:
                 sync(checkpoint / name)
                 return manifest.fingerprint(checkpoint / name)
             except FileNotFoundError:
-                if manifest.is_note(name):
+                if manifest.is_note(name, sizes[name]):
                     return None
                 raise
 
         save_id = self.ranks.gather(uuid.uuid4().hex)[0]  # and by now every rank has saved
         # NFS may not list another node's new files yet, so all sharers' listings are joined.
-        found = self._each_file(self._join(manifest.list_files(checkpoint)), sync_and_read)
+        sizes = self._join(manifest.list_files(checkpoint))
+        found = self._each_file(sizes, sync_and_read)
         files = {name: file for name, file in found.items() if file}
         ranks = list(range(world_size)) if world_size else self.sharers
         sealed = Manifest(step, world_size or self.ranks.size, 1, files, ranks, save_id, **facts)

@@ -105,11 +105,11 @@ class Copies:
                 self.set_aside([name])
             else:
                 self._remote.delete(name)
-        files = [file for file in sealed.files if not manifest.is_note(file) or (source / file).exists()]
-        self._remote.upload(source, files, name)
-        for file in files:
-            if not manifest.is_note(file) and not (source / file).exists():
-                raise FileNotFoundError(f"{source / file} is gone")  # which rclone passes over
+        needed = [file for file, each in sealed.files.items() if not manifest.is_note(file, each.size)]
+        notes = [file for file in sealed.files.keys() - needed if (source / file).exists()]
+        self._remote.upload(source, [*needed, *notes], name)
+        if missing := [file for file in needed if not (source / file).exists()]:
+            raise FileNotFoundError(f"{source / missing[0]} is gone")  # which rclone passes over
         self._remote.upload(source, [FILE_NAME], name)
 
     def prune(self, limit: int, copied: int) -> None:

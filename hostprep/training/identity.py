@@ -79,6 +79,11 @@ class Identity:
         ]
         return max(with_record, key=lambda each: each.step, default=None)
 
+    def has_only_diverged(self, number: int) -> bool:
+        return all(
+            each.manifest and not each.manifest.is_finite for each in self._found if each.stage == number
+        )
+
     def is_relaunch(self, sealed: Manifest) -> bool:
         return bool(sealed.start_id) and sealed.start_id == self._start.start_id
 
@@ -98,7 +103,8 @@ class Identity:
                 ]
             except RefusalError:
                 # Without the copy it would not know what there is, or what to set aside.
-                if self._start.asks_new_run or not any(checkpoints.ranks.gather(bool(found))):
+                own = [each for each in found if each.run_id in self.run_ids or not self._start.asks_new_run]
+                if not any(checkpoints.ranks.gather(bool(own))):
                     raise
         is_leader = checkpoints.sharers[0] == checkpoints.ranks.rank
         return [each for listed in checkpoints.ranks.gather(found if is_leader else []) for each in listed]

@@ -13,8 +13,12 @@ from .files import replace_file, sync
 VERSION = 1
 FILE_NAME = "hostprep-manifest.json"
 
-_READABLE = re.compile(r"[^.]*|.*\.(txt|md|log|csv|tsv|jsonl?|ya?ml|html|png|jpe?g|svg|pdf)", re.IGNORECASE)
-_LOADED_ON_RESUME = re.compile(r"latest.*|.*(state|config|index|hostprep-loop)\.json")
+_READABLE = re.compile(r".*\.(txt|md|log|csv|tsv|jsonl?|ya?ml|html|png|jpe?g|svg|pdf)", re.IGNORECASE)
+_OF_THE_MODEL = re.compile(
+    r"latest.*|merges\.txt|(tokenizer|vocab|added_tokens|special_tokens).*"
+    r"|.*(state|config|index|hostprep-loop)\.json"
+)
+_LARGEST_UNTYPED_NOTE = 2**10
 
 
 class RefusalError(Exception):
@@ -77,14 +81,15 @@ def fingerprint(path: Path) -> Fingerprint:
         return Fingerprint(file.tell(), digest.hexdigest())
 
 
-def is_note(name: str) -> bool:
+def is_note(name: str, size: int) -> bool:
     """A file for people to read. No resume loads it, and the script may go on changing it after the seal."""
     base = name.rpartition("/")[2]
-    return bool(_READABLE.fullmatch(base)) and not _LOADED_ON_RESUME.fullmatch(base)
+    is_readable = bool(_READABLE.fullmatch(base)) or ("." not in base and size <= _LARGEST_UNTYPED_NOTE)
+    return is_readable and not _OF_THE_MODEL.fullmatch(base)
 
 
 def damage(checkpoint: Path, name: str, expected: Fingerprint) -> str | None:
-    if is_note(name):
+    if is_note(name, expected.size):
         return None
     try:
         size = (checkpoint / name).stat().st_size

@@ -49,6 +49,10 @@ class RunStage:
         return self.is_accepting and self._is_last
 
     @property
+    def has_predecessors(self) -> bool:
+        return self.key != next(iter([*self._known, *(stage.key for stage in self._earlier)]), self.key)
+
+    @property
     def _is_last(self) -> bool:
         return self.key == list(self._known or [self.key])[-1]
 
@@ -105,6 +109,10 @@ class RunStage:
 
     def begin(self, has_steps_left: bool) -> None:
         """The record is complete, and no step has been taken."""
+        if self.record.data is None or self.record.data.sample is None:
+            self._reporter.say(
+                "WARNING: the training rows cannot be read ahead, so a change in them goes unnoticed"
+            )
         if self.resumed is None:
             return
         say, old, new = self._reporter.say, self.saved_record, self.record
@@ -183,6 +191,9 @@ class RunStage:
         differences = self._differences(RunRecord.of(newest.manifest.record), newest.manifest)
         if self.is_accepting and any(each.name == INHERITED_WEIGHTS for each in differences):
             self._reporter.say("this stage begins again, since the stage that it builds on has changed")
+            return True
+        if self.is_accepting and self._identity.has_only_diverged(self._checkpoints.owner.stage):
+            self._reporter.say("this stage begins again, since none of its checkpoints is finite")
             return True
         self._refuse_unless_accepted(differences, newest.manifest)
         return False

@@ -69,7 +69,8 @@ class Session:
     def __enter__(self) -> "Session":
         report = self.reporter.report
         report.stage = "training"
-        report.checkpoint = report.sound_step = report.loss = report.copied_step = None  # an earlier stage's
+        # Those of an earlier stage.
+        report.step = report.checkpoint = report.sound_step = report.loss = report.copied_step = None
         self.reporter.sign_in("inside")
         self._stop.catch()
         self.reporter.beat("start")
@@ -218,7 +219,7 @@ class Session:
         return weights.named_weights(self._models())
 
     def _weights_are_finite(self) -> bool:
-        return not sum_over_ranks([weights.count_nan(self._weights(), self._device)], self._device)[0]
+        return not sum_over_ranks([weights.count_not_finite(self._weights(), self._device)], self._device)[0]
 
     def _require_finite_end(self) -> None:
         """One batch of several may overflow in fp16, or have no labels, and do no harm."""
@@ -235,10 +236,16 @@ class Session:
 
     def _divergence(self, what: str) -> RefusalError:
         self._keeper.sealed().wait()
-        sound = self.reporter.report.sound_step or self.briefing.sound_step
+        sound = self.reporter.report.sound_step
+        if sound is None and self.briefing.last_stage == self.stage.key:
+            sound = self.briefing.sound_step
+        flag = (
+            "--accept-changes"
+            if sound is None and self.stage.has_predecessors
+            else f"--from-step {sound or 0}"
+        )
         return RefusalError(
-            f"{what}. Lower the learning rate or use bf16 for fp16; then restart the job with "
-            f"--from-step {sound or 0}.",
+            f"{what}. Lower the learning rate or use bf16 for fp16; then restart the job with {flag}.",
             "diverged",
         )
 

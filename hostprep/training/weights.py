@@ -64,12 +64,12 @@ def spread(found: dict[str, str]) -> dict[str, str]:
     return {name: found[name] for name in picks}
 
 
-def count_nan(weights: dict[str, Any], device: Any) -> Any:
-    """How many of the trained tensors hold a NaN, in this rank's part of them."""
+def count_not_finite(weights: dict[str, Any], device: Any) -> Any:
+    """How many of the trained tensors hold a NaN or an infinity, in this rank's part of them."""
     count = torch.zeros((), device=device)
     for weight in weights.values():
         local = getattr(weight, "ds_tensor", weight)
         local = local.to_local() if hasattr(local, "to_local") else local
         if weight.requires_grad and not local.is_meta:
-            count += local.detach().isnan().any().to(device)
+            count += (~local.detach().isfinite().all()).to(device)
     return count

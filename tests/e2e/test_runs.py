@@ -30,8 +30,7 @@ def test_status_a_changed_rate_and_a_fetch_of_each_stage(lab, operator):
     operator.run("job start job/job.yaml", status=None)
     wait_for_phase(node, "demo", "failed")
     (job,) = operator.hosts("job status demo", status=1)["node1"]["jobs"]
-    assert (job["cause"], job["resume"]) == ("settings-changed", "hostprep")
-    print(operator.run("job status demo", status=1).stdout)
+    assert (job["cause"], job["resume"], job["step"] < 10) == ("settings-changed", "hostprep", True)
     operator.run("job start job/job.yaml --accept-changes")
     wait_for_phase(node, "demo", "finished")
 
@@ -39,7 +38,6 @@ def test_status_a_changed_rate_and_a_fetch_of_each_stage(lab, operator):
     assert [(each["stage"], each["run_id"]) for each in listed[::5]] == [
         (n, job["run_id"]) for n in (1, 2, 3)
     ]
-    print(operator.run("job checkpoints demo").stdout)
     fetched = operator.hosts("job fetch demo")["node1"]["files"]
     assert fetched == ["sft/checkpoints/result", "dpo/checkpoints/result"]
     for flags, call, rate in (("", 2, "0.001"), ("--stage 2", 1, "0.01")):
@@ -50,4 +48,3 @@ def test_status_a_changed_rate_and_a_fetch_of_each_stage(lab, operator):
     node.run("rm /data/jobs/demo/*/checkpoints/result")
     nothing = " ".join(operator.run("job fetch demo other", status=1).stdout.split())
     assert "found no result in /data/runs/demo, /data/jobs/demo/sft/checkpoints" in nothing
-    print(nothing)

@@ -92,3 +92,13 @@ def test_a_new_run_reaches_a_later_stage_across_a_stop(toy):
     toy.finish(script.format("{}"))
     toy.fail("killed", script.format("{5: kill}"), from_step=0)
     assert toy.finish().trained("two") == [*range(1, 11)]
+
+
+def test_a_stage_that_diverges_at_once_begins_again_without_the_one_before(toy):
+    script = """
+        model = train(tag="one")
+        train(tag="two", model=model, at={1: lambda: model.weight.data.fill_(torch.nan)})
+    """
+    assert "with --accept-changes" in toy.fail("diverged", script).state.reason
+    toy.finish(accept=True)
+    assert (toy.trained("one"), toy.trained("two")) == ([], [*range(1, 11)])

@@ -147,7 +147,10 @@ class Record:
     def absorb_stages(self, logged: list[StageLog]) -> None:
         state = self.state
         for stage in logged:
-            known = state.stages.get(stage.key)
+            if (known := state.stages.get(stage.key)) is None:
+                state.sound_step = state.copied_step = None
+            elif known["is_sealed"] and not stage.is_sealed:  # it begins again
+                state.checkpoint = state.sound_step = state.copied_step = None
             # Passing through a stage that had ended does not reopen it.
             has_ended = stage.has_ended or (
                 known is not None and known["has_ended"] and not stage.has_trained
@@ -161,6 +164,8 @@ class Record:
         state = self.state
         if report.rewound:
             self._absorb_rewinds(report.rewound)
+        if self._is_passing_through(report.stage_key):
+            return
         state.sound_step = report.sound_step or state.sound_step
         if report.step is not None:
             state.step, state.max_steps = report.step, report.max_steps
@@ -205,6 +210,11 @@ class Record:
     def refresh(self) -> None:
         if self.state != self._saved and time.monotonic() >= self._next_refresh:
             self.save()
+
+    def _is_passing_through(self, key: str | None) -> bool:
+        """A stage that had ended is not where the run stands."""
+        stages = self.state.stages
+        return key in list(stages)[:-1] and stages[str(key)]["has_ended"]
 
     def _absorb_rewinds(self, rewound: list[str]) -> None:
         state = self.state

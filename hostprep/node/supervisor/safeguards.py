@@ -42,7 +42,7 @@ class Safeguards:
             and any(saves.files_in(Path(self._spec.output_dir)))
         ):
             state.began = 0  # an earlier run's, which this state knows nothing of
-        if state.is_scanned or self._channel.opened_at() is None:
+        if state.is_scanned or not state.boot_id:
             self._links.restore_all()
         else:
             self._record.absorb_channel(self._channel)
@@ -106,7 +106,9 @@ class Safeguards:
         spec, state, channel = self._spec, self._state, self._channel
         stages = channel.stages()
         self._links.restore_all()
-        period = Period(channel.opened_at() or 0, ended)
+        # `job remove` keeps nothing but the state.
+        period = Period(channel.opened_at() or state.updated - state.wall_seconds, ended)
+        state.began = period.since if state.began is None else state.began
         state.ended, state.is_scanned = min(ended, time.time() + _LONGEST_CLOCK_TICK), True
         found = saves.saved_files(spec, period, channel.saved_paths())
         has_trained_on = any(stage.has_trained for stage in stages) or not state.checkpoint

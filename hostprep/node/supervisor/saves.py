@@ -78,7 +78,10 @@ def saved_files(spec: JobSpec, period: Period, noted: list[Path]) -> list[Path]:
         is_anothers = output.parent.name == "runs" and path.is_relative_to(output.parent)
         if not (is_anothers or is_log(path, workdir) or _is_code_or_note(path)):
             found.append(path)
-    for top in _named_paths(spec):
+    # A file that is saved under a temporary name is renamed in the same folder.
+    for top in _named_paths(spec) | {
+        path.parent for path in noted if not path.exists() and len(path.parts) > 3
+    }:
         found += filter(is_weights, changed(top, _MOST_IN_A_NAMED_FOLDER))
     own = Path(spec.state_dir)
     found = [path for path in found if not path.is_relative_to(own) and path.name != paths.ENVIRONMENT_LOCK]
