@@ -1,13 +1,16 @@
 """The LoRA adapter that a recipe asks for."""
 
+import contextlib
 import copy
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from ..manifest import RefusalError
@@ -41,11 +44,11 @@ def adapter_config(settings: Settings, model: Any) -> Any:
     )
 
 
-def rehearse_adapter(settings: Settings, config: Any) -> None:
-    """On a model without weights, before ZeRO-3 is set up and takes over all that is built."""
+def rehearse_adapter(settings: Settings, config: Any, args: Any) -> None:
+    """On a model without weights."""
     if not settings.lora.targets:
         return
-    with torch.device("meta"), warnings.catch_warnings(record=True):
+    with _without_deepspeed(args), torch.device("meta"), warnings.catch_warnings(record=True):
         try:
             skeleton = transformers.AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
@@ -56,3 +59,14 @@ def rehearse_adapter(settings: Settings, config: Any) -> None:
             get_peft_model(skeleton, adapter_config(settings, skeleton))
         except ValueError as error:
             raise RefusalError(f"recipe.lora: {error}") from None
+
+
+@contextlib.contextmanager
+def _without_deepspeed(args: Any) -> Iterator[None]:
+    """ZeRO-3 takes over all that is built."""
+    unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if args.deepspeed:
+            set_hf_deepspeed_config(args.hf_deepspeed_config)

@@ -14,7 +14,7 @@ from trl import SFTConfig
 from ..channel import DEVICE_VARIABLE
 from ..manifest import RefusalError
 from .deepspeed_values import with_values_of
-from .settings import Settings, best_precision, usual_length
+from .settings import Settings, best_precision
 
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 # While one rank downloads or tokenizes, the others wait in a collective. Hangs are the supervisor's to find.
@@ -27,7 +27,8 @@ def precision_of(settings: Settings) -> str:
     return best_precision(settings.precisions, has_gpu, has_bf16)
 
 
-def training_arguments(settings: Settings, output_dir: Path, positions: int | None) -> Any:
+def training_arguments(settings: Settings, output_dir: Path) -> Any:
+    """All but `max_length`, which may depend on the model. The ranks can talk once these are made."""
     precision, is_adapter = precision_of(settings), settings.method != "full"
     own = {
         "output_dir": str(output_dir),
@@ -35,7 +36,6 @@ def training_arguments(settings: Settings, output_dir: Path, positions: int | No
         "deepspeed": settings.deepspeed,  # named here, or ZeRO-3 would load the whole model on each rank
         "bf16": precision == "bf16",
         "fp16": precision == "fp16",
-        "max_length": settings.sequence_length or usual_length(positions),
         "packing": settings.packing,
         "per_device_train_batch_size": settings.batch_size,
         "per_device_eval_batch_size": settings.batch_size,

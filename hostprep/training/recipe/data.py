@@ -1,5 +1,6 @@
 """The data sets for training and evaluation, read and checked before the model loads."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -12,6 +13,8 @@ import datasets
 from ..manifest import RefusalError
 from ..reporter import this_rank
 from .chat import Chat
+from .data_sets import load_split
+from .digests import DataFile, content_of
 from .files import Row, find_files, rows_of_file
 from .ray_files import RayFiles
 from .rows import Example, Reader
@@ -26,19 +29,30 @@ class Source:
 
     def __init__(self, data: Data, paths: list[str], split: str) -> None:
         self.name = ", ".join(paths)
+        self._path = paths[0]
+        self._split: Any = None
         are_files = is_file_name(paths[0])
         self._on_ray = RayFiles(paths) if are_files and RAY_CLUSTER_VARIABLE in os.environ else None
         self._files = find_files(paths, Path()) if are_files and not self._on_ray else []
         if self._on_ray:
-            self.identity = self._on_ray.identity
+            stored = self._on_ray.files
         elif self._files:
-            self.identity = repr(
-                [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in self._files]
-            )
+            stored = [DataFile.at(path) for path in self._files]
         else:
             self.name += f" ({split})"
-            self._split = _load(os.path.expanduser(paths[0]), data, split)
-            self.identity = getattr(self._split, "_fingerprint", "")
+            self._split, stored = load_split(data, split)
+        self._stored = stored
+
+    @functools.cached_property
+    def content(self) -> str:
+        """For the run's record. A hub data set's commit is recorded beside it."""
+        return content_of(self._stored) if self._stored else self._path
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """For the cache. A file's name says how it is read, and a folder's card which columns it has."""
+        places = [file.place for file in self._stored]
+        return self.name, self.content, places, getattr(self._split, "_fingerprint", "")
 
     def rows(self) -> Iterator[Row]:
         if self._on_ray:
@@ -48,26 +62,7 @@ class Source:
         return (Row(f"{self.name}, row {number}", row) for number, row in enumerate(self._split, start=1))
 
 
-def _load(path: str, data: Data, split: str) -> Any:
-    if any(Path(path, mark).is_file() for mark in ("state.json", "dataset_dict.json")):
-        saved = datasets.load_from_disk(path)
-        if isinstance(saved, datasets.DatasetDict) and split not in saved:
-            raise RefusalError(f"recipe.data: {path} has no split {split!r}, only {', '.join(saved)}")
-        return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
-    if path.startswith(("/", ".")) and not Path(path).is_dir():
-        raise RefusalError(
-            f"recipe.data: {path} is no folder, and no .jsonl, .json, .csv, .tsv, .parquet or .txt file"
-        )
-    try:
-        return datasets.load_dataset(
-            path, data.subset, split=split, revision=data.revision, streaming=data.streaming
-        )
-    except ValueError as error:  # it names the subsets or splits that there are
-        raise RefusalError(f"recipe.data: {path}: {error}") from None
-
-
-def training_and_evaluation(data: Data, chat: Chat, seed: int) -> tuple[Any, Any]:
-    source = Source(data, data.path, data.split)
+def training_and_evaluation(source: Source, data: Data, chat: Chat, seed: int) -> tuple[Any, Any]:
     training = _stream(source, data, chat, seed) if data.streaming else _prepared(source, data, chat)
     if share := share_of(data.eval):
         if len(training) < 2:
@@ -85,6 +80,10 @@ def training_and_evaluation(data: Data, chat: Chat, seed: int) -> tuple[Any, Any
         return training, _prepared(held_out, data, chat)
     examples = _first_examples(held_out, data, chat, _STREAM_ROWS_EVALUATED)
     return training, datasets.Dataset.from_list(examples, features=_features(examples[0]))
+
+
+def has_messages(rows: Any) -> bool:
+    return any(isinstance(kind, datasets.List) for kind in rows.features.values())
 
 
 def _reader(data: Data, chat: Chat) -> Reader:

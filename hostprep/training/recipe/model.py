@@ -1,5 +1,6 @@
 """Loading the model for the way in which it will be trained, and saving what comes of it."""
 
+import filecmp
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from .settings import Settings, quantization_of, why_untrainable
 from .targets import NOT_TEXT
 
 FINAL = "final"
+_ARGUMENTS = "training_args.bin"
 
 _FLASH, _WIDEST_FLASH_HEAD = "flash_attention_2", 256
 
@@ -109,8 +111,8 @@ def _keep_experts_whole(model: Any, settings: Settings, args: Any) -> None:
     this_rank().say(f"each {' and '.join(sorted(kind.__name__ for kind in kinds))} is kept whole")
 
 
-def save_final(trainer: Any, output_dir: Path) -> Path:
-    """It gets its name only when it is whole."""
+def save_final(trainer: Any, output_dir: Path) -> bool:
+    """It gets its name only when it is whole. False, on the rank that saves, if it was there already."""
     trainer.args.save_on_each_node = False  # only the first rank is given the gathered weights
     final, draft = output_dir / FINAL, output_dir / f".{FINAL}.partial"
     if trainer.args.should_save:
@@ -119,7 +121,10 @@ def save_final(trainer: Any, output_dir: Path) -> Path:
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model(str(draft))
-    if trainer.args.should_save:
+    is_there = trainer.args.should_save and _has_same_weights(draft, final)
+    if is_there:
+        shutil.rmtree(draft)
+    elif trainer.args.should_save:
         for path in (*(draft / name for name in list_files(draft)), draft):
             sync(path)
         if final.exists():
@@ -129,4 +134,12 @@ def save_final(trainer: Any, output_dir: Path) -> Path:
         draft.rename(final)
         sync(output_dir)
     trainer.accelerator.wait_for_everyone()
-    return final
+    return not is_there
+
+
+def _has_same_weights(draft: Path, final: Path) -> bool:
+    """A launch without a step may still owe the result, if the one before died after its last save."""
+    names = list(list_files(draft))
+    weights = [name for name in names if name.endswith((".safetensors", ".bin")) and name != _ARGUMENTS]
+    is_whole = all((final / name).is_file() for name in names)
+    return is_whole and all(filecmp.cmp(draft / name, final / name, shallow=False) for name in weights)

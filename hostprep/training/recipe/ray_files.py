@@ -1,6 +1,7 @@
 """Data files read by the Ray cluster that the job runs on, in their order, from paths or from URLs."""
 
 import fnmatch
+import functools
 import json
 import logging
 import os
@@ -10,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from ..manifest import RefusalError
+from .digests import DataFile
 from .files import Fetched, Row, find_files, rows_of_file
 from .settings import RAY_CLUSTER_VARIABLE, is_url
 
 
 class RayFiles:
     def __init__(self, patterns: list[str]) -> None:
-        found = [each for pattern in patterns for each in _matching(pattern)]
-        self._places = [place for place, _ in found]
-        self.identity = repr(found)
+        self.files = [file for pattern in patterns for file in _matching(pattern)]
 
     def rows(self) -> Iterator[Row]:
         ray = _connected()
-        for place in self._places:
+        for place in (file.place for file in self.files):
             if place.lower().endswith(".parquet"):
                 rows = enumerate(ray.data.read_parquet(place).iter_rows(), start=1)
                 yield from (Row(f"{place}, row {number}", dict(row)) for number, row in rows)
@@ -46,11 +46,9 @@ def _connected() -> Any:
     return ray
 
 
-def _matching(pattern: str) -> list[tuple[str, object]]:
-    """Each file's place, with what changes when it does."""
+def _matching(pattern: str) -> list[DataFile]:
     if not is_url(pattern):
-        paths = [path.resolve() for path in find_files([pattern], Path())]
-        return [(str(path), (path.stat().st_size, path.stat().st_mtime_ns)) for path in paths]
+        return [DataFile.at(path) for path in find_files([pattern], Path())]
     from pyarrow import fs
 
     fixed = re.split(r"[*?\[]", pattern)[0]
@@ -67,4 +65,12 @@ def _matching(pattern: str) -> list[tuple[str, object]]:
     files = {info.path[len(top) :].lstrip("/"): info for info in listed if info.is_file}
     if not (chosen := sorted(fnmatch.filter(files, names))):
         raise RefusalError(f"recipe.data: there is no file {pattern}")
-    return [(f"{folder}/{name}", (files[name].size, files[name].mtime_ns)) for name in chosen]
+    return [
+        DataFile(
+            f"{folder}/{name}",
+            files[name].size,
+            files[name].mtime_ns or 0,
+            functools.partial(system.open_input_stream, files[name].path, compression=None),
+        )
+        for name in chosen
+    ]

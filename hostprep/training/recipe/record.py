@@ -1,4 +1,4 @@
-"""What a run's checkpoints are of. It is kept beside them, so that nothing else is resumed from them."""
+"""What a run's checkpoints are of. The run's record has it, and for the controller a file beside them."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -10,6 +10,9 @@ from .settings import Settings
 
 VERSION = 1
 FILE_NAME = "hostprep-recipe.json"
+
+# These decide which tensors a checkpoint holds and how it stores them.
+FIXED = _METHOD, _ADAPTER, _LAYOUT = "recipe.method", "recipe.lora", "checkpoint layout"
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,6 @@ class Record:
     def write(self, folder: Path) -> None:
         replace_file(folder / FILE_NAME, json.dumps({"version": VERSION, **asdict(self)}, indent=2).encode())
 
-    def require_same(self, wanted: "Record", folder: str) -> None:
-        for key, had in asdict(self).items():
-            if had != getattr(wanted, key):
-                raise RefusalError(
-                    f"the checkpoints in {folder} are of {key} {had}, and the job now has "
-                    f"{getattr(wanted, key)}. Change that back, give the job another name, or begin again "
-                    f"with --from-step 0. If the model is the same after all, remove {FILE_NAME} there."
-                )
+    def settings(self) -> dict[str, str]:
+        found = {"recipe.model": self.model, _METHOD: self.method, _LAYOUT: self.layout}
+        return found | ({_ADAPTER: self.adapter} if self.adapter else {})

@@ -1,4 +1,4 @@
-"""One TensorBoard folder and one Weights & Biases run for a job, however often it is launched."""
+"""One TensorBoard folder and one Weights & Biases run for a run, however often it is launched."""
 
 import os
 import secrets
@@ -8,11 +8,10 @@ from typing import Any
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
-from ..files import replace_file
 from ..manifest import RefusalError
+from ..reporter import this_rank
 
 TENSORBOARD = "tensorboard"
-_RUN_ID = "wandb/run-id"
 
 
 def require_wandb_login() -> None:
@@ -58,10 +57,9 @@ class OneRun(TrainerCallback, ExportableState):  # type: ignore[misc]
             self._continue_wandb(Path(args.output_dir))
 
     def _continue_wandb(self, output_dir: Path) -> None:
-        kept = output_dir / _RUN_ID
-        earlier = self.run_id or (kept.exists() and kept.read_text().strip())
-        self.run_id = os.environ.setdefault("WANDB_RUN_ID", earlier or secrets.token_hex(6))
-        kept.parent.mkdir(exist_ok=True)
-        replace_file(kept, f"{self.run_id}\n".encode())
+        # The run's own id lasts through a crash before the first save, and ends with the run.
+        run_ids = (stage.run_ids[0] for stage in this_rank().channel.stages())
+        self.run_id = self.run_id or next(run_ids, secrets.token_hex(6))
+        self.run_id = os.environ.setdefault("WANDB_RUN_ID", self.run_id)
         os.environ.setdefault("WANDB_RESUME", "allow")
         os.environ.setdefault("WANDB_DIR", str(output_dir))

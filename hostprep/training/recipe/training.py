@@ -1,6 +1,7 @@
 """The recipe from first check to final model. All that can be refused is refused before the weights load."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,20 @@ import datasets
 import transformers
 from trl import SFTTrainer
 
-from ..checkpoints import steps_in
 from ..manifest import RefusalError
+from ..ranks import StoreRanks
 from ..reporter import this_rank
+from . import shaping
 from .adapter import adapter_config, rehearse_adapter
 from .arguments import precision_of, training_arguments
 from .chat import Chat, with_template
-from .data import training_and_evaluation
-from .model import load_model, pretrained, save_final, trainable_config
+from .continuity import require_resumable
+from .data import Source, has_messages, training_and_evaluation
+from .history import History
+from .model import FINAL, load_model, pretrained, save_final, trainable_config
+from .pins import Pins
 from .record import Record
-from .settings import Settings
+from .settings import Settings, usual_length
 from .tracking import OneRun, require_wandb_login
 
 
@@ -26,18 +31,34 @@ def fine_tune(settings: Settings) -> None:
     if not reporter.is_first_on_node:
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
-    _require_same_run(settings, output_dir)
-    config = trainable_config(settings)
-    rehearse_adapter(settings, config)
-    args = training_arguments(
-        settings, output_dir, getattr(config.get_text_config(), "max_position_embeddings", None)
+    args = training_arguments(settings, output_dir)
+    ranks, briefing, record = (
+        StoreRanks.with_new_topic(args.device),
+        reporter.channel.briefing(),
+        Record.of(settings),
     )
+    history = History.gather(output_dir, briefing, ranks)
+    require_resumable(record, history, output_dir, briefing)
+    pins = Pins.of(settings, history, ranks)
+    settings = pins.settings
+
+    config = trainable_config(settings)
+    rehearse_adapter(settings, config, args)
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    args.max_length = settings.sequence_length or usual_length(positions)
     if "wandb" in settings.report_to and args.process_index == 0:
         require_wandb_login()
     tokenizer = pretrained(transformers.AutoTokenizer, settings)
     chat = Chat.of(tokenizer, args.chat_template_path, args.assistant_only_loss)
     with args.main_process_first(desc="reading the data"):
-        training, evaluation = training_and_evaluation(settings.data, chat, args.seed)
+        source = Source(settings.data, settings.data.path, settings.data.split)
+        content = source.content
+        training, evaluation = training_and_evaluation(source, settings.data, chat, args.seed)
+    shaping.require_same_on_all_nodes(content, ranks)
+    # The model's name goes without its revision, for which the commit stands.
+    recorded = replace(record, model=settings.model).settings() | pins.recorded
+    recorded |= shaping.of_data(settings.data, content)
+    recorded |= shaping.of_tokenizing(args, chat.template if has_messages(training) else None)
 
     reporter.say(f"loading {settings.model} for {settings.method} fine-tuning in {precision_of(settings)}")
     model = load_model(settings, config, args)
@@ -60,20 +81,21 @@ def fine_tune(settings: Settings) -> None:
     if not settings.data.streaming:
         _tell_what_is_left(len(training), len(trainer.train_dataset), args)
     OneRun().attach(trainer)
-    trainer.add_callback(_KeepRecord(Record.of(settings)))
-    trainer.add_callback(_TellIfDone())
+    trainer.add_callback(_KeepRecord(record))
+    trainer.hostprep_settings = recorded
     trainer.train()
-    reporter.say(
-        f"the {'model' if settings.method == 'full' else 'adapter'} is in {save_final(trainer, output_dir)}"
-    )
-    if args.push_to_hub:
+    _finish(trainer, output_dir, "model" if settings.method == "full" else "adapter")
+
+
+def _finish(trainer: Any, output_dir: Path, result: str) -> None:
+    if not save_final(trainer, output_dir):
+        this_rank().say(
+            f"WARNING: the run had finished at step {trainer.state.global_step}, so nothing was learned. "
+            "Raise recipe.steps or recipe.epochs to train on, or begin a new run with --from-step 0."
+        )
+    this_rank().say(f"the {result} is in {output_dir / FINAL}")
+    if trainer.args.push_to_hub:
         trainer.push_to_hub()
-
-
-def _require_same_run(settings: Settings, output_dir: Path) -> None:
-    record = Record.read(output_dir)
-    if record and steps_in(output_dir) and this_rank().channel.briefing().from_step != 0:
-        record.require_same(Record.of(settings), str(output_dir))
 
 
 def _tell_what_is_left(rows: int, sequences: int, args: Any) -> None:
@@ -83,15 +105,6 @@ def _tell_what_is_left(rows: int, sequences: int, args: Any) -> None:
     if sequences < rows and not args.packing:
         this_rank().say(f"WARNING: {rows - sequences} of {rows} rows are left out, in which {reason}")
     this_rank().say(f"training on {sequences} sequences of up to {args.max_length} tokens, from {rows} rows")
-
-
-class _TellIfDone(transformers.TrainerCallback):  # type: ignore[misc]
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step >= state.max_steps:
-            this_rank().say(
-                f"WARNING: step {state.global_step} is at the end already, so nothing more is learned. "
-                "Raise recipe.steps or recipe.epochs, or begin again with --from-step 0."
-            )
 
 
 class _KeepRecord(transformers.TrainerCallback):  # type: ignore[misc]

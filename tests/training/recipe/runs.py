@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -91,3 +92,13 @@ def board_steps(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("train/loss")]
+
+
+def forget_records(out):
+    """As 72ba809 left a run, on a machine that has lost the job's state."""
+    shutil.rmtree(out.parents[1] / ".private/hostprep")
+    for path in out.glob(f"checkpoint-*/{FILE_NAME}"):
+        fields = json.loads(path.read_text())
+        for name in ("run_id", "job", "start_id", "record", "progress", "is_finite"):
+            del fields[name]
+        path.write_text(json.dumps(fields))

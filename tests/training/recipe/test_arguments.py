@@ -50,4 +50,4 @@ def test_activations_are_checkpointed_by_fsdp_or_by_trainer(tmp_path, monkeypatc
     monkeypatch.setenv("HOSTPREP_JOB", "test")
     monkeypatch.setenv("FSDP_ACTIVATION_CHECKPOINTING", by_fsdp)  # as accelerate's launcher sets it
     job = load_job(write_job(tmp_path, {"model": "some/model", "method": "lora", "data": "some/data"}))
-    assert training_arguments(settings_of(job, None), tmp_path, None).activation_checkpointing is by_trainer
+    assert training_arguments(settings_of(job, None), tmp_path).activation_checkpointing is by_trainer

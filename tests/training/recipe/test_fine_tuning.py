@@ -10,6 +10,7 @@ from hostprep.config.zero import DDP, PRESETS
 from hostprep.models.hardware import Hardware
 from hostprep.models.memory import Workload, memory_of
 from hostprep.models.reading import read_model
+from hostprep.training.manifest import read_manifest
 from tests.models.toys import save_toy
 from tests.training.recipe.runs import (
     OFFLINE,
@@ -50,7 +51,7 @@ def test_a_pretrained_model_is_killed_resumes_lowers_its_loss_and_reloads(tmp_pa
     assert sum(losses[-3:]) < sum(losses[:3]) / 2
     assert evaluations[-1] < evaluations[0]
     launches = [path.name.rpartition("-")[2] for path in (out / "wandb").glob("offline-run-*")]
-    assert launches == [(out / "wandb/run-id").read_text().strip()] * 2
+    assert launches == [read_manifest(out / "checkpoint-12").run_id] * 2
     assert board_steps(out / "tensorboard") == list(range(1, 13))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "final")
@@ -145,22 +146,6 @@ def test_what_only_the_ranks_can_know_is_refused_before_the_weights_load(tmp_pat
         said = run_job(job, status=1, env={"HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false"})
         assert complaint in said
         assert not re.search("Traceback|hostprep: loading|retry 1", said), said
-
-
-@pytest.mark.full
-def test_checkpoints_are_not_resumed_as_another_model_and_a_final_one_is_never_overwritten(tmp_path):
-    save_toy(tmp_path / "toy", "llama")
-    write_rows(tmp_path / "sums.jsonl", sums(8))
-    recipe, out = {"model": "toy", "data": "sums.jsonl", "steps": 2}, tmp_path / "runs/job"
-    run_job(write_job(tmp_path, recipe))
-    assert "step 2 is at the end already" in run_job(write_job(tmp_path, recipe))
-    first, changed = digest(out / "final"), write_job(tmp_path, recipe | {"method": "lora"})
-
-    assert "are of method full, and the job now has lora" in run_job(changed, status=1)
-    run_job(changed, "--from-step", "0")
-
-    assert (out / "final/adapter_config.json").exists()
-    assert [digest(folder) for folder in out.glob("*/final.*")] == [first] * 2
 
 
 @pytest.mark.full
