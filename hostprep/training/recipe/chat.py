@@ -3,7 +3,8 @@
 import copy
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _REASONED = {
         {"role": "assistant", "content": "<think>\nLet me see.\n</think>\n\nBecause."},
     ]
 }
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ANOTHER = "name a template in recipe.trainer.chat_template_path"
 
 
@@ -47,6 +49,17 @@ class Chat:
                 f"with {{% generation %}}, and this one does not. Leave it out, or {_ANOTHER}."
             ) from None
         return cls(source, for_training or own.template, assistant_only_loss)
+
+    @property
+    def tells_the_date(self) -> bool:
+        """As Llama 3.2's template does, in every row."""
+        return bool(_NOW.search(self.template or ""))
+
+    def on(self, day: str) -> "Chat":
+        """With a template for which it is always that day."""
+        when = datetime.fromisoformat(day)
+        dated = _NOW.sub(lambda call: json.dumps(when.strftime(call[2])), self.template or "")
+        return replace(self, template=dated)
 
     def check(self, example: Example) -> None:
         parts = [example.get(key) for key in ("messages", "prompt", "completion")]

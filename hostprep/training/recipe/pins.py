@@ -1,10 +1,11 @@
-"""The hub commits of a run's model and data: found at its first launch, and loaded by every later one."""
+"""What a run's first launch finds and every later one keeps: hub commits, and a chat template's date."""
 
 import contextlib
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 
 import huggingface_hub
@@ -14,10 +15,12 @@ from transformers.utils import CONFIG_NAME, cached_file
 from ..checkpoints import Ranks
 from ..manifest import RefusalError
 from ..reporter import this_rank
+from .chat import Chat
 from .data_sets import builder_for, in_cache
 from .history import History
 from .settings import Data, Settings, is_file_name
 
+_DATE = "date in the chat template"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*(?:/[\w.-]+)?)")
 
@@ -57,6 +60,14 @@ class Pins:
             )
             data = replace(data, revision=of_data)
         return cls(replace(settings, revision=of_model, data=data), recorded)
+
+
+def with_pinned_date(chat: Chat, history: History, ranks: Ranks) -> tuple[Chat, dict[str, str]]:
+    """Or a restart after midnight would find other tokens in every row."""
+    if not chat.tells_the_date:
+        return chat, {}
+    day = history.recorded(_DATE) or ranks.gather(date.today().isoformat())[0]
+    return chat.on(day), {_DATE: day}
 
 
 def _is_on_hub(name: str) -> bool:

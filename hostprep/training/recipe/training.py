@@ -20,7 +20,7 @@ from .continuity import require_resumable
 from .data import Source, has_messages, training_and_evaluation
 from .history import History
 from .model import FINAL, load_model, pretrained, save_final, trainable_config
-from .pins import Pins
+from .pins import Pins, with_pinned_date
 from .record import Record
 from .settings import Settings, usual_length
 from .tracking import OneRun, require_wandb_login
@@ -32,11 +32,8 @@ def fine_tune(settings: Settings) -> None:
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
     args = training_arguments(settings, output_dir)
-    ranks, briefing, record = (
-        StoreRanks.with_new_topic(args.device),
-        reporter.channel.briefing(),
-        Record.of(settings),
-    )
+    ranks = StoreRanks.with_new_topic(args.device)
+    briefing, record = reporter.channel.briefing(), Record.of(settings)
     history = History.gather(output_dir, briefing, ranks)
     require_resumable(record, history, output_dir, briefing)
     pins = Pins.of(settings, history, ranks)
@@ -50,13 +47,14 @@ def fine_tune(settings: Settings) -> None:
         require_wandb_login()
     tokenizer = pretrained(transformers.AutoTokenizer, settings)
     chat = Chat.of(tokenizer, args.chat_template_path, args.assistant_only_loss)
+    chat, dated = with_pinned_date(chat, history, ranks)
     with args.main_process_first(desc="reading the data"):
         source = Source(settings.data, settings.data.path, settings.data.split)
         content = source.content
         training, evaluation = training_and_evaluation(source, settings.data, chat, args.seed)
     shaping.require_same_on_all_nodes(content, ranks)
     # The model's name goes without its revision, for which the commit stands.
-    recorded = replace(record, model=settings.model).settings() | pins.recorded
+    recorded = replace(record, model=settings.model).settings() | pins.recorded | dated
     recorded |= shaping.of_data(settings.data, content)
     recorded |= shaping.of_tokenizing(args, chat.template if has_messages(training) else None)
 

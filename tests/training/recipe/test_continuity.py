@@ -4,8 +4,17 @@ import shutil
 
 import pytest
 
-from tests.models.toys import save_toy
-from tests.training.recipe.runs import digest, forget_records, logged, run_job, sums, write_job, write_rows
+from tests.models.toys import CHAT_TEMPLATE, save_toy
+from tests.training.recipe.runs import (
+    OFFLINE,
+    digest,
+    forget_records,
+    logged,
+    run_job,
+    sums,
+    write_job,
+    write_rows,
+)
 
 pytestmark = [pytest.mark.training, pytest.mark.full]
 
@@ -34,6 +43,18 @@ def test_one_edited_row_deep_in_a_stream_is_refused_and_new_times_or_evaluation_
     write_rows(tmp_path / "sums.jsonl", rows)
     write_rows(tmp_path / "eval.jsonl", sums(3))
     assert "resuming from" in run_job(longer)
+
+
+def test_a_chat_template_that_tells_the_date_resumes_on_another_day(tmp_path, out):
+    dated = "{{ strftime_now('%A %d %b') * 8 }}" + CHAT_TEMPLATE
+    (tmp_path / "toy/chat_template.jinja").write_text(dated)
+    recipe = RECIPE | {"data": {"path": "sums.jsonl", "streaming": True}}
+    run_job(write_job(tmp_path, recipe), env=OFFLINE | {"TZ": "WEST+12"})
+
+    said = run_job(write_job(tmp_path, recipe | {"steps": 4}), env=OFFLINE | {"TZ": "EAST-12"})
+
+    assert "resuming from" in said
+    assert (out / "final/chat_template.jinja").read_text() == dated
 
 
 def test_a_refusal_names_the_keys_of_the_job_file(tmp_path, out):
@@ -97,10 +118,9 @@ def test_a_finished_run_keeps_its_result_but_one_that_is_behind_the_checkpoint_i
     # As after a crash between the last checkpoint and the result.
     shutil.copytree(tmp_path / "early", out / "final", dirs_exist_ok=True)
     shutil.rmtree(tmp_path / ".private/hostprep")
-    shutil.move(out, tmp_path / "elsewhere")
-    run_job(write_job(tmp_path, RECIPE | {"steps": 4}, output_dir="elsewhere"))
+    run_job(longer)
 
-    assert digest(tmp_path / "elsewhere/final") == digest(tmp_path / "elsewhere/checkpoint-4")
+    assert digest(out / "final") == digest(out / "checkpoint-4")
 
 
 def test_checkpoints_without_a_record_are_held_against_the_file_beside_them(tmp_path, out):
