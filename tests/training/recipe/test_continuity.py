@@ -29,7 +29,8 @@ def out(tmp_path):
 
 
 def test_one_edited_row_deep_in_a_stream_is_refused_and_new_times_or_evaluation_rows_are_not(tmp_path, out):
-    rows = sums(12_000)  # more than the shuffle buffer, so no sample of the stream's start has the last
+    # More than the shuffle buffer, so no sample of the stream's start has the last.
+    rows = [{"text": f"Row {number}."} for number in range(12_000)]
     write_rows(tmp_path / "sums.jsonl", rows)
     write_rows(tmp_path / "eval.jsonl", sums(2))
     recipe = RECIPE | {"data": {"path": "sums.jsonl", "streaming": True, "eval": "eval.jsonl"}}
