@@ -7,7 +7,9 @@ import heapq
 import itertools
 import multiprocessing
 import os
+import signal
 import stat
+import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -30,6 +32,8 @@ def summarize(dataset: Any, held_out: Any = None, used_columns: Collection[str] 
         rows = len(dataset)
     except TypeError:
         rows = None
+    if rows is None and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return DataSummary(None)  # a child would share this process's connection to Ray
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with receiver, sender, _file_offsets_kept():
         if (pid := os.fork()) == 0:
@@ -45,7 +49,7 @@ def summarize(dataset: Any, held_out: Any = None, used_columns: Collection[str] 
             return DataSummary(rows)
         finally:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                os.kill(pid, 9)
+                os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
 

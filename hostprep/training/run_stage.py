@@ -110,9 +110,7 @@ class RunStage:
     def begin(self, has_steps_left: bool) -> None:
         """The record is complete, and no step has been taken."""
         if self.record.data is None or self.record.data.sample is None:
-            self._reporter.say(
-                "WARNING: the training rows cannot be read ahead, so a change in them goes unnoticed"
-            )
+            self._reporter.say("WARNING: the training rows cannot be read ahead, so they are not compared")
         if self.resumed is None:
             return
         say, old, new = self._reporter.say, self.saved_record, self.record

@@ -32,7 +32,11 @@ def rows_seen(job, last=1000):
     ("deepspeed", "before", "after"), [(None, 1, 2), slow(None, 2, 1), slow("zero2", 1, 2)]
 )
 def test_each_row_is_seen_once_in_the_epoch_in_which_the_ranks_change(toy, deepspeed, before, after):
-    script = "train(max_steps=-1, num_train_epochs=1, rows=range(31), save_steps=3, at={})"
+    # DeepSpeed cannot load a group of parameters that is too small for each rank to get some.
+    script = """
+        (model := Line(width=64)).bias.requires_grad_(False)
+        train(model=model, max_steps=-1, num_train_epochs=1, rows=range(31), save_steps=3, at={})
+    """
     first = rows_seen(toy.start(script.format("{4: kill}"), **toy.on_ranks(before, deepspeed)), last=3)
     toy.finish(script.format("{}"), accept=True, **toy.on_ranks(after, deepspeed))
     assert f"global batch: {2 * before} -> {2 * after}" in toy.output

@@ -21,9 +21,8 @@ class Line(torch.nn.Linear):
 
     def forward(self, x, labels):
         SEEN.extend(x[:, 0].long().tolist())
-        return {
-            "loss": (super().forward((x / 50).to(self.weight.dtype)).squeeze(-1) - labels).square().mean()
-        }
+        x = torch.nn.functional.pad(x / 50, (0, self.in_features - 2)).to(self.weight.dtype)
+        return {"loss": (super().forward(x).squeeze(-1) - labels).square().mean()}
 
 
 def rows_of(numbers):
