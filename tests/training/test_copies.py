@@ -4,9 +4,17 @@ import shutil
 
 import pytest
 
-from hostprep.training.checkpoints import steps_in
+from hostprep.training.checkpoints import Owner, steps_in
 from hostprep.training.manifest import FILE_NAME, RefusalError, read_manifest
-from tests.training.thread_ranks import choose, copies_of, on_ranks, overwrite_end, save, set_aside
+from tests.training.thread_ranks import (
+    choose,
+    copies_of,
+    on_ranks,
+    overwrite_end,
+    save,
+    set_aside,
+    write_checkpoint,
+)
 
 
 class Place:
@@ -112,3 +120,25 @@ def test_a_copy_that_cannot_be_read_holds_up_only_a_job_that_would_begin_at_zero
 def test_a_folder_is_not_its_own_copy(tmp_path):
     with pytest.raises(RefusalError, match="onto itself"):
         choose([tmp_path / "demo"], tmp_path)
+
+
+def test_another_runs_checkpoints_and_copies_are_neither_overwritten_nor_pruned(tmp_path, place):
+    def save_as(run_id, folder, step):
+        def work(checkpoints):
+            checkpoints.owner = Owner(run_id=run_id, job="demo")
+            checkpoints.begin_save(step)
+            write_checkpoint(folder, step)
+            checkpoints.seal(step, record={"settings": {}})
+            checkpoints.prune(1, {step})
+            copies_of(checkpoints, place).upload(step)
+            copies_of(checkpoints, place).prune(1, step)
+
+        on_ranks([folder], work)
+
+    save_as("theirs", tmp_path / "out", 4)
+    for folder in ("out", "elsewhere"):
+        with pytest.raises(RefusalError, match=r"meanwhile|belongs to another run"):
+            save_as("ours", tmp_path / folder, 4)
+    save_as("ours", tmp_path / "out", 8)
+    assert (steps_in(tmp_path / "out"), place.names()) == ([4, 8], ["checkpoint-4", "checkpoint-8"])
+    assert read_manifest(place.folder / "checkpoint-4").run_id == "theirs"
