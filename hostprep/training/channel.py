@@ -59,6 +59,7 @@ class Briefing:
     asks_new_run: bool = False  # and this is that start
     stages: dict[str, StageState] = field(default_factory=dict)  # of the run, in order
     last_stage: str | None = None  # the one that `from_step` is a step of
+    has_finished: bool = False
     has_links: bool = False  # the supervisor can put back checkpoints that the script has deleted
 
 
@@ -111,17 +112,17 @@ class Channel:
         self._stop_request = state_dir / "stop-request"
         self._ranks = state_dir / "ranks"
         self._stages = state_dir / "stages"
-        self._restore_requests = state_dir / "restore-requests"
+        self._link_requests = state_dir / "link-requests"
         self._saved, self._sigterm = state_dir / SAVED_FILE, state_dir / SIGTERM_FILE
 
     def open(self, briefing: Briefing) -> None:
         self.clear()
-        for folder in (self._ranks, self._stages, self._restore_requests):
+        for folder in (self._ranks, self._stages, self._link_requests):
             folder.mkdir(exist_ok=True)
         _write(self._briefing, briefing)
 
     def clear(self) -> None:
-        for folder in (self._ranks, self._stages, self._restore_requests):
+        for folder in (self._ranks, self._stages, self._link_requests):
             shutil.rmtree(folder, ignore_errors=True)
         for path in (self._report, self._stop_request, self._saved, self._sigterm):
             path.unlink(missing_ok=True)
@@ -159,19 +160,23 @@ class Channel:
         found = (_read(path, StageLog) for path in sorted(self._stages.glob("[0-9]*.json")))
         return [stage for stage in found if stage]
 
-    def request_restore(self, folder: Path) -> Path:
-        """The supervisor deletes the returned link when it is done."""
-        request = self._restore_requests / str(os.getpid())
+    def ask_for_links(self, action: Literal["restore", "link"], folder: Path) -> Path:
+        """The supervisor deletes the returned symbolic link when it is done."""
+        request = self._link_requests / f"{os.getpid()}.{action}"
         request.symlink_to(folder)
         return request
 
-    def restore_requests(self) -> list[Path]:
-        return list(self._restore_requests.iterdir())
+    def link_requests(self) -> list[Path]:
+        return list(self._link_requests.iterdir())
 
-    def saved_paths(self) -> list[Path]:
-        """What the job has written with torch.save() or safetensors."""
-        lines = self._saved.read_bytes().split(b"\0") if self._saved.exists() else []
-        return [Path(os.fsdecode(line)) for line in dict.fromkeys(lines) if line]
+    def saves(self) -> list[tuple[int, Path]]:
+        """The process and the path of each call of torch.save() or safetensors."""
+        lines = os.fsdecode(self._saved.read_bytes()).split("\0") if self._saved.exists() else []
+        return [
+            (int(pid), Path(path))
+            for pid, _, path in (line.partition(" ") for line in lines)
+            if pid.isdecimal()
+        ]
 
     def got_sigterm(self) -> bool:
         """Whether a handler of the script's own has caught one."""

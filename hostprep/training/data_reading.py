@@ -21,6 +21,7 @@ from .data_summary import BINS, SKETCH_SIZE, DataSummary, RowsDigest
 
 _SAMPLE_ROWS = 512
 _ROWS_READ_TWICE = 16
+_HEAD_ROWS = 16
 _WHOLE_SECONDS = 10
 _TIMEOUT_SECONDS = 90
 _MASK = "attention_mask"
@@ -158,20 +159,23 @@ def _digest(rows: Iterable[Any], names: list[str]) -> RowsDigest:
     hashes, counts, is_tokens = [], numpy.zeros(BINS, numpy.int64), True
     for row in rows:
         columns = _columns(row)
-        arrays = [array for name in names for array in _arrays(columns.get(name))]
-        hashes.append(_hash(arrays))
-        for array in arrays:
+        arrays = [
+            (number, array) for number, name in enumerate(names) for array in _arrays(columns.get(name))
+        ]
+        hashes.append(_hash([array for _, array in arrays]))
+        for number, array in arrays:
             is_whole_numbers = array.dtype == numpy.int64
             is_tokens = is_tokens and is_whole_numbers and array.size > 1
             # Floats that are about equal count as one value.
             values = (array if is_whole_numbers else array.view(numpy.int32) >> 20).astype(numpy.uint64)
-            mixed = values * numpy.uint64(0x9E3779B97F4A7C15)
+            mixed = (values + numpy.uint64(number << 40)) * numpy.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> numpy.uint64(29))) * numpy.uint64(0xBF58476D1CE4E5B9)
             counts += numpy.bincount((mixed >> numpy.uint64(32)).astype(numpy.int64) % BINS, minlength=BINS)
     return RowsDigest(
         total=f"{sum(hashes) % 2**64:016x}",
         order=hashlib.sha256(repr(hashes).encode()).hexdigest()[:16],
         sketch=" ".join(f"{each:016x}"[:10] for each in heapq.nsmallest(SKETCH_SIZE, set(hashes))),
+        head=" ".join(f"{each:016x}"[:6] for each in hashes[:_HEAD_ROWS]),
         counts=" ".join(map(str, counts)),
         is_tokens=is_tokens,
     )

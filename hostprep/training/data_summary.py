@@ -10,8 +10,9 @@ SKETCH_SIZE = 32
 _SAME_SOURCE = 6
 _SAME_TOKENS = 0.25
 
-# "likely" is the same data as far as anyone can tell, though not the same rows.
-Likeness = Literal["same", "shuffled", "likely", "other"]
+# "repacked" has the same tokens in other rows. "likely" is what a fresh split or shuffle would give, but so
+# would another fold or another shard.
+Likeness = Literal["same", "shuffled", "repacked", "likely", "other"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class RowsDigest:
     total: str  # the sum of the rows' hashes, which no order changes
     order: str
     sketch: str  # the smallest hashes
+    head: str  # the first hashes
     counts: str  # of the values, hashed into bins
     is_tokens: bool  # whether the rows hold nothing but sequences of whole numbers
 
@@ -60,9 +62,14 @@ def likeness(old: DataSummary, new: DataSummary, is_relaunch: bool) -> Likeness:
     if not is_whole:
         is_reordered = overlap < 0.5 and distance < _SAME_SOURCE
         return "likely" if is_reordered else "other"
-    is_repacked = is_tokens and overlap < 0.5 and distance < min(_SAME_TOKENS, 0.025 + 12 / max(rows, 1))
-    is_redrawn = 0 < overlap < 0.95 or (overlap == 0 and is_tokens and distance < _SAME_SOURCE)
-    return "likely" if is_repacked or (is_relaunch and is_redrawn) else "other"
+    if is_tokens and overlap < 0.5 and distance < min(_SAME_TOKENS, 0.025 + 12 / max(rows, 1)):
+        return "repacked"
+    # An edit leaves the other rows in their places.
+    in_place = sum(one == other for one, other in zip(before.head.split(), now.head.split(), strict=False))
+    is_redrawn = in_place < len(before.head.split()) / 2 and (
+        overlap > 0 or (is_tokens and distance < _SAME_SOURCE)
+    )
+    return "likely" if is_relaunch and is_redrawn else "other"
 
 
 def _overlap(one: RowsDigest, other: RowsDigest) -> float:

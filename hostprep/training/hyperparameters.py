@@ -5,7 +5,7 @@ import hashlib
 import warnings
 from typing import Any
 
-from .run_record import OF_OPTIMIZER, SCHEDULE_LENGTH, SCHEDULE_VALUES
+from .run_record import GROUPS, OF_OPTIMIZER, SCHEDULE_LENGTH, SCHEDULE_VALUES
 
 RATES = f"{OF_OPTIMIZER}learning rate"
 DECAYS = f"{OF_OPTIMIZER}weight decay"
@@ -35,7 +35,7 @@ class Hyperparameters:
         self._states = [copy.deepcopy(each.state_dict()) for each in self._schedulers]
 
     def settings(self, steps: int) -> dict[str, str]:
-        found = _rates_and_decays(self._groups, "lr")
+        found = _rates_and_decays(self._groups, "lr") | {GROUPS: str(len(self._groups))}
         for key in _OTHERS:
             if values := _distinct(self._groups, key):
                 found[OF_OPTIMIZER + key] = values
@@ -89,7 +89,7 @@ def _rates_and_decays(groups: list[dict[str, Any]], last_resort: str) -> dict[st
 
 
 def _distinct(groups: list[dict[str, Any]], key: str) -> str:
-    return " and ".join(sorted({_text(group[key]) for group in groups if group.get(key) is not None}))
+    return " and ".join(dict.fromkeys(_text(group[key]) for group in groups if group.get(key) is not None))
 
 
 def _text(value: Any) -> str:

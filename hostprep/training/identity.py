@@ -15,7 +15,7 @@ from .channel import Briefing, StageLog
 from .checkpoints import SET_ASIDE, Checkpoints, Owner, move_aside, stage_key
 from .copies import Copies, Reader
 from .manifest import Manifest, RefusalError
-from .run_record import GLOBAL_BATCH, LENGTH, Difference, Launch, RunRecord, listed
+from .run_record import GLOBAL_BATCH, LENGTH, SCRIPT_SEED, Difference, Launch, RunRecord, listed
 from .stages import Found
 
 NEW_RUN = "--from-step 0 to begin a new run, which sets the old one aside"
@@ -163,11 +163,16 @@ class Identity:
         def differences(number: int, record: RunRecord) -> list[Difference]:
             return launch.differences(record, self.saved_digests(number))
 
+        def misfit(number: int, record: RunRecord) -> tuple[int, int]:
+            return len(differences(number, record)), launch.clues_against(record)
+
         if self._earlier and not (last := self._earlier[-1]).has_ended:
             # The script tries again by itself, perhaps with a smaller batch.
-            changed = {each.name for each in differences(last.number, RunRecord.of(last.record))}
+            before = RunRecord.of(last.record)
+            changed = {each.name for each in differences(last.number, before)}
             is_same_process = self._checkpoints.ranks.gather(last.name.endswith(f"-{os.getpid()}"))[0]
-            if not changed or (is_same_process and changed <= {GLOBAL_BATCH, LENGTH}):
+            allowed = {GLOBAL_BATCH, LENGTH} if is_same_process else set()
+            if changed <= allowed and not launch.clues_against(before):
                 self.retried = last
                 return last.number
         records: dict[int, RunRecord | None] = {each.stage: None for each in self._found}
@@ -179,4 +184,26 @@ class Identity:
             elif known and known["record"]:
                 records[number] = RunRecord.of(known["record"])
         visited = {stage.number for stage in self._earlier}
-        return stages.choose(records, visited, differences, bool(launch.record.loaded))
+        number = stages.choose(records, visited, misfit, bool(launch.record.loaded))
+        if (record := records.get(number)) and self._is_between_stages(record, launch):
+            is_reseeded = any(each.name == SCRIPT_SEED for each in differences(number, record))
+            if is_reseeded or launch.differences(record, self.saved_digests(number), is_relaunch=True):
+                return max(records) + 1
+        return number
+
+    def _is_between_stages(self, record: RunRecord, launch: Launch) -> bool:
+        """Every stage so far has ended and the run has not, so a script that skips those is at a new one."""
+        known = self._briefing.stages
+        if (
+            self._briefing.has_finished
+            or not known
+            or not all(stage["has_ended"] for stage in known.values())
+        ):
+            return False
+        if any(each.manifest and self.is_relaunch(each.manifest) for each in self._found):
+            return True
+        return (
+            self._start.accepts_changes
+            and self._start.from_step is None
+            and record.length == launch.record.length
+        )

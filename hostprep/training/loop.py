@@ -1,11 +1,15 @@
 """`hostprep_loop.Loop`: for a training loop of your own on accelerate, what a Trainer gets by itself."""
 
 import contextlib
+import dis
 import functools
+import inspect
 import json
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +24,16 @@ from .local_storage import keep_state_on_each_node
 from .manifest import RefusalError
 from .paged_optimizer import unmark_loaded_state
 from .reporter import this_rank
-from .run_record import GLOBAL_BATCH, MODEL, OPTIMIZER_CLASS, SCRIPT_SEED, TRAINED, Launch, RunRecord
+from .run_record import (
+    GLOBAL_BATCH,
+    MODEL,
+    OPTIMIZER_CLASS,
+    SCRIPT_SEED,
+    SHAPE_OF_OPTIMIZER,
+    TRAINED,
+    Launch,
+    RunRecord,
+)
 from .session import Session
 
 _VERSION = 1
@@ -41,7 +54,7 @@ class _Position:
 class _LoopCheckpoints:
     """accelerate stores no settings but the optimizer's, which show once they are loaded."""
 
-    cannot_change: tuple[str, ...] = (OPTIMIZER_CLASS, TRAINED)
+    cannot_change: tuple[str, ...] = SHAPE_OF_OPTIMIZER
 
     def saved_here(self, read: Reader) -> bool:
         return read(_FILE_NAME) is not None
@@ -74,7 +87,7 @@ class Loop:
         self._exit = contextlib.ExitStack()
         self._rows: int | None = 0  # of this epoch, on all ranks together
         self._is_own_generator: bool | None = None  # whether the sampler's orders this epoch, or torch's
-        self._has_begun = False
+        self._has_begun = self._has_ended = self._is_cut_short = False
 
     @property
     def step(self) -> int:
@@ -95,6 +108,9 @@ class Loop:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        if error[0] is None and self._is_cut_short:
+            self._session.reporter.say("the loop was left in the middle of a batch, or by an error")
+            error = (RuntimeError, RuntimeError("the loop did not reach its end"), None)
         if error[0] is not None:
             self._exit.__exit__(*error)
             return
@@ -113,11 +129,17 @@ class Loop:
             batch = rows_per_batch * self._accelerator.gradient_accumulation_steps
             session.stage.amend({GLOBAL_BATCH: str(batch)}, data)
             self._begin()
-        while self.step < self._steps:
+        while not self._has_ended and self.step < self._steps:
             for batch in self._rest_of_epoch(loader, rows_per_batch):
                 position.batches += 1
                 self._rows = (self._rows or 0) + rows_per_batch
-                yield batch
+                self._is_cut_short = True
+                try:
+                    yield batch
+                except GeneratorExit:
+                    self._is_cut_short = _is_unwinding(sys._getframe().f_back)
+                    raise
+                self._is_cut_short = False
                 if self.step >= self._steps:
                     return
             if not position.batches:
@@ -128,6 +150,7 @@ class Loop:
     def advance(self, loss: Any) -> None:
         """Call it last for each batch. After an optimizer step it may save; on a stop it never returns."""
         self._begin()
+        self._is_cut_short = False
         self._session.see_batch(torch.as_tensor(loss))
         if not self._accelerator.sync_gradients:
             return
@@ -168,7 +191,7 @@ class Loop:
             settings[SCRIPT_SEED] = str(seed)
         current = weights.digests(named)
         record = RunRecord(
-            settings | fresh.settings(self._steps),
+            settings | fresh.settings(self._steps) | weights.layer_settings(self._accelerator._models),
             f"{self._steps} steps",
             self._steps,
             loaded=weights.loaded_digests(named, current),
@@ -202,7 +225,12 @@ class Loop:
         """Only now, since the data and the batch are known once the script asks for batches."""
         if not self._has_begun:
             self._has_begun = True
-            self._session.begin(self.step, self._steps, has_ended=self.step >= self._steps)
+            stage = self._session.stage
+            has_stopped_early = (
+                stage.had_ended and stage.saved_record.steps == self._steps and not stage.may_train_on
+            )
+            self._has_ended = self.step >= self._steps or has_stopped_early
+            self._session.begin(self.step, self._steps, self._has_ended)
 
     def _save(self) -> None:
         session, path = self._session, self._session.checkpoints.path(self.step)
@@ -259,6 +287,19 @@ class Loop:
             yield
         finally:
             sampler.generator = generator
+
+
+def _is_unwinding(frame: FrameType | None) -> bool:
+    """Whether an exception has ended the script's `for`, and not a `break`.
+
+    A generator is closed alike by both. Only the instruction that the script stands at tells them apart.
+    """
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # such as a progress bar's
+        frame = frame.f_back
+    if frame is None:
+        return False
+    done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    return done[-1].opname.startswith(("CALL", "PRECALL", "RAISE", "RERAISE", "BINARY", "LOAD", "COMPARE"))
 
 
 def _rows_per_batch(loader: Any, ranks: int) -> int:

@@ -36,6 +36,19 @@ def observe_loading(module: Any) -> None:
     module.Module.load_state_dict = load_state_dict
 
 
+def observe_copying(module: Any) -> None:
+    original = module.Parameter.__deepcopy__
+
+    @functools.wraps(original)
+    def deepcopy(self: Any, memo: Any) -> Any:
+        copy = original(self, memo)
+        if was_loaded(self):
+            _loaded[id(copy)] = copy
+        return copy
+
+    module.Parameter.__deepcopy__ = deepcopy
+
+
 def observe_torch_save(module: Any) -> None:
     module.save = _noting_target(module.save, "f")
 
@@ -50,7 +63,7 @@ def _noting_target(original: Callable[..., Any], keyword: str) -> Callable[..., 
         target = positional[1] if len(positional) > 1 else named.get(keyword)
         path = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", None)
         if isinstance(path, (str, os.PathLike)):
-            _append(SAVED_FILE, os.fsencode(os.path.abspath(path)) + b"\0")
+            _append(SAVED_FILE, os.fsencode(f"{os.getpid()} {os.path.abspath(path)}\0"))
         return original(*positional, **named)
 
     return save

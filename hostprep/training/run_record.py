@@ -1,5 +1,7 @@
 """The record of what shapes a stage of a run, and how two records differ."""
 
+import hashlib
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,6 +13,9 @@ TRAINED = "trained parameters"
 OPTIMIZER = "optimizer"
 OF_OPTIMIZER = "optimizer's "
 OPTIMIZER_CLASS = "optimizer class"
+GROUPS = "parameter groups"
+# With one of these changed, the saved optimizer's state no longer fits.
+SHAPE_OF_OPTIMIZER = (OPTIMIZER, OPTIMIZER_CLASS, GROUPS, TRAINED)
 GLOBAL_BATCH = "global batch"
 SCRIPT_SEED = "seed that the script set"
 SCHEDULE_VALUES = "scheduler values"
@@ -42,6 +47,20 @@ def listed(differences: list[Difference]) -> str:
     return "; ".join(f"{each.name}: {each.old} -> {each.new}" for each in shown)
 
 
+def is_same_tensor(one: str, other: str | None) -> bool:
+    """A digest is "h" for fp16 or else "b", a hash of values in bf16, a slash, and a hash of their signs.
+
+    By way of fp16 some values round differently, so then only the signs can be compared.
+    """
+    if other is None or one[0] == other[0]:
+        return one == other
+    return one.partition("/")[2] == other.partition("/")[2]
+
+
+def _digest_of_arguments() -> str:
+    return hashlib.sha256(repr(sys.argv).encode()).hexdigest()[:10]
+
+
 @dataclass
 class RunRecord:
     settings: dict[str, str] = field(default_factory=dict)  # only those in both records are compared
@@ -51,6 +70,9 @@ class RunRecord:
     source: str = ""  # of the model; only shown, since a model may move
     loaded: dict[str, str] = field(default_factory=dict)  # digests of starting weights, by name
     inherited: dict[str, str] = field(default_factory=dict)
+    arguments: str = field(
+        default_factory=_digest_of_arguments
+    )  # never a difference, but a clue to the stage
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "RunRecord":
@@ -71,7 +93,11 @@ class Launch:
     frozen: Collection[str] = ()
 
     def differences(
-        self, old: RunRecord, saved: Collection[dict[str, str]] = (), is_relaunch: bool = False
+        self,
+        old: RunRecord,
+        saved: Collection[dict[str, str]] = (),
+        is_relaunch: bool = False,
+        has_finished: bool = False,
     ) -> list[Difference]:
         """`saved` has the digests in the stage's checkpoints, one of which the script may have loaded."""
         new = self.record
@@ -85,9 +111,19 @@ class Launch:
         ]
         if old.length != new.length and old.steps and new.steps and new.steps < old.steps:
             found.append(Difference(LENGTH, old.length, new.length))
-        if old.data and new.data and likeness(old.data, new.data, is_relaunch) == "other":
+        alike = likeness(old.data, new.data, is_relaunch) if old.data and new.data else "same"
+        is_new_experiment = not is_relaunch and (has_finished or old.arguments != new.arguments)
+        if alike == "other" or (alike == "likely" and is_new_experiment):
             found.append(Difference(DATA, str(old.data), str(new.data)))
         return [*found, *self._other_weights(old, saved, is_relaunch)]
+
+    def clues_against(self, old: RunRecord) -> int:
+        """Signs of another stage, where no setting differs."""
+        new = self.record
+        has_other_rows = bool(
+            old.data and new.data and likeness(old.data, new.data, False) not in ("same", "shuffled")
+        )
+        return has_other_rows + (old.arguments != new.arguments)
 
     def _other_weights(
         self, old: RunRecord, saved: Collection[dict[str, str]], is_relaunch: bool
@@ -96,16 +132,20 @@ class Launch:
             return [
                 name
                 for name, digest in recorded.items()
-                if self.digests.get(name, digest) not in (digest, *(each.get(name) for each in saved))
+                if name in self.digests
+                and not any(
+                    is_same_tensor(self.digests[name], known)
+                    for known in (digest, *(each.get(name) for each in saved))
+                )
             ]
 
         if names := changed(old.inherited):
-            yield Difference(INHERITED_WEIGHTS, old.inherited[names[0]], self.digests[names[0]])
+            yield Difference(INHERITED_WEIGHTS, old.inherited[names[0]][1:9], self.digests[names[0]][1:9])
             return
         # The checkpoint replaces those that are trained, so they only show what the user means.
         loaded = {name: each for name, each in old.loaded.items() if name in self.frozen or not is_relaunch}
         if len(names := changed(loaded)) > min(_HEAD_TENSORS, len(loaded) // 2):
-            before, now = loaded[names[0]], self.digests[names[0]]
+            before, now = loaded[names[0]][1:9], self.digests[names[0]][1:9]
             yield Difference(
                 LOADED_WEIGHTS, f"{old.source} ({before})".lstrip(), f"{self.record.source} ({now})".lstrip()
             )

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from .channel import Briefing, StageLog, StageState
 from .checkpoints import STAGES, Checkpoints, stage_key
@@ -45,8 +46,12 @@ class RunStage:
 
     @property
     def may_train_on(self) -> bool:
-        """Whether the user means the last stage to go on although a callback had ended it."""
+        """Whether the user means the last stage to go on although the script had ended it."""
         return self.is_accepting and self._is_last
+
+    @property
+    def had_ended(self) -> bool:
+        return self.key in self._known and self._known[self.key]["has_ended"]
 
     @property
     def has_predecessors(self) -> bool:
@@ -64,7 +69,7 @@ class RunStage:
         best_of: Callable[[Path], int | None] | None,
     ) -> tuple[int, int] | None:
         """The step to go on from, and the best one. `describe` gets digests of earlier stages' weights."""
-        self._restore_deleted()
+        self._ask_for_links("restore")
         trained = {digest for stage in self._earlier for digest in stage.trained_weights}
         own = describe(trained) if self._ranks.rank == 0 else Launch(RunRecord())
         self._launch = self._ranks.gather(own)[0]
@@ -125,12 +130,7 @@ class RunStage:
             say(f"going on with {changes}" if has_steps_left else f"WARNING: no step is left for {changes}")
         if any(change.name == LOADED_WEIGHTS for change in self.changes):
             say("WARNING: the checkpoint's weights replace those of the new model that are trained")
-        if (
-            old.data
-            and new.data
-            and has_steps_left
-            and likeness(old.data, new.data, True) in ("shuffled", "likely")
-        ):
+        if old.data and new.data and likeness(old.data, new.data, True) not in ("same", "other"):
             say(
                 "WARNING: the data looks like the same in another order, so this epoch may repeat some rows "
                 "and miss others. Seed its shuffle to avoid that."
@@ -149,16 +149,18 @@ class RunStage:
             self._log.trained_weights = [each for name, each in digests.items() if before.get(name) != each]
         self._log.has_ended = True
         self._write_log()
+        if stage_key(self._checkpoints.folder, self._log.number + 1) in self._known:
+            self._ask_for_links("link")
 
-    def _restore_deleted(self) -> None:
-        """What the script has deleted as it started, on any node."""
+    def _ask_for_links(self, action: Literal["restore", "link"]) -> None:
+        """They bring back what the script deletes on its way to a stage."""
         reporter = self._reporter
         if reporter.is_first_on_node and reporter.channel.briefing().has_links:
             with contextlib.suppress(OSError):
-                request = reporter.channel.request_restore(self._checkpoints.folder)
+                request = reporter.channel.ask_for_links(action, self._checkpoints.folder)
                 while request.is_symlink():
                     time.sleep(_POLL_SECONDS)
-        self._ranks.gather("restored")
+        self._ranks.gather(action)
 
     def _choose(self, resumption: Resumption) -> int | None:
         told, rewound = self._briefings, self._reporter.report.rewound
@@ -226,7 +228,9 @@ class RunStage:
 
     def _differences(self, old: RunRecord, sealed: Manifest) -> list[Difference]:
         saved = self._identity.saved_digests(self._checkpoints.owner.stage)
-        return self._launch.differences(old, saved, self._identity.is_relaunch(sealed))
+        return self._launch.differences(
+            old, saved, self._identity.is_relaunch(sealed), self._briefings[0].has_finished
+        )
 
     def _refuse_unless_accepted(self, differences: list[Difference], sealed: Manifest) -> None:
         checkpoint = f"checkpoint-{sealed.step} of {self._checkpoints.folder}"

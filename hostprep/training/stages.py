@@ -4,7 +4,6 @@ The stage that trains has its checkpoints in the folder itself, as the script ex
 `_stages/NUMBER`. Each move is one rename, and manifests name their stage, so a kill at any point is harmless.
 """
 
-import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from .checkpoints import STAGES, is_unfinished, move_aside, set_aside, step_of, steps_in
 from .files import replace_file, sync
 from .manifest import Manifest, manifest_if_any
-from .run_record import Difference, RunRecord
+from .run_record import RunRecord
 
 _CURRENT = "current"
 
@@ -64,21 +63,24 @@ def switch_to(folder: Path, number: int) -> None:
 def choose(
     records: dict[int, RunRecord | None],
     visited: Collection[int],
-    differences: Callable[[int, RunRecord], list[Difference]],
+    misfit: Callable[[int, RunRecord], tuple[int, int]],
     has_loaded_weights: bool,
 ) -> int:
-    """The next in order, unless another fits better: a script may skip a stage whose result it finds."""
-    following = next(number for number in itertools.count(1) if number not in visited)
+    """The next in order, unless another fits better: a script may skip a stage whose result it finds.
+
+    `misfit` counts the settings that differ, and the other clues against a stage.
+    """
+    following = max(visited, default=0) + 1
     candidates = []
     for number, record in records.items():
-        if number not in visited:
-            count = len(differences(number, record)) if record else 0
+        counts = misfit(number, record) if record else (0, 0)
+        if number >= following or (number not in visited and record and counts == (0, 0)):
             is_built_on_them = has_loaded_weights and bool(record and record.inherited)
-            candidates.append((count, not is_built_on_them, number))
+            candidates.append((counts, not is_built_on_them, number < following, number))
     if not candidates:
         return following
-    count, _, best = min(candidates)
-    return best if following in records or (records[best] and not count) else following
+    counts, _, _, best = min(candidates)
+    return best if following in records or (records[best] and not counts[0]) else following
 
 
 def _current(folder: Path) -> int:

@@ -22,6 +22,7 @@ _HOOKS = {
     "signal": ("observers", "observe_sigterm"),
     "torch.serialization": ("observers", "observe_torch_save"),
     "torch.nn.modules.module": ("observers", "observe_loading"),
+    "torch.nn.parameter": ("observers", "observe_copying"),
     "safetensors.torch": ("observers", "observe_safetensors_save"),
     "transformers.trainer": ("trainer", "hook_trainer"),
     "transformers.training_args": ("cpu", "hook_training_arguments"),

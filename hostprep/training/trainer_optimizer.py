@@ -7,7 +7,7 @@ from typing import Any
 import transformers.trainer
 
 from .hyperparameters import Hyperparameters, optimizer_class
-from .run_record import OPTIMIZER, OPTIMIZER_CLASS, TRAINED
+from .run_record import OPTIMIZER_CLASS, SHAPE_OF_OPTIMIZER
 from .session import Session
 from .structure import has_optimizer_state
 from .trainer_record import SCHEDULE_ARGUMENTS
@@ -41,7 +41,7 @@ class TrainerOptimizer:
         stage, say = self._session.stage, self._session.reporter.say
         if stage.resumed is None:  # the script's own choice of checkpoint
             self._load(checkpoint)
-        elif any(change.name in (OPTIMIZER, OPTIMIZER_CLASS, TRAINED) for change in stage.changes):
+        elif any(change.name in SHAPE_OF_OPTIMIZER for change in stage.changes):
             say("WARNING: the saved optimizer's state does not fit the new one, which begins afresh")
         elif not has_optimizer_state(stage.resumed.files):
             say("WARNING: the checkpoint was saved with save_only_model, so the optimizer begins afresh")

@@ -21,8 +21,8 @@ from .run_record import (
     GLOBAL_BATCH,
     MODEL,
     OPTIMIZER,
-    OPTIMIZER_CLASS,
     SCRIPT_SEED,
+    SHAPE_OF_OPTIMIZER,
     TRAINED,
     Launch,
     RunRecord,
@@ -37,6 +37,8 @@ _OTHER_ARGUMENTS = (
     *("seed", "data_seed", "optim_args", "max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha"),
     *("train_sampling_strategy", "group_by_length", "dataloader_drop_last", "beta", "loss_type"),
 )
+_OF_TRAINING = re.compile(r"_act$|activation|rope_type|embedding_type|^use_(rslora|dora)$")
+_NOT_OF_TRAINING = re.compile(r"^_|token_id$|label2id|quantization|task_specific|runtime_config")
 # One algorithm, whichever kernel runs it.
 _ADAMW = re.compile(r"^adamw_(torch|torch_fused|apex_fused)$")
 
@@ -46,7 +48,12 @@ def describe(trainer: Any, trained: Collection[str]) -> Launch:
     trainable = {name: weight for name, weight in named.items() if weight.requires_grad}
     batch = _global_batch(trainer)
     settings = {MODEL: weights.shapes_text(named), TRAINED: weights.shapes_text(trainable)}
-    settings |= _of_arguments(args) | _of_model(trainer.model) | {GLOBAL_BATCH: str(batch)}
+    settings |= (
+        _of_arguments(args)
+        | _of_model(trainer.model)
+        | weights.layer_settings([trainer.model])
+        | {GLOBAL_BATCH: str(batch)}
+    )
     if (seed := getattr(trainer, "hostprep_script_seed", None)) is not None:
         settings[SCRIPT_SEED] = str(seed)
     settings |= getattr(trainer, "hostprep_settings", {})
@@ -54,7 +61,8 @@ def describe(trainer: Any, trained: Collection[str]) -> Launch:
     data = None
     if trainer.train_dataset is not None:
         trainer._set_signature_columns_if_needed()
-        data = summarize(trainer.train_dataset, trainer.eval_dataset, trainer._signature_columns or ())
+        used = trainer._signature_columns if args.remove_unused_columns else None
+        data = summarize(trainer.train_dataset, trainer.eval_dataset, used or ())
     current = weights.digests(named)
     record = RunRecord(
         settings,
@@ -90,21 +98,24 @@ def _of_arguments(args: Any) -> dict[str, str]:
 
 
 def _of_model(model: Any) -> dict[str, str]:
-    """The numbers in its configuration and its adapter's, such as dropout."""
-    found = (
-        _numbers("model", vars(model.config)) if hasattr(getattr(model, "config", None), "to_dict") else {}
-    )
+    config = getattr(model, "config", None)
+    found = _of_config("model", config.to_dict()) if config and hasattr(config, "to_dict") else {}
     for adapter in getattr(model, "peft_config", {}).values():
-        found |= _numbers("adapter", vars(adapter))
+        found |= _of_config("adapter", vars(adapter))
     return found
 
 
-def _numbers(owner: str, values: dict[str, Any]) -> dict[str, str]:
-    return {
-        f"{owner}'s {name}": _text(value)
-        for name, value in values.items()
-        if type(value) in (int, float) and not name.startswith("_") and not name.endswith("token_id")
-    }
+def _of_config(owner: str, values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Its numbers, and those of its other values that are known to change the arithmetic."""
+    found: dict[str, str] = {}
+    for name, value in values.items():
+        if not isinstance(name, str) or _NOT_OF_TRAINING.search(name):
+            continue
+        if isinstance(value, dict):
+            found |= _of_config(owner, value, f"{prefix}{name}.")
+        elif type(value) in (int, float) or (type(value) in (str, bool) and _OF_TRAINING.search(name)):
+            found[f"{owner}'s {prefix}{name}"] = _text(value)
+    return found
 
 
 def _text(value: Any) -> str:
@@ -120,9 +131,7 @@ class TrainerCheckpoints:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         # ZeRO keeps the weights in the optimizer's state, so one cannot be loaded without the other.
-        self.cannot_change: tuple[str, ...] = (
-            (OPTIMIZER, OPTIMIZER_CLASS, TRAINED) if trainer.is_deepspeed_enabled else ()
-        )
+        self.cannot_change: tuple[str, ...] = SHAPE_OF_OPTIMIZER if trainer.is_deepspeed_enabled else ()
 
     def saved_here(self, read: Reader) -> bool:
         args = _stored_arguments(read)
@@ -132,7 +141,7 @@ class TrainerCheckpoints:
     def record_of(self, read: Reader, world_size: int, current: RunRecord) -> RunRecord:
         record = RunRecord()
         for owner, name in (("model", "config.json"), ("adapter", "adapter_config.json")):
-            record.settings |= _numbers(owner, json.loads(read(name) or "{}"))
+            record.settings |= _of_config(owner, json.loads(read(name) or "{}"))
         if (args := _stored_arguments(read)) is None:
             return record
         batch = args.per_device_train_batch_size * max(args._n_gpu, 1) * args.gradient_accumulation_steps

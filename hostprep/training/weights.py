@@ -11,7 +11,7 @@ from .observers import was_loaded
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # From a tensor's beginning, where a vocabulary that has grown has no random rows.
-_VALUES_DIGESTED = 256
+_VALUES_DIGESTED = 1024
 _MOST_RECORDED = 48
 
 
@@ -35,7 +35,7 @@ def shapes_text(weights: dict[str, Any]) -> str:
 
 
 def digests(weights: dict[str, Any], names: Iterable[str] | None = None) -> dict[str, str]:
-    """Of those that this rank holds whole. They are the same for a model that is loaded in bf16."""
+    """Of those that this rank holds whole. See `run_record.is_same_tensor` for their form."""
     found = {}
     for name in weights if names is None else weights.keys() & names:
         weight = weights[name]
@@ -44,8 +44,23 @@ def digests(weights: dict[str, Any], names: Iterable[str] | None = None) -> dict
         )
         if weight.is_floating_point() and weight.numel() and not (is_shard or weight.is_meta):
             values = weight.data.reshape(-1)[:_VALUES_DIGESTED].to("cpu", torch.bfloat16).float()
-            found[name] = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:10]
+            kind = "h" if weight.dtype == torch.float16 else "b"
+            found[name] = f"{kind}{_digest(values)}/{_digest(values.signbit())}"
     return found
+
+
+def _digest(values: Any) -> str:
+    return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:10]
+
+
+def layer_settings(models: list[Any]) -> dict[str, str]:
+    """What layers without weights are set to."""
+    layers = [layer for model in models for layer in model.modules()]
+    rates = {f"{layer.p:g}" for layer in layers if type(layer).__module__ == "torch.nn.modules.dropout"}
+    kinds = {
+        type(layer).__name__ for layer in layers if type(layer).__module__ == "torch.nn.modules.activation"
+    }
+    return {"dropout": ", ".join(sorted(rates)) or "none", "activations": ", ".join(sorted(kinds)) or "none"}
 
 
 def loaded_digests(weights: dict[str, Any], current: dict[str, str]) -> dict[str, str]:

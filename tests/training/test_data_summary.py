@@ -44,7 +44,7 @@ def padded(items):
 
 
 @pytest.mark.parametrize(
-    ("prepare", "expected"), [(plain, "shuffled"), (padded, "shuffled"), (packed, "likely")]
+    ("prepare", "expected"), [(plain, "shuffled"), (padded, "shuffled"), (packed, "repacked")]
 )
 def test_a_fresh_shuffle_passes_and_other_documents_do_not(prepare, expected):
     first = summary(prepare(documents(0)))
@@ -102,3 +102,14 @@ def test_rows_that_cannot_be_read_leave_the_length():
             raise RuntimeError
 
     assert (summary(Broken([1, 2])).rows, summary(Broken([1, 2])).sample) == (2, None)
+
+
+def test_swapped_columns_are_other_data():
+    pairs = list(zip(documents(0), documents(1), strict=True))
+    one, other = ([dict(zip(names, pair, strict=True)) for pair in pairs] for names in ("ab", "ba"))
+    assert likeness(summary(one), summary(other), False) == "other"
+
+
+def test_a_fresh_split_that_holds_few_rows_out_passes_in_a_relaunch():
+    one, other = (summary(plain(shuffled(documents(0), seed)[:597])) for seed in (1, 2))
+    assert likeness(one, other, True) == "likely"

@@ -110,3 +110,35 @@ def test_notes_in_a_checkpoint_may_change_or_go_and_its_state_may_not(toy):
 def test_a_trainer_is_relaunched_before_its_first_checkpoint_whatever_it_has_prepared(toy):
     script = "Path(OUT, 'tokens.arrow').write_text('1')\nif once('early'): kill()\ntrain(at={1: kill})"
     assert toy.finish(script, retries=2).state.resume == "hostprep"
+
+
+LOOP = """
+from accelerate import Accelerator
+from hostprep_loop import Loop
+from tqdm import tqdm
+accelerator = Accelerator(cpu=True)
+model, loader = accelerator.prepare(Line(), torch.utils.data.DataLoader(rows_of(range(30))))
+with Loop(accelerator, steps=10, save_steps=2) as loop:
+    try:
+        for batch in {}:
+            {}
+            note_step("a", loop.step + 1, 0)
+            loop.advance(0.1)
+    except RuntimeError:
+        pass
+if once("after"): kill()
+"""
+
+
+@pytest.mark.parametrize("batches", ["loop.batches(loader)", "tqdm(loop.batches(loader))"])
+def test_a_loop_has_ended_after_a_break_and_not_after_an_error_that_is_caught(toy, calm, batches):
+    stop = "if loop.step == 5 and once('stop'): "
+    assert toy.finish(LOOP.format(batches, stop + "break"), retries=1).trained() == [1, 2, 3, 4, 5]
+    assert calm.finish(LOOP.format(batches, stop + "fail()"), retries=1).trained() == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        *range(5, 11),
+    ]

@@ -196,3 +196,30 @@ def test_a_loop_is_held_to_its_record_and_takes_a_new_rate_and_batch(toy, calm):
     toy.finish(script.format(0.2, 30, 3, 22), accept=True)
     assert {step["rate"] for step in toy.steps} == {0.2}
     assert before + rows_seen(toy) == rows_seen(calm.finish(script.format(0.1, 30, 2, 30)))
+
+
+def test_a_models_configuration_counts_and_its_precision_does_not(toy):
+    script = (
+        LLAMA.replace("{", "{{").replace("}", "}}")
+        + "import copy\nmodel = copy.deepcopy(LlamaForCausalLM.from_pretrained({}))\n"
+        + "model.requires_grad_(False).lm_head.requires_grad_(True).float()\nmodel.model.norm.float()\n"
+        + "model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())\n"
+        + "train(model=model, rows=rows, at={{5: kill}})"
+    )
+    toy.fail("killed", script.format("'one', dtype=torch.float16"))
+    assert "hidden_act: silu -> relu" in toy.refuse(
+        "settings-changed", script.format("'one', hidden_act='relu'")
+    )
+    assert "pretrained weights" in toy.refuse("settings-changed", script.format("'other'"))
+    assert toy.finish(script.format("'one', dtype=torch.bfloat16")).trained()[0] == 5
+
+
+def test_each_parameter_group_keeps_its_own_rate(toy):
+    script = """
+        model = Line()
+        groups = [{{"params": [weight], "lr": rate}} for weight, rate in zip(model.parameters(), {})]
+        train(model=model, more={{"optimizers": (torch.optim.Adam(groups), None)}}, at={{5: kill}})
+    """
+    toy.fail("killed", script.format([0.1, 0.2]))
+    assert "0.1 and 0.2 -> 0.2 and 0.1" in toy.refuse("settings-changed", script.format([0.2, 0.1]))
+    assert toy.finish(script.format([0.3]), accept=True).steps[0]["rate"] == pytest.approx(0.3 * 0.6)

@@ -102,3 +102,51 @@ def test_a_stage_that_diverges_at_once_begins_again_without_the_one_before(toy):
     assert "with --accept-changes" in toy.fail("diverged", script).state.reason
     toy.finish(accept=True)
     assert (toy.trained("one"), toy.trained("two")) == ([], [*range(1, 11)])
+
+
+@pytest.mark.parametrize("step", [0, 5])
+@pytest.mark.parametrize("sweep", ["model=Line(n)", "seed=n"])
+def test_a_sweep_that_skips_what_is_done_gives_each_its_own_stage(toy, calm, sweep, step):
+    script = """
+        for n in (1, 2, 3):
+            if not os.path.exists(f"done-{{n}}"):
+                if (n, {1}) == (2, 0) and once("between"): kill()
+                train(tag=str(n), {0}, at={{{1}: kill}} if n == 2 else {{}})
+                Path(f"done-{{n}}").touch()
+    """
+    toy.finish(script.format(sweep, step), retries=1)
+    assert (toy.weights, toy.state.restarts) == (calm.finish(script.format(sweep, None)).weights, 1)
+
+
+def test_folds_of_the_same_rows_are_stages_of_their_own(toy, calm):
+    script = """
+        for fold in (0, 1, 2):
+            rows, rest = (rows_of(n for n in range(30) if (n % 3 == fold) == out) for out in (False, True))
+            if not os.path.exists(f"done-{{fold}}"):
+                train(tag=str(fold), rows=rows, more={{"eval_dataset": rest}}, at={} if fold == 1 else {{}})
+                Path(f"done-{{fold}}").touch()
+    """
+    toy.finish(script.format("{5: kill}"), retries=1)
+    assert toy.weights == calm.finish(script.format("{}")).weights
+
+
+def test_a_shell_loop_over_what_no_record_shows_is_told_apart_by_its_arguments(toy):
+    script = "train(tag=sys.argv[1], at={5: kill} if sys.argv[1] == 'x' else {})"
+    toy.finish(script, command=["sh", "-c", f"for n in x y; do {toy.python} train.py $n; done"], retries=1)
+    assert (toy.trained("x"), toy.trained("y")) == ([1, 2, 3, 4, 5, *range(5, 11)], [*range(1, 11)])
+
+
+def test_a_stage_survives_a_script_that_empties_the_folder_before_each(toy):
+    script = """
+        for n in (1, 2):
+            shutil.rmtree(OUT)
+            train(tag=str(n), seed=n, at={5: kill} if n == 2 else {})
+    """
+    assert toy.finish(script, retries=1).trained("2") == [1, 2, 3, 4, 5, *range(5, 11)]
+
+
+def test_a_plain_loop_after_a_trainer_is_not_relaunched_over_its_checkpoint(toy):
+    plain = "import torch; [torch.save(step, 'ckpt.pt') for step in (1, 2)]; exit(1)"
+    command = ["sh", "-c", f'{toy.python} train.py && python -c "{plain}"']
+    state = toy.start("train()", command=command, retries=1).state
+    assert (state.restarts, "`resume: self`" in state.remedy) == (0, True)

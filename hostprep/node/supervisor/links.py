@@ -19,7 +19,7 @@ class Links:
 
     def make(self) -> bool:
         """Whether there is anything that may have to be put back."""
-        linked = [folder for folder in self.folders if self._link(folder)]
+        linked = [folder for folder in self.folders if self.link(folder)]
         return bool(linked)
 
     def restore(self, folder: Path, only: str = "") -> None:
@@ -34,7 +34,7 @@ class Links:
         for folder in self.folders:
             self.restore(folder, only)
 
-    def _link(self, folder: Path) -> bool:
+    def link(self, folder: Path) -> bool:
         names = [*(f"checkpoint-{step}" for step in steps_in(folder)), STAGES, SET_ASIDE]
         if not (names := [name for name in names if (folder / name).is_dir()]):
             return False

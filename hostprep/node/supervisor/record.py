@@ -136,6 +136,7 @@ class Record:
             asks_new_run=start.from_step == 0,
             stages=state.stages,
             last_stage=next(reversed(unfinished or state.stages), None),
+            has_finished=state.has_finished,
             has_links=has_links,
         )
 

@@ -13,7 +13,7 @@ from hostprep.node.jobspec import JobSpec
 from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.saves import Period, files_in, is_checkpoint, is_log, is_weights
-from hostprep.node.wording import counted
+from hostprep.node.wording import some_of
 from hostprep.training.checkpoints import SET_ASIDE, aside_name, set_aside, steps_in
 
 _FINISHED = "finished"
@@ -47,7 +47,7 @@ class Results:
             with contextlib.suppress(FileNotFoundError):
                 (shutil.move if is_the_runs else shutil.copy2)(path, target)
         self._remove_emptied({path.parent for path in files})
-        say(f"a new run begins; {counted(len(files), 'file')} of the old one went to {aside}")
+        say(f"a new run begins; the old one's files are in {aside}: {some_of(list(map(str, files)))}")
 
     def copy(self) -> None:
         """Before a finished run is launched again, since the rest of its script will write them again."""

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import Counter
 from pathlib import Path
 
 from hostprep.node.jobspec import JobSpec, Start
@@ -94,12 +95,13 @@ class Safeguards:
         time.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
 
     def serve(self) -> None:
-        requests = self._channel.restore_requests()
+        requests = self._channel.link_requests()
         if self._starting_until < math.inf and (requests or time.monotonic() > self._starting_until):
             self._starting_until = math.inf
             self._links.restore_all(only=SET_ASIDE)
         for request in requests:
-            self._links.restore(request.readlink())
+            action = self._links.link if request.suffix == ".link" else self._links.restore
+            action(request.readlink())
             request.unlink()
 
     def after_launch(self, ended: float = math.inf) -> None:
@@ -110,7 +112,8 @@ class Safeguards:
         period = Period(channel.opened_at() or state.updated - state.wall_seconds, ended)
         state.began = period.since if state.began is None else state.began
         state.ended, state.is_scanned = min(ended, time.time() + _LONGEST_CLOCK_TICK), True
-        found = saves.saved_files(spec, period, channel.saved_paths())
+        noted = list(dict.fromkeys(path for _, path in channel.saves()))
+        found = saves.saved_files(spec, period, noted)
         has_trained_on = any(stage.has_trained for stage in stages) or not state.checkpoint
         if spec.rank == 0:
             self._results().settle(has_trained_on)
@@ -119,10 +122,13 @@ class Safeguards:
         state.resume = self._how_it_resumes(has_run=True)
         if stages or state.checkpoint:
             found = [path for path in found if not any(map(saves.is_checkpoint, path.parts))]
+        if state.resume == "hostprep" and spec.code_archive is None:
+            # The working folder is the user's own, and other programs write there too.
+            found = [path for path in found if path in noted or path.is_relative_to(spec.output_dir)]
         earlier = filter(os.path.exists, state.saved)
         state.saved = list(dict.fromkeys([*map(str, found), *earlier]))[:_MOST_REMEMBERED]
         if state.resume in ("hostprep", "self"):
-            found = []
+            found = [path for path in self._saved_by_other_loops() if path in found]
         elif channel.ranks():  # it was getting ready for a Trainer, and may have prepared its data
             found = list(filter(saves.is_weights, found))
         state.unprotected = list(map(str, found))[:_MOST_REMEMBERED]
@@ -151,6 +157,11 @@ class Safeguards:
                 "Its files are as it left them. Remove `checkpoints:` from the job file.",
             )
         return None
+
+    def _saved_by_other_loops(self) -> list[Path]:
+        """A process without a Trainer that saves one file again and again keeps a checkpoint of its own."""
+        counts, ranks = Counter(self._channel.saves()), self._channel.ranks()
+        return [path for (pid, path), count in counts.items() if count > 1 and pid not in ranks]
 
     def _how_it_resumes(self, has_run: bool) -> str:
         spec, state, stages = self._spec, self._state, self._channel.stages()

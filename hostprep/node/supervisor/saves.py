@@ -1,6 +1,7 @@
 """Finds the files that an attempt has saved, and tells them from logs."""
 
 import contextlib
+import glob
 import itertools
 import os
 import re
@@ -74,9 +75,7 @@ def saved_files(spec: JobSpec, period: Period, noted: list[Path]) -> list[Path]:
     if not workdir.is_relative_to(output):
         found += [path for path in changed(output, _MOST_LOOKED_AT) if not is_log(path, output)]
     for path in changed(workdir, _MOST_LOOKED_AT):
-        # Other jobs of the same folder write beside this one.
-        is_anothers = output.parent.name == "runs" and path.is_relative_to(output.parent)
-        if not (is_anothers or is_log(path, workdir) or _is_code_or_note(path)):
+        if not (_is_another_jobs(spec, path) or is_log(path, workdir) or _is_code_or_note(path)):
             found.append(path)
     # A file that is saved under a temporary name is renamed in the same folder.
     for top in _named_paths(spec) | {
@@ -86,6 +85,14 @@ def saved_files(spec: JobSpec, period: Period, noted: list[Path]) -> list[Path]:
     own = Path(spec.state_dir)
     found = [path for path in found if not path.is_relative_to(own) and path.name != paths.ENVIRONMENT_LOCK]
     return sorted(set(found), key=lambda path: (not is_weights(path), path))
+
+
+def _is_another_jobs(spec: JobSpec, path: Path) -> bool:
+    """Under `job run`, the jobs of one folder have their outputs side by side, and their states too."""
+    runs = Path(spec.output_dir).parent
+    if runs.name != "runs" or runs not in path.parent.parents:
+        return False
+    return any(Path(spec.state_dir).parent.glob(f"{glob.escape(path.relative_to(runs).parts[0])}-{'?' * 12}"))
 
 
 def _named_paths(spec: JobSpec) -> set[Path]:

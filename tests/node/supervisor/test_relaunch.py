@@ -16,7 +16,9 @@ def save(name, text="step 90"):
 """
 
 
-@pytest.mark.parametrize("name", ["../out/model", "../out/logs/last.ckpt", "out/ckpt.pt", "../named/w.pt"])
+@pytest.mark.parametrize(
+    "name", ["../out/model", "../out/logs/last.ckpt", "out/ckpt.pt", "../named/w.pt", "runs/own/ckpt.pkl"]
+)
 def test_one_that_has_saved_is_not_relaunched_until_it_says_that_it_resumes(supervisors, job, tmp_path, name):
     code = f"{SAVE}\nsave({name!r})\nsys.exit(attempt == 1)"
     env = {"WHERE": str(tmp_path / "named")}
