@@ -147,6 +147,12 @@ class Channel:
                 earlier.rename(mark)
             mark.touch()
 
+    def sign_out_the_dead(self) -> None:
+        """Those of an earlier command in a shell script, whose loss must not be held against later ranks."""
+        for pid in self.ranks():
+            if not os.path.exists(f"/proc/{pid}"):
+                self.sign_in(pid, "outside")
+
     def ranks(self) -> dict[int, str]:
         """Their whereabouts, by process id."""
         names = (path.name.split(".") for path in self._ranks.glob("*.*.rank"))

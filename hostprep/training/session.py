@@ -40,6 +40,7 @@ class Session:
         """`limit` is the script's own for the number of checkpoints."""
         self.reporter = reporter = this_rank()
         self.briefing = briefing = reporter.channel.briefing()
+        reporter.channel.sign_out_the_dead()
         self.saved_step: int | None = None
         self.is_stopping = False
         self._models = models

@@ -150,3 +150,13 @@ def test_a_plain_loop_after_a_trainer_is_not_relaunched_over_its_checkpoint(toy)
     command = ["sh", "-c", f'{toy.python} train.py && python -c "{plain}"']
     state = toy.start("train()", command=command, retries=1).state
     assert (state.restarts, "`resume: self`" in state.remedy) == (0, True)
+
+
+def test_a_rank_that_was_killed_is_not_held_against_the_next_command(toy):
+    script = """
+        def look():
+            from _hostprep_runtime.reporter import this_rank
+            assert sorted(this_rank().channel.ranks().values()) == ["inside", "outside"]
+        train(tag=sys.argv[1], at={1: kill if sys.argv[1] == "x" else look})
+    """
+    toy.fail("unfinished", script, command=["sh", "-c", f"for n in x y; do {toy.python} train.py $n; done"])

@@ -21,7 +21,7 @@ RECIPE = {"script": None, "recipe": {"model": "org/model", "data": "s3://bucket/
 
 @pytest.fixture
 def export(tmp_path):
-    (tmp_path / "train.py").write_text("")
+    (tmp_path / "train.py").write_text("from transformers import Trainer")
     (tmp_path / "accelerate.yaml").write_text("distributed_type: MULTI_GPU\n")
 
     def run(options, out="out", **settings):

@@ -42,4 +42,4 @@ def test_an_adapter_that_cannot_be_made_is_refused_without_the_weights(family, l
 
     settings = SimpleNamespace(method="lora", lora=lora, revision=None, trust_remote_code=False)
     with pytest.raises(RefusalError, match=complaint):
-        rehearse_adapter(settings, configured(config_of(family)))
+        rehearse_adapter(settings, configured(config_of(family)), SimpleNamespace(deepspeed=None))
