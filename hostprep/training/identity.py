@@ -200,6 +200,8 @@ class Identity:
             or not all(stage["has_ended"] for stage in known.values())
         ):
             return False
+        if any(stage_key(self._checkpoints.folder, each.stage) not in known for each in self._found):
+            return False  # a machine that has only the copy does not know whether that one has ended
         if any(each.manifest and self.is_relaunch(each.manifest) for each in self._found):
             return True
         return (

@@ -23,7 +23,7 @@ class KillInSave(TrainerCallback):
 
 plan, model = json.loads(Path("plan.log").read_text()), None
 if plan["empties"]:
-    shutil.rmtree(OUT)
+    shutil.rmtree(OUT, ignore_errors=True)
 for number, (folder, stage) in enumerate(plan["stages"]):
     at = {{}}
     if plan["kill"][::2] == [number, "step"]:
@@ -147,7 +147,7 @@ class Experiment:
             assert found[str(number)] == pytest.approx(replay(model, history), abs=1e-5), self.job.output
 
 
-@pytest.mark.parametrize("seed", [0, 5, *map(slow, [1, 2, 3, 4, *range(6, 30)])])
+@pytest.mark.parametrize("seed", [seed if seed in (20, 24) else slow(seed) for seed in range(30)])
 def test_it_ends_with_the_weights_for_the_settings_in_force_or_refuses_and_loses_nothing(toy, seed):
     chance = random.Random(seed)
     experiment = Experiment(toy, chance)

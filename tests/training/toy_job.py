@@ -95,7 +95,7 @@ class ToyJob:
     def lose_the_machine(self):
         """All but the job's code and its copies."""
         for folder in (self.root / "state", self.out, *filter(Path.is_dir, self.work.iterdir())):
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _lines(self, name):
         return [json.loads(line) for line in (self.work / name).read_text().splitlines()]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hostprep.node.jobspec import JobSpec
 from hostprep.node.supervisor.output import say
-from hostprep.training.checkpoints import SET_ASIDE, STAGES, steps_in
+from hostprep.training.checkpoints import SET_ASIDE, STAGES, is_unfinished, steps_in
 
 
 class Links:
@@ -35,7 +35,9 @@ class Links:
             self.restore(folder, only)
 
     def link(self, folder: Path) -> bool:
-        names = [*(f"checkpoint-{step}" for step in steps_in(folder)), STAGES, SET_ASIDE]
+        # Put back without its mark, a save that was cut short could pass for a whole one.
+        steps = [step for step in steps_in(folder) if not is_unfinished(folder, step)]
+        names = [*(f"checkpoint-{step}" for step in steps), STAGES, SET_ASIDE]
         if not (names := [name for name in names if (folder / name).is_dir()]):
             return False
         for place in self._places(folder):

@@ -74,7 +74,8 @@ def test_ddp_saves_when_it_is_stopped_and_a_new_submission_goes_on(ray, hostprep
     assert read_manifest(output / f"checkpoint-{saved}").world_size == 2
 
     exported, _ = starter(hostprep, args=["--steps", str(saved + 2), "--save_steps", "100000"])
-    assert set(resumed_steps(ray.submit(exported, hostprep.folder, "again").wait())) == {saved}
+    again = ray.submit(exported, hostprep.folder, "again", "--accept-changes")
+    assert set(resumed_steps(again.wait())) == {saved}
 
 
 @pytest.mark.full
