@@ -35,18 +35,25 @@ def shapes_text(weights: dict[str, Any]) -> str:
 
 
 def digests(weights: dict[str, Any], names: Iterable[str] | None = None) -> dict[str, str]:
-    """Of those that this rank holds whole. See `run_record.is_same_tensor` for their form."""
+    """Of those whose first values this rank holds. See `run_record.is_same_tensor` for their form."""
     found = {}
     for name in weights if names is None else weights.keys() & names:
-        weight = weights[name]
-        is_shard = (
-            hasattr(weight, "ds_id") or hasattr(weight, "to_local") or hasattr(weight, "_fsdp_flattened")
-        )
-        if weight.is_floating_point() and weight.numel() and not (is_shard or weight.is_meta):
-            values = weight.data.reshape(-1)[:_VALUES_DIGESTED].to("cpu", torch.bfloat16).float()
-            kind = "h" if weight.dtype == torch.float16 else "b"
+        if (first := _first_values(weights[name])) is not None:
+            values = first.to("cpu", torch.bfloat16).float()
+            kind = "h" if first.dtype == torch.float16 else "b"
             found[name] = f"{kind}{_digest(values)}/{_digest(values.signbit())}"
     return found
+
+
+def _first_values(weight: Any) -> Any:
+    if hasattr(weight, "to_local") or hasattr(weight, "_fsdp_flattened"):
+        return None
+    held, count = weight, min(getattr(weight, "ds_numel", weight.numel()), _VALUES_DIGESTED)
+    if hasattr(weight, "ds_id"):  # ZeRO-3 gives the first rank the beginning of each tensor
+        held = weight.ds_tensor if torch.distributed.get_rank() == 0 else None
+    if held is None or held.is_meta or not held.is_floating_point() or not 0 < count <= held.numel():
+        return None
+    return held.data.reshape(-1)[:count]
 
 
 def _digest(values: Any) -> str:

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.training.runs import slow
 
@@ -80,3 +82,28 @@ def test_a_new_rate_is_in_force_under_deepspeed(toy, deepspeed, has_own_schedule
     new = {step["step"]: step["rate"] for step in toy.steps}
     assert (min(new), new[5]) == (5, pytest.approx(old[5] / 5))
     assert new[9] == pytest.approx(0.002 * (7 / 20 if has_own_schedule else 2 / 10))
+
+
+@pytest.mark.full
+def test_another_pretrained_model_is_noticed_under_zero3(toy):
+    launch = toy.on_ranks(2, "zero3")
+    script = """
+        from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+        args = TrainingArguments(OUT, max_steps={}, save_steps=2, use_cpu=True, report_to=[], deepspeed={!r})
+        rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(8) + n) for n in range(32)]
+        trainer = Trainer(LlamaForCausalLM.from_pretrained({!r}), args, train_dataset=rows)
+        assert all(hasattr(weight, "ds_id") for weight in trainer.model.parameters())
+        trainer.add_callback(Steps("a", {{}}))
+        trainer.train()
+    """
+    stage3 = next(json.loads(text) for text in launch["files"].values() if "zero_optimization" in text)
+    for seed, name in enumerate(("base", "instruct")):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+        LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)).save_pretrained(toy.root / name)
+    base, instruct = str(toy.root / "base"), str(toy.root / "instruct")
+    toy.finish(script.format(2, stage3, base), **launch)
+    assert "pretrained weights" in toy.refuse(
+        "settings-changed", script.format(4, stage3, instruct), **launch
+    )
+    assert set(toy.finish(script.format(4, stage3, base), **launch).trained()) == {3, 4}
