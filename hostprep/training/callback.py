@@ -164,3 +164,4 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             return  # writing it again would put a good checkpoint at risk
         self._session.before_save(step)
         self._save_checkpoint(*positional, **named)
+        self._position.save(step)

@@ -9,8 +9,8 @@ from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderDispatcher
 
 INEXACT_WARNING = (
-    "WARNING: this data loader's order depends on the batch, so the rest of this epoch may repeat some rows "
-    "and miss others"
+    "this data loader does not give the order that it had before, so the rest of this epoch may repeat some "
+    "rows and miss others"
 )
 
 
@@ -26,7 +26,9 @@ def is_stream(loader: Any) -> bool:
     return isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
 
 
-def rest_of_epoch(loader: Any, rows: int, rows_per_batch: int, ranks: int) -> tuple[Any, bool]:
+def rest_of_epoch(
+    loader: Any, rows: int, rows_per_batch: int, ranks: int, is_replayed: bool
+) -> tuple[Any, bool]:
     """A loader without the first rows, and whether they are the very rows that other batches began with."""
     is_dispatched = isinstance(loader, DataLoaderDispatcher)
     if (sampler := sampler_of(loader)) is not None and not is_dispatched:
@@ -34,7 +36,8 @@ def rest_of_epoch(loader: Any, rows: int, rows_per_batch: int, ranks: int) -> tu
         rest.batch_sampler.batch_sampler = _RemainingBatches(
             loader.batch_sampler, sampler, rows, rows_per_batch
         )
-        return rest, isinstance(sampler, (torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler))
+        usual = (torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler)
+        return rest, is_replayed or isinstance(sampler, usual)
     if is_stream(loader) and (is_dispatched or ranks == 1) and loader.num_workers <= 1:
         rest = skip_first_batches(loader, 0)
         # A DataLoader refuses the plain assignment.

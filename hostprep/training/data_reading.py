@@ -7,6 +7,7 @@ import heapq
 import itertools
 import multiprocessing
 import os
+import random
 import signal
 import stat
 import sys
@@ -40,6 +41,9 @@ def summarize(dataset: Any, held_out: Any = None, used_columns: Collection[str] 
         if (pid := os.fork()) == 0:
             try:
                 torch.set_num_threads(1)
+                # A stream that shuffles itself then gives the same rows at each launch.
+                for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
+                    seed(0)
                 sender.send(_read(dataset, rows, held_out, used_columns))
             finally:
                 os._exit(0)

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from . import weights
+from . import random_state, weights
 from .copies import Reader
-from .data_position import INEXACT_WARNING, rest_of_epoch, sampler_of
+from .data_position import INEXACT_WARNING, rest_of_epoch
 from .data_reading import summarize
 from .hyperparameters import Hyperparameters, optimizer_class
 from .launch_check import check_launch
@@ -34,6 +34,7 @@ from .run_record import (
     Launch,
     RunRecord,
 )
+from .sampler_state import SamplerState
 from .session import Session
 
 _VERSION = 1
@@ -86,7 +87,6 @@ class Loop:
         self._position = _Position(torch.initial_seed() % 2**32)
         self._exit = contextlib.ExitStack()
         self._rows: int | None = 0  # of this epoch, on all ranks together
-        self._is_own_generator: bool | None = None  # whether the sampler's orders this epoch, or torch's
         self._has_begun = self._has_ended = self._is_cut_short = False
 
     @property
@@ -103,6 +103,7 @@ class Loop:
             this_rank().refuse(refusal)
         with contextlib.ExitStack() as stack:
             self._session = stack.enter_context(session)
+            self._sampler_state = SamplerState(session)
             self._resume()
             self._exit = stack.pop_all()
         return self
@@ -129,6 +130,7 @@ class Loop:
             batch = rows_per_batch * self._accelerator.gradient_accumulation_steps
             session.stage.amend({GLOBAL_BATCH: str(batch)}, data)
             self._begin()
+        self._sampler_state.watch(loader)
         while not self._has_ended and self.step < self._steps:
             for batch in self._rest_of_epoch(loader, rows_per_batch):
                 position.batches += 1
@@ -144,8 +146,7 @@ class Loop:
                     return
             if not position.batches:
                 raise ValueError("the data loader has no batches")
-            position.epoch, position.batches = position.epoch + 1, 0
-            self._rows, self._is_own_generator = 0, None
+            position.epoch, position.batches, self._rows = position.epoch + 1, 0, 0
 
     def advance(self, loss: Any) -> None:
         """Call it last for each batch. After an optimizer step it may save; on a stop it never returns."""
@@ -174,6 +175,7 @@ class Loop:
         describe = functools.partial(self._describe, fresh)
         if path := session.resume(describe, _LoopCheckpoints(), saves=bool(self._save_steps)):
             self._position = _read_position(path)
+            self._sampler_state.load(path)
             accelerator.load_state(str(path))
             accelerator.step = 0  # it counts batches towards a step, whose size may have changed
             for optimizer in accelerator._optimizers:
@@ -204,7 +206,6 @@ class Loop:
         assert stage.resumed is not None
         progress = stage.resumed.progress or {}
         self._rows = progress.get("rows")
-        self._is_own_generator = progress.get("is_own_generator")
         if stage.resumed.record is None:
             stage.saved_record.settings |= fresh.loaded_settings()
             stage.amend({})
@@ -239,12 +240,8 @@ class Loop:
             self._accelerator.save_state(str(path))
             text = json.dumps({"version": _VERSION, **asdict(self._position)})
             session.checkpoints.by_leader(lambda: (path / _FILE_NAME).write_text(text))
-        progress = {
-            "epoch": self._position.epoch,
-            "rows": self._rows,
-            "is_own_generator": self._is_own_generator,
-        }
-        session.after_save(self.step, None, progress)
+            self._sampler_state.save(path, is_within_epoch=self._position.batches > 0)
+        session.after_save(self.step, None, {"epoch": self._position.epoch, "rows": self._rows})
 
     def _rest_of_epoch(self, loader: Any, rows_per_batch: int) -> Iterator[Any]:
         """Its order depends on the epoch alone, and starting it leaves the model's random numbers alone."""
@@ -255,38 +252,23 @@ class Loop:
             loader.set_epoch(position.epoch)
         if self._rows is None:  # a checkpoint without a record
             self._rows = position.batches * rows_per_batch
-        with self._same_order(sampler_of(loader), seed), torch.random.fork_rng(devices=[]):
-            if self._rows != position.batches * rows_per_batch:
-                loader, is_exact = rest_of_epoch(
-                    loader, self._rows, rows_per_batch, self._accelerator.num_processes
-                )
-                if not is_exact:
-                    self._session.reporter.say(INEXACT_WARNING)
-            elif position.batches:
-                loader = self._accelerator.skip_first_batches(loader, position.batches)
-            torch.default_generator.manual_seed(seed)
+        is_replayed, process = self._sampler_state.will_replay, random_state.of_process()
+        kept = random_state.capture(process if is_replayed else {"torch": torch.default_generator})
+        if self._rows != position.batches * rows_per_batch:
+            ranks = self._accelerator.num_processes
+            loader, is_exact = rest_of_epoch(loader, self._rows, rows_per_batch, ranks, is_replayed)
+            if not is_exact:
+                self._session.reporter.warn_once(INEXACT_WARNING)
+        elif position.batches:
+            loader = self._accelerator.skip_first_batches(loader, position.batches)
+        torch.default_generator.manual_seed(seed)
+        with self._sampler_state.epoch():
             batches = iter(loader)
             first = next(batches, _END)
+        random_state.restore(process, kept)
         if first is not _END:
             yield first
             yield from batches
-
-    @contextlib.contextmanager
-    def _same_order(self, sampler: Any, seed: int) -> Iterator[None]:
-        """accelerate gives a sampler a generator only on several ranks, and their number may have changed."""
-        generator = getattr(sampler, "generator", None)
-        if self._is_own_generator is None:
-            self._is_own_generator = generator is not None
-        if type(sampler) is not torch.utils.data.RandomSampler or self._is_own_generator == (
-            generator is not None
-        ):
-            yield
-            return
-        sampler.generator = torch.Generator().manual_seed(seed) if self._is_own_generator else None
-        try:
-            yield
-        finally:
-            sampler.generator = generator
 
 
 def _is_unwinding(frame: FrameType | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from .data_position import INEXACT_WARNING, rest_of_epoch
 from .manifest import RefusalError
 from .run_record import GLOBAL_BATCH
+from .sampler_state import SamplerState
 from .session import Session
 from .versions import tested_requirement
 
@@ -23,6 +24,7 @@ class TrainerPosition:
         self._rows_per_step = self._steps_per_epoch = 0
         self._is_shifted = False
         self._rest: Any = None
+        self._sampler_state = SamplerState(session)
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         if all(self._original.values()):
@@ -38,6 +40,9 @@ class TrainerPosition:
     def progress(self) -> dict[str, int]:
         return {"epoch": self.epoch, "rows": self.rows} if self._rows_per_step else {}
 
+    def save(self, step: int) -> None:
+        self._sampler_state.save(self._session.checkpoints.path(step), is_within_epoch=self.rows > 0)
+
     def step_ended(self, is_end_of_epoch: bool) -> None:
         self.rows += self._rows_per_step
         if is_end_of_epoch and self._steps_per_epoch:
@@ -52,6 +57,9 @@ class TrainerPosition:
         has_length = epochs < 2**62
         self._rows_per_step, self._steps_per_epoch = batch, per_epoch if has_length else 0
         self._is_shifted, self._rest = False, None
+        if sealed is not None and not args.ignore_data_skip:
+            self._sampler_state.load(self._session.checkpoints.path(sealed.step))
+        self._sampler_state.watch(loader)
         if sealed is None or args.ignore_data_skip:
             return tuple(values)
         self.epoch, self.rows = self._saved_position(has_length)
@@ -62,9 +70,11 @@ class TrainerPosition:
 
         steps_left = per_epoch
         if self.rows:
-            self._rest, is_exact = rest_of_epoch(loader, self.rows, batch // accumulation, args.world_size)
+            self._rest, is_exact = rest_of_epoch(
+                loader, self.rows, batch // accumulation, args.world_size, self._sampler_state.will_replay
+            )
             if not is_exact:
-                self._session.reporter.say(INEXACT_WARNING)
+                self._session.reporter.warn_once(INEXACT_WARNING)
             if has_length and not (steps_left := math.ceil(len(self._rest) / accumulation)):
                 self.epoch, self.rows, self._rest, steps_left = self.epoch + 1, 0, None, per_epoch
         if has_length and args.max_steps > 0:
@@ -113,7 +123,8 @@ class TrainerPosition:
             named["steps_in_epoch"] = (
                 named["num_update_steps_per_epoch"] * self._trainer.args.gradient_accumulation_steps
             )
-        self._call("_run_epoch", **named)
+        with self._sampler_state.epoch():
+            self._call("_run_epoch", **named)
         self._rest = None
 
     def _skip_batches(self, loader: Any, count: int) -> Any:
