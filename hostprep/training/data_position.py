@@ -1,7 +1,7 @@
 """Going on from a row in the middle of an epoch, when the batches no longer end at that row."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -26,6 +26,17 @@ def is_stream(loader: Any) -> bool:
     return isinstance(getattr(loader, "dataset", None), torch.utils.data.IterableDataset)
 
 
+def rows_in_batch(loader: Any, ranks: int) -> int:
+    """On all ranks together. A batch counts as one row where the loader does not say."""
+    if is_stream(loader) or isinstance(loader, DataLoaderDispatcher):  # whose total_batch_size fails or errs
+        size = getattr(loader.batch_sampler, "batch_size", None) or 1
+        return size if isinstance(loader, DataLoaderDispatcher) and loader.split_batches else size * ranks
+    try:
+        return int(loader.total_batch_size)
+    except (AttributeError, TypeError):
+        return ranks
+
+
 def rest_of_epoch(
     loader: Any, rows: int, rows_per_batch: int, ranks: int, is_replayed: bool
 ) -> tuple[Any, bool]:
@@ -39,9 +50,15 @@ def rest_of_epoch(
         usual = (torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler)
         return rest, is_replayed or isinstance(sampler, usual)
     if is_stream(loader) and (is_dispatched or ranks == 1) and loader.num_workers <= 1:
-        rest = skip_first_batches(loader, 0)
+        # accelerate fails on an empty stream, but not on one whose batches are all skipped.
+        batches, odd_rows = divmod(rows, rows_per_batch)
+        if isinstance(loader.dataset, Sized) and rows < len(loader.dataset):
+            batches, odd_rows = 0, rows  # for the rest to have the right length
+        elif isinstance(loader.dataset, Sized):
+            return [], True
+        rest = skip_first_batches(loader, batches)
         # A DataLoader refuses the plain assignment.
-        vars(getattr(rest, "base_dataloader", rest))["dataset"] = _RemainingRows(loader.dataset, rows)
+        vars(getattr(rest, "base_dataloader", rest))["dataset"] = _RemainingRows(loader.dataset, odd_rows)
         return rest, True
     return skip_first_batches(loader, rows // rows_per_batch), False
 

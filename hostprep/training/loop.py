@@ -16,7 +16,7 @@ import torch
 
 from . import random_state, weights
 from .copies import Reader
-from .data_position import INEXACT_WARNING, rest_of_epoch
+from .data_position import INEXACT_WARNING, rest_of_epoch, rows_in_batch
 from .data_reading import summarize
 from .hyperparameters import Hyperparameters, optimizer_class
 from .launch_check import check_launch
@@ -123,7 +123,7 @@ class Loop:
     def batches(self, loader: Any) -> Iterator[Any]:
         """A prepared loader's batches, epoch after epoch, from where the checkpoint left off to `steps`."""
         position, session = self._position, self._session
-        rows_per_batch = _rows_per_batch(loader, self._accelerator.num_processes)
+        rows_per_batch = rows_in_batch(loader, self._accelerator.num_processes)
         if not self._has_begun:
             is_first_rank = session.checkpoints.ranks.rank == 0
             data = summarize(loader.dataset) if is_first_rank and hasattr(loader, "dataset") else None
@@ -175,7 +175,7 @@ class Loop:
         describe = functools.partial(self._describe, fresh)
         if path := session.resume(describe, _LoopCheckpoints(), saves=bool(self._save_steps)):
             self._position = _read_position(path)
-            self._sampler_state.load(path)
+            self._sampler_state.load(self.step)
             accelerator.load_state(str(path))
             accelerator.step = 0  # it counts batches towards a step, whose size may have changed
             for optimizer in accelerator._optimizers:
@@ -240,7 +240,7 @@ class Loop:
             self._accelerator.save_state(str(path))
             text = json.dumps({"version": _VERSION, **asdict(self._position)})
             session.checkpoints.by_leader(lambda: (path / _FILE_NAME).write_text(text))
-            self._sampler_state.save(path, is_within_epoch=self._position.batches > 0)
+            self._sampler_state.save(self.step, is_within_epoch=self._position.batches > 0)
         session.after_save(self.step, None, {"epoch": self._position.epoch, "rows": self._rows})
 
     def _rest_of_epoch(self, loader: Any, rows_per_batch: int) -> Iterator[Any]:
@@ -282,14 +282,6 @@ def _is_unwinding(frame: FrameType | None) -> bool:
         return False
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     return done[-1].opname.startswith(("CALL", "PRECALL", "RAISE", "RERAISE", "BINARY", "LOAD", "COMPARE"))
-
-
-def _rows_per_batch(loader: Any, ranks: int) -> int:
-    """On all ranks together. A batch counts as one row where the loader does not say."""
-    try:
-        return int(loader.total_batch_size)
-    except (AttributeError, TypeError):
-        return ranks
 
 
 def _read_position(checkpoint: Path) -> _Position:

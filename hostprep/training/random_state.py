@@ -12,9 +12,9 @@ def of_process() -> dict[str, Any]:
     return {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
 
 
-def of_object(owner: Any) -> dict[str, Any]:
+def generators_among(values: dict[str, Any]) -> dict[str, Any]:
     kinds = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
-    return {name: value for name, value in vars(owner).items() if type(value) in kinds}
+    return {name: value for name, value in values.items() if type(value) in kinds}
 
 
 def capture(generators: dict[str, Any]) -> dict[str, Any]:

@@ -19,10 +19,11 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard, Seed
 from . import random_state
 from .data_position import INEXACT_WARNING, is_stream, sampler_of
 from .manifest import RefusalError
+from .object_state import ObjectState
 from .session import Session
 
 _VERSION = 1
-_FILE_NAME = "hostprep-sampler-state.json"
+_FILE_NAME = "hostprep-sampler-{}-state.json"
 _MOST_CHECKED = 10_000  # of an epoch's first indices
 _ORDERED_BY_EPOCH = (
     SeedableRandomSampler,
@@ -36,7 +37,8 @@ class SamplerState:
         self._session = session
         self._sampler: Any = None  # or the batch sampler, or the stream
         self._is_stream = self._yields_rows = False
-        self._initial_counters: dict[str, int] = {}
+        self._own = ObjectState(None)
+        self._resumed_step: int | None = None
         self._saved: dict[str, Any] = {}  # until it is used
         self._at_draw: dict[str, Any] = {}
 
@@ -44,34 +46,43 @@ class SamplerState:
     def will_replay(self) -> bool:
         return "process" in self._saved
 
-    def load(self, checkpoint: Path) -> None:
-        if not (checkpoint / _FILE_NAME).exists():
+    def load(self, step: int) -> None:
+        checkpoints, self._resumed_step = self._session.checkpoints, step
+        files = {
+            int(path.name.split("-")[2]): path for path in checkpoints.path(step).glob(_FILE_NAME.format("*"))
+        }
+        if not files:
             return
-        stored, ranks = json.loads((checkpoint / _FILE_NAME).read_bytes()), self._session.checkpoints.ranks
-        if stored["version"] > _VERSION:
-            raise RefusalError(f"{checkpoint / _FILE_NAME} comes from a later release. Upgrade hostprep.")
-        self._saved = stored["ranks"][ranks.rank if len(stored["ranks"]) == ranks.size else 0]
+        stored = _read(files[min(files)])
+        if stored["world_size"] == checkpoints.ranks.size and checkpoints.ranks.rank in files:
+            stored = _read(files[checkpoints.ranks.rank])
+        self._saved = stored["state"]
 
     def watch(self, loader: Any) -> None:
         """After `load`, and before the loader is told its epoch."""
         sampler = _source_of_order(loader)
-        if sampler is not None and sampler is not self._sampler:
-            self._initial_counters = _counters(sampler)
+        if sampler is not self._sampler:
+            self._own = ObjectState(sampler)
         self._sampler, self._is_stream = sampler, is_stream(loader)
         self._yields_rows = sampler is sampler_of(loader)
+        if self._resumed_step is not None and (self._saved or sampler is None):
+            _seed_persistent_workers(loader, self._resumed_step)
         if sampler is None:
             self._saved = {}
         elif self._saved and not self.will_replay:
-            self._restore_own(self._saved)
+            self._own.restore(self._saved)
             self._saved = {}
 
-    def save(self, checkpoint: Path, is_within_epoch: bool) -> None:
+    def save(self, step: int, is_within_epoch: bool) -> None:
+        """Ranks whose state is that of the folder's first rank write nothing."""
         if self._sampler is None:
             return
-        checkpoints = self._session.checkpoints
-        states = checkpoints.ranks.gather(self._saved or (self._at_draw if is_within_epoch else self._own()))
-        text = json.dumps({"version": _VERSION, "ranks": states})
-        checkpoints.by_leader(lambda: (checkpoint / _FILE_NAME).write_text(text))
+        checkpoints, ranks = self._session.checkpoints, self._session.checkpoints.ranks
+        state = self._saved or (self._at_draw if is_within_epoch else self._own.capture())
+        data = json.dumps({"version": _VERSION, "world_size": ranks.size, "state": state}).encode()
+        checksums, first = ranks.gather(zlib.crc32(data)), checkpoints.sharers[0]
+        if ranks.rank == first or checksums[ranks.rank] != checksums[first]:
+            (checkpoints.path(step) / _FILE_NAME.format(ranks.rank)).write_bytes(data)
 
     @contextlib.contextmanager
     def epoch(self) -> Iterator[None]:
@@ -88,21 +99,22 @@ class SamplerState:
 
         # The moment of the draw must not move: a loader draws a seed between iter() and next().
         draw = draw_lazily if inspect.isgeneratorfunction(kind.__iter__) else lambda _: self._draw(kind)
-        sampler.__class__ = type(kind.__name__, (kind,), {"__iter__": draw, "__slots__": ()})
+        _set_class(sampler, type(kind.__name__, (kind,), {"__iter__": draw, "__slots__": ()}))
         try:
             yield
         finally:
-            sampler.__class__ = kind
+            _set_class(sampler, kind)
 
     def _draw(self, kind: Any, is_lazy: bool = False) -> Iterator[Any]:
         saved = self._rewind()
         with _with_attributes(self._sampler, self._attributes_of(saved)):
-            items = iter(kind.__iter__(self._sampler))
+            # A sampler may be its own iterator, and another iter() on that would come back here.
+            items = map(next, itertools.repeat(kind.__iter__(self._sampler)))
             first = list(itertools.islice(items, 1)) if is_lazy or saved else []
         return self._checked(kind, itertools.chain(first, items), saved.get("check"))
 
     def _checked(self, kind: Any, items: Iterator[Any], expected: list[int] | None) -> Iterator[Any]:
-        self._sampler.__class__ = kind  # a further pass is the script's own, such as an evaluation
+        _set_class(self._sampler, kind)  # a further pass is the script's own, such as an evaluation
         state, checksum = self._at_draw, 0
         for count, item in enumerate(itertools.islice(items, _MOST_CHECKED), 1):
             checksum = zlib.crc32(repr(item).encode(), checksum)
@@ -116,11 +128,12 @@ class SamplerState:
         """Notes the state that the order is about to be drawn from. Returns the saved one, if it is that."""
         saved, self._saved = self._saved, {}
         if saved:
-            self._restore_own(saved)
+            self._own.restore(saved)
             random_state.restore(random_state.of_process(), saved["process"])
-        self._at_draw = dict(saved) or self._own() | {
+        batch_size = getattr(self._sampler, "batch_size", None)
+        self._at_draw = dict(saved) or self._own.capture() | {
             "process": random_state.capture(random_state.of_process()),
-            "batch_size": _counters(self._sampler).get("batch_size") if self._yields_rows else None,
+            "batch_size": batch_size if self._yields_rows and type(batch_size) is int else None,
         }
         return saved
 
@@ -131,22 +144,31 @@ class SamplerState:
             found["batch_size"] = saved["batch_size"]
         # accelerate gives a sampler a generator only on several ranks.
         if saved and "generator" in present:
-            if "generator" not in saved["generators"]:
+            had_one = "generator" in saved["generators"]
+            if isinstance(present["generator"], torch.Generator) and not had_one:
                 found["generator"] = None
-            elif present["generator"] is None:
+            elif present["generator"] is None and had_one:
                 found["generator"] = torch.Generator()
-                random_state.restore(found, saved["generators"])
+                random_state.restore({"generator": found["generator"]}, saved["generators"])
         return found
 
-    def _own(self) -> dict[str, Any]:
-        counters = _counters(self._sampler).items() - self._initial_counters.items()
-        generators = random_state.capture(random_state.of_object(self._sampler))
-        return {"generators": generators, "counters": dict(sorted(counters))}
 
-    def _restore_own(self, saved: dict[str, Any]) -> None:
-        random_state.restore(random_state.of_object(self._sampler), saved["generators"])
-        present = vars(self._sampler)
-        present.update({name: value for name, value in saved["counters"].items() if name in present})
+def _read(path: Path) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(path.read_bytes())
+    if stored["version"] > _VERSION:
+        raise RefusalError(f"{path} comes from a later release. Upgrade hostprep.")
+    return stored
+
+
+def _seed_persistent_workers(loader: Any, step: int) -> None:
+    """Their seed is drawn once in a run. Drawing it again would shift every later random number."""
+    if getattr(loader, "persistent_workers", False) and not is_stream(loader):
+        seed = (torch.initial_seed() + step) % 2**63
+        getattr(loader, "base_dataloader", loader).generator = torch.Generator().manual_seed(seed)
+
+
+def _set_class(sampler: Any, kind: type) -> None:
+    object.__setattr__(sampler, "__class__", kind)  # it may be a frozen dataclass
 
 
 def _source_of_order(loader: Any) -> Any:
@@ -161,13 +183,8 @@ def _source_of_order(loader: Any) -> Any:
         source = getattr(loader, "sampler", None) if source is None else source
         source = source.batch_sampler if isinstance(source, BatchSamplerShard) else source
         source = source.sampler if type(source) is torch.utils.data.BatchSampler else source
-    needs_none = type(source) in _ORDERED_BY_EPOCH or type(source).__module__.startswith("datasets.")
     is_plain_object = hasattr(source, "__dict__") and hasattr(source, "__iter__")
-    return source if is_plain_object and not needs_none else None
-
-
-def _counters(sampler: Any) -> dict[str, int]:
-    return {name: value for name, value in vars(sampler).items() if type(value) is int}
+    return source if is_plain_object and type(source) not in _ORDERED_BY_EPOCH else None
 
 
 @contextlib.contextmanager

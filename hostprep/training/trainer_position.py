@@ -41,7 +41,7 @@ class TrainerPosition:
         return {"epoch": self.epoch, "rows": self.rows} if self._rows_per_step else {}
 
     def save(self, step: int) -> None:
-        self._sampler_state.save(self._session.checkpoints.path(step), is_within_epoch=self.rows > 0)
+        self._sampler_state.save(step, is_within_epoch=self.rows > 0)
 
     def step_ended(self, is_end_of_epoch: bool) -> None:
         self.rows += self._rows_per_step
@@ -58,7 +58,7 @@ class TrainerPosition:
         self._rows_per_step, self._steps_per_epoch = batch, per_epoch if has_length else 0
         self._is_shifted, self._rest = False, None
         if sealed is not None and not args.ignore_data_skip:
-            self._sampler_state.load(self._session.checkpoints.path(sealed.step))
+            self._sampler_state.load(sealed.step)
         self._sampler_state.watch(loader)
         if sealed is None or args.ignore_data_skip:
             return tuple(values)

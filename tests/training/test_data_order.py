@@ -11,8 +11,8 @@ from tests.training.test_changed_ranks import rows_seen
 pytestmark = pytest.mark.training
 
 ORDERS = """
-    import numpy
-    from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+    import dataclasses, itertools, numpy
+    from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
     from transformers import Trainer
     ROWS = [row | {"input_ids": [0] * (n * 7 % 11)} for n, row in enumerate(rows_of(range(30)))]
 
@@ -37,6 +37,29 @@ ORDERS = """
         def __iter__(self):
             yield from random.sample(rows_of(range(30)), 30)
 
+    class Unsized(IterableDataset):
+        def __init__(self):
+            self.rows = rows_of(range(30))
+        def __iter__(self):
+            random.shuffle(self.rows)
+            yield from self.rows
+
+    def from_buckets(self):
+        random.shuffle(self.source)
+        for bucket in self.source:
+            numpy.random.shuffle(bucket)
+        return itertools.chain(*self.source)
+
+    @dataclasses.dataclass(frozen=True)
+    class OwnIterator:
+        generator: object = itertools.cycle(range(30))
+        def __len__(self):
+            return 30
+        def __iter__(self):
+            return self
+        def __next__(self):
+            return next(self.generator)
+
     def sampled(sampler):
         Trainer._get_train_sampler = lambda *_: sampler
         return {}
@@ -57,6 +80,8 @@ KINDS = {
     "numpy": "sampled(Drawn(lambda _: numpy.random.permutation(30)))",
     "own-numpy": "sampled(Drawn(lambda self: self.source.permutation(30), numpy.random.default_rng(1)))",
     "counter": "sampled(Drawn(lambda self: random.Random(self.passes).sample(range(30), 30)))",
+    "nested": "sampled(Drawn(lambda self: self.source, RandomSampler(range(30), generator=seeded)))",
+    "in-place": "sampled(Drawn(from_buckets, [list(range(10)), numpy.arange(10, 30)]))",
     "batches": "batched(Pairs(None))",
     "stream": "{'rows': Stream()}",
 }
@@ -66,7 +91,7 @@ LOOP = """
     random.seed(0)
     accelerator, model = Accelerator(cpu=True), Line()
     optimizer = torch.optim.Adam(model.parameters())
-    loader = DataLoader(rows_of(range(30)), batch_size=2, {})
+    loader = DataLoader(**dict(dataset=rows_of(range(30)), batch_size=2) | dict({}))
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     with Loop(accelerator, steps={}, save_steps=5) as loop:
         for batch in loop.batches(loader):
@@ -86,7 +111,7 @@ def by_step(job):
     return {step["step"]: step["rows"] for step in job.steps}
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "workers"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_crashes_within_an_epoch_and_between_two_leave_the_order_alone(toy, kind):
     undisturbed = by_step(toy.finish(three_epochs(kind))), toy.weights
     toy.finish(three_epochs(kind, "{22: kill, 26: kill, 31: kill}"), from_step=0, retries=3)
@@ -128,7 +153,13 @@ def test_an_order_that_cannot_be_drawn_again_is_reported(toy):
 
 
 @pytest.mark.parametrize(
-    "order", ["shuffle=True, generator=seeded", "sampler=Drawn(lambda _: random.sample(range(30), 30))"]
+    "order",
+    [
+        "shuffle=True, generator=seeded",
+        "sampler=Drawn(lambda _: random.sample(range(30), 30))",
+        "shuffle=True, num_workers=1, persistent_workers=True",
+        "dataset=Unsized()",
+    ],
 )
 def test_a_loop_goes_on_in_the_same_order_and_with_the_same_random_numbers(toy, order):
     undisturbed = toy.finish(ORDERS + LOOP.format(order, 50)).steps
@@ -136,3 +167,23 @@ def test_a_loop_goes_on_in_the_same_order_and_with_the_same_random_numbers(toy, 
     for steps in (30, 50):
         parts += toy.finish(ORDERS + LOOP.format(order, steps)).steps
     assert parts == undisturbed
+
+
+def test_a_frozen_sampler_that_is_its_own_iterator_trains_and_resumes(toy):
+    toy.finish(f"{ORDERS}    train(at={{5: kill}}, **sampled(OwnIterator()))", retries=1)
+    assert list(by_step(toy).values()) == [[row, row + 1] for row in range(0, 20, 2)]
+
+
+@pytest.mark.parametrize("batch", [2, 4])
+def test_a_stream_without_a_length_resumes_at_the_very_end_of_a_pass(toy, batch):
+    script = ORDERS + "    train(rows=Unsized(), max_steps=45, save_steps=5, "
+    toy.start(script + "at={32: kill})")
+    toy.finish(f"{script}batch={batch})", accept=True)
+    assert (toy.trained(), sorted(rows_seen(toy)[:30])) == (list(range(31, 46)), list(range(30)))
+
+
+def test_a_loop_over_a_stream_notices_another_batch_and_keeps_its_place(toy):
+    seen = rows_seen(toy.finish(ORDERS + LOOP.format("dataset=Unsized()", 20)))[30:]
+    wider = ORDERS + LOOP.format("dataset=Unsized(), batch_size=4", 25)
+    assert "global batch: 2 -> 4" in toy.refuse("settings-changed", wider)
+    assert sorted(seen + rows_seen(toy.finish(accept=True))) == list(range(30))
