@@ -74,8 +74,12 @@ class _Folder:
 def _copy(source: Path, files: Iterable[str], target: Path) -> None:
     for name in files:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
-        for path in (target / name, (target / name).parent, target, target.parent):
+        # A kill must not leave half a manifest, least of all in place of a whole one.
+        draft = (target / name).with_name(".copying")
+        shutil.copyfile(source / name, draft)
+        sync(draft)
+        draft.replace(target / name)
+        for path in ((target / name).parent, target, target.parent):
             sync(path)
 
 
