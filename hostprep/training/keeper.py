@@ -58,6 +58,7 @@ class Keeper:
         self._limit = limit
         self._reporter = reporter
         self._sealed_step = self._copied_step = 0
+        self._kept: set[int] | None = None
         self._being_copied: int | None = None
 
     def work_for(self, owner: Owner) -> None:
@@ -81,8 +82,15 @@ class Keeper:
 
     def prune(self, keep: set[int]) -> None:
         """It queues behind the seal, so nothing goes unless that has succeeded on every node."""
+        self._kept = keep
         if limit := self._limit:
             self._sealer.submit(lambda: self._sealing.prune(limit, keep, self._being_copied))
+
+    def finish_pruning(self) -> None:
+        """The last pruning may have spared a checkpoint that was being copied."""
+        if self._copies and self._kept is not None:
+            self.prune(self._kept)
+            self.sealed().wait()
 
     def raise_failure(self) -> None:
         if self._sealer.error:

@@ -263,6 +263,8 @@ class Session:
         if not self._wait_for_copy():
             self.reporter.report.copy_problem = "there was no time left to copy the last checkpoint"
             self.reporter.say(f"WARNING: {self.reporter.report.copy_problem}")
+        if self._to_keep is None:
+            self._keeper.finish_pruning()
         self._ranks.gather("settled")
         # The store may end with the first rank, so that must not leave first.
         sum_over_ranks([0], self._device)

@@ -142,3 +142,23 @@ def test_a_loop_has_ended_after_a_break_and_not_after_an_error_that_is_caught(to
         5,
         *range(5, 11),
     ]
+
+
+def test_a_checkpoint_that_was_being_copied_at_the_last_pruning_is_pruned_too(toy):
+    script = """
+        import time
+        copy, is_copying = shutil.copyfile, Path("copying.log")
+        def copy_slowly(source, target):
+            is_copying.touch()
+            while Path(OUT, "checkpoint-8").exists() or not Path(OUT, "checkpoint-10").exists():
+                time.sleep(0.01)
+            return copy(source, target)
+        def wait_for_the_copy():
+            while not is_copying.exists():
+                time.sleep(0.01)
+        shutil.copyfile = copy_slowly
+        train(save_total_limit=1, at={3: wait_for_the_copy})
+    """
+    (toy.root / "copy").mkdir()
+    toy.finish(script, copy_to=str(toy.root / "copy"))
+    assert steps_in(toy.out) == [10]
