@@ -9,13 +9,11 @@ from pathlib import Path
 import hostprep
 
 _PACKAGE = Path(hostprep.__file__).parent
-_TRAVELS = ("__init__.py", "errors.py", "checks/**/*.py", "node/**/*.py", "training/**/*.py")
-_MAIN = b"""from hostprep.checks.metrics import publish
-from hostprep.checks.start_gate import health
-from hostprep.node.main import main
-
-main(health, publish)
-"""
+_TRAVELS = (
+    *("__init__.py", "atomic.py", "errors.py", "wording.py"),
+    *("node/**/*.py", "protocol/*.py", "runtime/**/*.py"),
+)
+_MAIN = b"from hostprep.node.main import main\nmain()\n"
 
 
 def node_files() -> dict[str, bytes]:
@@ -30,7 +28,7 @@ def node_files() -> dict[str, bytes]:
 
 @cache
 def node_program() -> bytes:
-    members = {name: content for name, content in node_files().items() if "/on_ray/" not in name}
+    members = {name: content for name, content in node_files().items() if "/supervisor/ray/" not in name}
     members["__main__.py"] = _MAIN
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

@@ -16,3 +16,19 @@ class InputError(HostprepError):
 
 class UnreachableError(HostprepError):
     """The command cannot go on without a host that does not answer."""
+
+
+class UnsupportedError(HostprepError):
+    """This machine cannot have the thing; the message says why."""
+
+
+class UnreadableError(HostprepError):
+    """The thing may be there, but could not be looked at."""
+
+
+class RefusalError(Exception):
+    """Training must not go on. The message says what will help, and the cause whether a restart may."""
+
+    def __init__(self, message: str, cause: str = "refused") -> None:
+        super().__init__(message)
+        self.cause = cause

@@ -22,8 +22,8 @@ def test_it_probes_with_nothing_but_the_standard_library(tmp_path):
     (tmp_path / "node.pyz").write_bytes(node_program())
     probe = (
         "import json, sys; sys.path.insert(0, 'node.pyz')\n"
-        "from hostprep.node.main import Machine, Request, take_snapshot\n"
-        "print(json.dumps(take_snapshot(Machine(), Request()).sections))"
+        "from hostprep.node.main import Machine, ProbeRequest, take_snapshot\n"
+        "print(json.dumps(take_snapshot(Machine(), ProbeRequest()).sections))"
     )
     done = subprocess.run([sys.executable, "-IS", "-c", probe], cwd=tmp_path, capture_output=True, check=True)
     sections = json.loads(done.stdout)

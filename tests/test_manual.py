@@ -9,10 +9,10 @@ import pytest
 import typer
 
 from hostprep.cli.main import app
-from hostprep.config.job import JobFile
 from hostprep.config.loading import load_settings
 from hostprep.config.schema import Config
 from hostprep.config.yamlfile import parse_yaml
+from hostprep.jobs.file.schema import JobFile
 from tests.manual import PAGES, ROOT, blocks
 
 PROGRAM = typer.main.get_command(app)

@@ -42,18 +42,18 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure GPUs, links and disks, here or on an inventory, and name what is slow. Refuses busy hosts."""
+    from hostprep.bench import results_file
+    from hostprep.bench.rounds import Wish, bench_fleet, bench_here
     from hostprep.cli import bench_text, findings_text
     from hostprep.cli.progress import HostProgress
-    from hostprep.fleet import bench_file
-    from hostprep.fleet.bench import Wish, bench_fleet, bench_here
-    from hostprep.node.bench.results import no_results
+    from hostprep.protocol.bench import no_results
 
     if hosts.limit and not hosts.inventory:
         raise InputError("--limit chooses among an inventory's hosts", "Name one with -i.")
     settings = hosts.settings()
-    wish = Wish(_tests(only), seconds, python, bench_file.read_run(earlier) if earlier else {})
+    wish = Wish(_tests(only), seconds, python, results_file.read_run(earlier) if earlier else {})
     if save_to:
-        bench_file.require_savable(save_to)
+        results_file.require_savable(save_to)
     if hosts.forks < 2 and "network" in wish.tests and hosts.inventory:
         raise InputError("two hosts must be asked at once to measure their link", "Raise --forks.")
     unreachable: set[str] = set()
@@ -74,7 +74,7 @@ def bench(
                     "name": name,
                     "findings": [{"id": check, **asdict(verdict)} for check, verdict in found.items()],
                 }
-                | bench_file.fields_of(results.get(name) or no_results())
+                | results_file.fields_of(results.get(name) or no_results())
                 for name, found in findings.items()
             ]
         )
@@ -84,7 +84,7 @@ def bench(
         say((f"{earlier} has none of these hosts, so nothing was compared with it.", "yellow"), to=err)
     is_measured = any(each["values"] for each in results.values())
     if save_to and is_measured:
-        bench_file.save_run(save_to, results)
+        results_file.save_run(save_to, results)
     statuses = {
         each.status
         for name, found in findings.items()
@@ -100,7 +100,7 @@ def bench(
 
 def _tests(only: list[str] | None) -> list[str]:
     from hostprep.config.textfile import did_you_mean
-    from hostprep.node.bench.results import DISK_TESTS, TESTS
+    from hostprep.protocol.bench import DISK_TESTS, TESTS
 
     named = [name.strip().removeprefix("bench.") for listed in only or TESTS for name in listed.split(",")]
     for name in set(named) - {*TESTS, "disk"}:
@@ -110,8 +110,8 @@ def _tests(only: list[str] | None) -> list[str]:
 
 
 def _install(fleet: "Fleet", needs_torch: bool) -> None:
-    from hostprep.fleet.converge import Convergence
-    from hostprep.topics.bench import bench_part
+    from hostprep.bench.tools import bench_part
+    from hostprep.provision.convergence import Convergence
 
     work = Convergence(fleet, [bench_part(needs_torch)], [])
     work.look()

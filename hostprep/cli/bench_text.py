@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from rich.table import Table
 from rich.text import Text
 
-from hostprep.checks.findings import Findings
-from hostprep.checks.speeds import NETWORK, earlier_values, figure_text
+from hostprep.bench.verdicts import NETWORK, earlier_values, figure_text
 from hostprep.cli import findings_text
 from hostprep.cli.terminal import out, say, styled
-from hostprep.node.bench.results import CPU, TESTS, Results
-from hostprep.node.wording import some_of
+from hostprep.node.checks.findings import Findings
+from hostprep.protocol.bench import CPU, TESTS, BenchResults
+from hostprep.wording import some_of
 
 
 def show(
-    findings: dict[str, Findings], results: Mapping[str, Results], earlier: Mapping[str, Results]
+    findings: dict[str, Findings], results: Mapping[str, BenchResults], earlier: Mapping[str, BenchResults]
 ) -> None:
     machines: dict[str, list[str]] = {}
     for name, each in results.items():
@@ -46,7 +46,7 @@ def _figure(test: str, values: Mapping[str, float]) -> float:
     return (max if test == NETWORK else min)(values.values(), default=0)
 
 
-def _cell(test: str, results: Results, findings: Findings, earlier: Results | None) -> Text:
+def _cell(test: str, results: BenchResults, findings: Findings, earlier: BenchResults | None) -> Text:
     if test not in results["values"]:
         return styled("-")
     now, before = (

@@ -12,7 +12,7 @@ from hostprep.cli.terminal import print_error, print_json
 from hostprep.errors import InputError
 
 if TYPE_CHECKING:
-    from hostprep.checks.findings import Findings
+    from hostprep.node.checks.findings import Findings
 
 
 @on_hosts
@@ -37,8 +37,8 @@ def doctor(
 ) -> None:
     """Find what is sick, here or on an inventory. Changes nothing; here it needs neither root nor Ansible."""
     from hostprep.cli import findings_page, findings_text
-    from hostprep.fleet.examination import examine_fleet, examine_this_machine
-    from hostprep.node.machine import Machine
+    from hostprep.doctor.hosts import examine_fleet, examine_this_machine
+    from hostprep.node.system.machine import Machine
 
     if more_sources and not sources:
         raise InputError(f"doctor takes no argument such as {more_sources[0]}", "Give a file with --from.")
@@ -49,7 +49,7 @@ def doctor(
     unreachable: set[str] = set()
     errors: list[InputError] = []
     if sources:
-        from hostprep.fleet.sent_files import examine_files
+        from hostprep.doctor.sent_files import examine_files
 
         examined, errors = examine_files([*sources, *(more_sources or ())], settings)
         if len(errors) == len(examined) == 1:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from hostprep import __version__
 from hostprep.assets import render
-from hostprep.checks.findings import Findings
 from hostprep.cli.findings_text import PROBLEMS, STYLES, severity, tally, worst
 from hostprep.cli.terminal import printable
 from hostprep.errors import InputError
 from hostprep.fleet.redaction import redacted
+from hostprep.node.checks.findings import Findings
 
 
 def write(path: Path, examined: dict[str, Findings]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import zip_longest
 from textwrap import fill
 
-from hostprep.checks.findings import Findings, Verdict
 from hostprep.cli.terminal import say
-from hostprep.node.wording import counted, some_of
+from hostprep.node.checks.findings import Findings, Verdict
+from hostprep.wording import counted, some_of
 
 STYLES = {"fail": "bold red", "warn": "yellow", "unknown": "magenta", "pass": "green", "skip": "dim"}
 PROBLEMS = ("fail", "warn", "unknown")

@@ -9,15 +9,15 @@ from rich.table import Table
 from rich.text import Text
 
 from hostprep.cli.terminal import out, say, styled
-from hostprep.config.zero import DDP
 from hostprep.models.fit import Option, options_of, simplest, what_it_would_take
 from hostprep.models.flags import flags_of
 from hostprep.models.hardware import Hardware
 from hostprep.models.memory import Workload, trained_parameters
 from hostprep.models.model import Model
 from hostprep.models.reading import CONFIG
-from hostprep.node.wording import count_text, size_text
-from hostprep.training.recipe.settings import why_untrainable
+from hostprep.models.strategies import DDP
+from hostprep.protocol.recipe_settings import why_untrainable
+from hostprep.wording import count_text, size_text
 
 _TITLES = {"full": "Full fine-tuning", "lora": "LoRA", "qlora": "QLoRA"}
 _COLUMNS = ("State", "Activations*", "GPU*", "Host*", "Checkpoint")

@@ -8,10 +8,10 @@ import typer
 from hostprep.cli.exits import Exit, leave
 from hostprep.cli.options import Hosts, Json, Yes, on_hosts
 from hostprep.cli.terminal import confirmed, err, is_interactive, out, print_json, say
-from hostprep.node.wording import some_of
+from hostprep.wording import some_of
 
 if TYPE_CHECKING:
-    from hostprep.node.journal import Run
+    from hostprep.node.writer.journal import JournalRun
 
 
 @on_hosts
@@ -22,7 +22,7 @@ def history(
 ) -> None:
     """List the runs that changed the hosts, newest first, with their changes."""
     from hostprep.cli.reports import failure_json, print_failures
-    from hostprep.fleet.history import read_journals
+    from hostprep.provision.history import read_journals
 
     with hosts.reach("history", hosts.settings()) as fleet:
         journals = read_journals(fleet)
@@ -42,9 +42,9 @@ def history(
     leave([failure.status for failure in fleet.failures.values()])
 
 
-def _runs_json(runs: list["Run"]) -> list[dict[str, Any]]:
+def _runs_json(runs: list["JournalRun"]) -> list[dict[str, Any]]:
     from hostprep.cli.reports import change_json
-    from hostprep.fleet.history import changes_of, outcomes
+    from hostprep.provision.history import changes_of, outcomes
 
     told = outcomes(runs)
     return [
@@ -61,11 +61,11 @@ def _runs_json(runs: list["Run"]) -> list[dict[str, Any]]:
     ]
 
 
-def _print_history(journals: dict[str, list["Run"]], last: int) -> None:
+def _print_history(journals: dict[str, list["JournalRun"]], last: int) -> None:
     from hostprep.cli.reports import print_changes
-    from hostprep.fleet.history import changes_of, outcomes
+    from hostprep.provision.history import changes_of, outcomes
 
-    folded: dict[tuple[str, str, str], tuple[Run, list[str]]] = {}
+    folded: dict[tuple[str, str, str], tuple[JournalRun, list[str]]] = {}
     for name, runs in journals.items():
         told = outcomes(runs)
         for run in runs[-last:]:
@@ -96,7 +96,7 @@ def rollback(
 ) -> None:
     """Put files, kernel values, units and firewall rules back. Packages, users, jobs and data stay."""
     from hostprep.cli.reports import print_outcome, print_plan, print_reports_json
-    from hostprep.fleet.history import Rollback
+    from hostprep.provision.history import Rollback
 
     with hosts.reach("rollback", hosts.settings()) as fleet:
         work = Rollback.plan(fleet, to)

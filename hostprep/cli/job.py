@@ -10,12 +10,12 @@ from hostprep.cli.exits import leave
 from hostprep.cli.options import Hosts, Json, on_hosts
 from hostprep.cli.terminal import err, out, print_json, printable, say
 from hostprep.errors import InputError
-from hostprep.node.jobspec import Start
+from hostprep.protocol.job_spec import Start
 
 if TYPE_CHECKING:
     from hostprep.fleet.fleet import Fleet
-    from hostprep.fleet.jobs import Statuses
-    from hostprep.topics.job import Command
+    from hostprep.jobs.control import Statuses
+    from hostprep.jobs.targets.systemd import Command
 
 app = typer.Typer(help="Run training jobs that resume by themselves.", no_args_is_help=True)
 
@@ -46,8 +46,8 @@ def run(
     job_file: JobFile, from_step: FromStep = None, accept_changes: AcceptChanges = False, force: Force = False
 ) -> None:
     """Run a job on this machine, in the foreground, without root or systemd. Ctrl-C saves and stops."""
-    from hostprep.config.job_loading import load_job
-    from hostprep.jobs.foreground import run_here
+    from hostprep.jobs.file.loading import load_job
+    from hostprep.jobs.targets.foreground import run_here
 
     run_here(load_job(job_file), Start(from_step=from_step, force=force, accept_changes=accept_changes))
 
@@ -88,21 +88,21 @@ def restart(
 def _deploy(hosts: Hosts, job_file: Path, command: "Command", orders: Start, as_json: bool) -> None:
     from hostprep.cli.job_reports import report_statuses
     from hostprep.cli.reports import print_notes
-    from hostprep.config.job_loading import load_job
-    from hostprep.fleet import jobs
-    from hostprep.fleet.failures import Failure
-    from hostprep.fleet.placement import FOR_A_NEW_RUN, IF_SILENT
+    from hostprep.fleet.failures import HostFailure
+    from hostprep.jobs import control
+    from hostprep.jobs.file.loading import load_job
+    from hostprep.jobs.placement import FOR_A_NEW_RUN, IF_SILENT
 
     job = load_job(job_file)
     with hosts.reach(f"job {command}", hosts.settings()) as fleet:
-        reports, statuses = jobs.start(fleet, job, command, orders)
+        reports, statuses = control.start(fleet, job, command, orders)
         print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
         failures = {report.name: report.failure for report in reports if report.failure}
         for report in reports:
             if obstacles := [note for note in report.notes if note.kind in _STOPS_A_START]:
                 reasons = "\n".join(f"{note.subject}: {note.reason}" for note in obstacles)
                 failures.setdefault(
-                    report.name, Failure(reasons, "\n".join(note.remedy for note in obstacles))
+                    report.name, HostFailure(reasons, "\n".join(note.remedy for note in obstacles))
                 )
         if not failures and not any(report.made for report in reports):
             name = job.settings.name
@@ -131,20 +131,20 @@ def status(
 ) -> None:
     """Show a job's state, progress and restarts. Exits with 1 if it has failed or lacks a node."""
     from hostprep.cli.job_reports import report_statuses
-    from hostprep.fleet import jobs
+    from hostprep.jobs import control
 
     if watch and as_json:
         raise InputError("--json prints one document, so it cannot watch", "Give one of the two.")
     with hosts.reach("job status", hosts.settings()) as fleet:
-        statuses = jobs.statuses(fleet, name, but_busy=True)
+        statuses = control.statuses(fleet, name, but_busy=True)
         report_statuses(statuses, fleet.failures, as_json)
         if watch:
             statuses = _watch(fleet, name, statuses)
         if not (as_json or fleet.failures or any(statuses.values())):
             say("No job is installed.")
-    for warning in jobs.busy_leftovers(statuses):
+    for warning in control.busy_leftovers(statuses):
         say((warning, "yellow"), to=err)
-    for problem in (split := jobs.split_jobs(statuses)).values():
+    for problem in (split := control.split_jobs(statuses)).values():
         say((problem, "red"), ". `hostprep job start` starts it on all of them.", to=err)
     states = ["failed"] * len(split) + [
         job["state"] for installed in statuses.values() for job in installed.values()
@@ -154,14 +154,14 @@ def status(
 
 def _watch(fleet: "Fleet", name: str | None, statuses: "Statuses") -> "Statuses":
     from hostprep.cli.job_reports import report_statuses
-    from hostprep.fleet import jobs
+    from hostprep.jobs import control
 
     busy: set[str] = set()
     # A node that goes silent under a job is waited for, since it may be rebooting.
-    while busy := jobs.busy_hosts(statuses) | (busy & fleet.failures.keys()):
+    while busy := control.busy_hosts(statuses) | (busy & fleet.failures.keys()):
         time.sleep(_WATCH_EVERY_SECONDS)
         fleet.failures.clear()
-        statuses = jobs.statuses(fleet, name, activity=None)
+        statuses = control.statuses(fleet, name, activity=None)
         with out:  # in one piece, or it would flicker
             out.clear()
             say((time.strftime("\n%H:%M:%S"), "dim"))
@@ -175,10 +175,10 @@ def checkpoints(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     """List a job's checkpoints on each of its nodes, those that were set aside too."""
     from hostprep.cli.job_reports import print_checkpoints, print_hosts_json
     from hostprep.cli.reports import print_failures
-    from hostprep.fleet import jobs
+    from hostprep.jobs import control
 
     with hosts.reach("job checkpoints", hosts.settings()) as fleet:
-        found = jobs.checkpoints(fleet, name, list(jobs.statuses(fleet, name)))
+        found = control.checkpoints(fleet, name, list(control.statuses(fleet, name)))
         if as_json:
             print_hosts_json(found, fleet.failures, lambda listed: {"checkpoints": listed or []})
         else:
@@ -206,7 +206,7 @@ def fetch(
 ) -> None:
     """Bring a job's output folder here, without its checkpoints. Run again, it brings only what is new."""
     from hostprep.cli.job_reports import report_fetch
-    from hostprep.fleet import fetching
+    from hostprep.jobs import fetching
 
     if stage and not step:
         raise InputError("--stage chooses among checkpoints", "Give --step too.")
@@ -232,13 +232,13 @@ def logs(
     """Print a job's output, from each of its nodes or from those in --limit."""
     from hostprep.cli.job_reports import print_hosts_json
     from hostprep.cli.reports import print_failures
-    from hostprep.fleet import jobs
+    from hostprep.jobs import control
 
     if follow and as_json:
         raise InputError("--json prints one document, so it cannot follow", "Give one of the two.")
     with hosts.reach("job logs", hosts.settings()) as fleet:
-        said: dict[str, list[str]] = {host: [] for host in jobs.statuses(fleet, name, but_busy=True)}
-        for host, line in jobs.log_lines(fleet, name, list(said), lines, follow):
+        said: dict[str, list[str]] = {host: [] for host in control.statuses(fleet, name, but_busy=True)}
+        for host, line in control.log_lines(fleet, name, list(said), lines, follow):
             if as_json:
                 said[host].append(line)
             else:
@@ -254,10 +254,10 @@ def logs(
 def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     """Have a job save and stop. It stays stopped, across reboots too, until `job start`."""
     from hostprep.cli.job_reports import report_statuses
-    from hostprep.fleet import jobs
+    from hostprep.jobs import control
 
     with hosts.reach("job stop", hosts.settings()) as fleet:
-        report_statuses(jobs.stop(fleet, name), fleet.failures, as_json)
+        report_statuses(control.stop(fleet, name), fleet.failures, as_json)
     leave([failure.status for failure in fleet.failures.values()])
 
 
@@ -266,10 +266,10 @@ def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
 def remove(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     """Stop a job and take its unit, code and secrets away. Its state, working folder and outputs stay."""
     from hostprep.cli.job_reports import report_statuses
-    from hostprep.fleet import jobs
+    from hostprep.jobs import control
 
     with hosts.reach("job remove", hosts.settings()) as fleet:
-        removed = jobs.stop(fleet, name, remove=True)
+        removed = control.stop(fleet, name, remove=True)
         for installed in removed.values():
             installed[name]["state"] = "removed"
         report_statuses(removed, fleet.failures, as_json)
@@ -285,7 +285,7 @@ def explain(
 ) -> None:
     """Say why a run died, and whether to retry it, repair the node or change the job."""
     from hostprep.jobs.logs import last_failure
-    from hostprep.node import causes
+    from hostprep.node.jobs import causes
 
     cause = causes.explain(last_failure(Path("/dev/stdin") if str(log) == "-" else log))
     if as_json:

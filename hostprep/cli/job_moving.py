@@ -19,7 +19,7 @@ def import_(
     task: Annotated[Path, typer.Argument(metavar="FILE", help="A dstack task.", show_default=False)],
 ) -> None:
     """Print a dstack task as a job file, to be saved beside it. What does not carry over goes to stderr."""
-    from hostprep.jobs.dstack.importing import import_task
+    from hostprep.jobs.importers.dstack.importing import import_task
 
     imported = import_task(task)
     typer.echo(imported.text.encode(), nl=False)  # UTF-8, whatever the terminal speaks
@@ -51,9 +51,9 @@ def export(
     ] = None,
 ) -> None:
     """Write a folder that runs the job on Ray Train, with the same sealed checkpoints and resume."""
-    from hostprep.config.job_loading import load_job
-    from hostprep.jobs.export.exporting import export_job
-    from hostprep.jobs.export.options import Options
+    from hostprep.jobs.file.loading import load_job
+    from hostprep.jobs.targets.ray.exporting import export_job
+    from hostprep.jobs.targets.ray.options import Options
 
     options = Options(target is Target.KUBERAY, storage, gpus, ray_data, image)
     exported = export_job(load_job(job_file), options, out)

@@ -6,19 +6,20 @@ from typing import Any
 
 from hostprep.cli.reports import failure_json, print_failures
 from hostprep.cli.terminal import Piece, out, print_json, say
-from hostprep.fleet.failures import Failure
-from hostprep.fleet.fetching import Fetched, is_empty
-from hostprep.fleet.jobs import Statuses
-from hostprep.node.jobs import Status
-from hostprep.node.outputs import Checkpoint
-from hostprep.node.wording import RESUME_TEXTS, counted, duration_text, size_text, some_of
+from hostprep.fleet.failures import HostFailure
+from hostprep.jobs.control import Statuses
+from hostprep.jobs.fetching import Fetched, is_empty
+from hostprep.node.jobs.outputs import Checkpoint
+from hostprep.protocol.job_state import RESUME_TEXTS
+from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.progress import PROGRESS_FIELDS
+from hostprep.wording import counted, duration_text, size_text, some_of
 
 _STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
 _CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "dim"}
 _JSON_FIELDS = (
-    *("state", "cause", "reason", "remedy", "ended", "step", "max_steps", "loss", "losses"),
-    *("seconds_per_step", "seconds_left", "training_share", "restarts", "history"),
-    *("checkpoint", "copied_step", "copy_problem", "output_dir", "resume"),
+    *("state", "cause", "reason", "remedy", "ended", *PROGRESS_FIELDS, "losses", "seconds_left"),
+    *("training_share", "restarts", "history", "output_dir", "resume"),
 )
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _SPARKLINE_WIDTH = 40
@@ -26,7 +27,7 @@ _RESTARTS_SHOWN = 5
 
 
 def print_hosts_json(
-    found: Mapping[str, Any], failures: Mapping[str, Failure], fields: Callable[[Any], dict[str, Any]]
+    found: Mapping[str, Any], failures: Mapping[str, HostFailure], fields: Callable[[Any], dict[str, Any]]
 ) -> None:
     """`fields` gets None for a host that gave no answer."""
     print_json(
@@ -37,7 +38,7 @@ def print_hosts_json(
     )
 
 
-def report_statuses(statuses: Statuses, failures: dict[str, Failure], as_json: bool) -> None:
+def report_statuses(statuses: Statuses, failures: dict[str, HostFailure], as_json: bool) -> None:
     if as_json:
         print_hosts_json(statuses, failures, _jobs_json)
         return
@@ -65,7 +66,7 @@ def _jobs_json(installed: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def _print_status(name: str, hosts: list[str], job: Status) -> None:
+def _print_status(name: str, hosts: list[str], job: JobStatus) -> None:
     say((f"{name} on {some_of(hosts)}", "bold"), ": ", (job["state"], _STYLES.get(job["state"], "yellow")))
     for label, value in _rows(job):
         say((f"{label:<12}", "dim"), value, indent=2)
@@ -73,7 +74,7 @@ def _print_status(name: str, hosts: list[str], job: Status) -> None:
         say((f"| {line}", "dim"), indent=2)
 
 
-def _rows(job: Status) -> Iterator[tuple[str, Piece]]:
+def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
     if job["ended"]:
         yield "ended", f"{_clock(job['ended'])}, {duration_text(max(time.time() - job['ended'], 0))} ago"
     if job["step"] is not None:
@@ -133,7 +134,7 @@ def print_checkpoints(name: str, found: Mapping[str, list[Checkpoint]]) -> None:
             )
 
 
-def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, Failure], as_json: bool) -> None:
+def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, HostFailure], as_json: bool) -> None:
     if as_json:
         print_hosts_json(fetched, failures, _fetched_json)
         return

@@ -58,7 +58,7 @@ def fit(
     from hostprep.cli.fit_report import FitReport
     from hostprep.models.memory import Workload
     from hostprep.models.reading import read_model
-    from hostprep.training.recipe.settings import METHODS, usual_length
+    from hostprep.protocol.recipe_settings import METHODS, usual_length
 
     if bool(gpus) == bool(hosts.inventory or hosts.local):
         raise InputError("name the GPUs in one way", "Pass --gpus 8xH100, or -i INVENTORY, or --local.")
@@ -86,7 +86,7 @@ def _hardware(hosts: Hosts, gpus: str | None, nodes: int | None, host_memory: st
     size = memory_size(host_memory) if host_memory else None
     if gpus:
         return named_hardware(gpus, nodes, size)
-    from hostprep.fleet.sizing import fleet_hardware, local_hardware
+    from hostprep.jobs.sizing import fleet_hardware, local_hardware
 
     if hosts.local and not hosts.inventory:
         seen = local_hardware()
@@ -115,7 +115,7 @@ def to_bf16(
     """Convert block-scaled FP8 weights, such as DeepSeek-R1's, to BF16 that can be trained. Needs no GPU."""
     from hostprep.cli.progress import byte_progress
     from hostprep.models.conversion import Conversion
-    from hostprep.node.wording import counted, size_text
+    from hostprep.wording import counted, size_text
 
     conversion = Conversion(source, target)
     with byte_progress("Converting", conversion.size) as advance:

@@ -13,20 +13,20 @@ import typer
 
 from hostprep.cli.terminal import err, say
 from hostprep.errors import InputError
-from hostprep.fleet.standby import keeping_one_ready
+from hostprep.fleet.transport.standby import keeping_one_ready
 
 if TYPE_CHECKING:
     from hostprep.config.loading import Settings
     from hostprep.fleet.connection import Connection
     from hostprep.fleet.fleet import Fleet
-    from hostprep.topics.host import Part
+    from hostprep.provision.host import Part
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and the rest on stderr.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first. Only a terminal is ever asked.")]
 
 
 def _topics() -> list[str]:
-    from hostprep.topics.planner import TOPICS
+    from hostprep.provision.planner import TOPICS
 
     return list(TOPICS)
 
@@ -106,10 +106,10 @@ class Hosts:
     def reach(self, command: str, settings: "Settings") -> Iterator["Fleet"]:
         from hostprep.cli.progress import HostProgress
         from hostprep.fleet.fleet import Fleet
-        from hostprep.fleet.runs import new_run
+        from hostprep.fleet.invocation import new_invocation
 
         connection = self._connection()
-        with new_run(command) as run:
+        with new_invocation(command) as run:
             fleet = Fleet(connection, settings, run, HostProgress())
             try:
                 yield fleet
@@ -187,7 +187,7 @@ def on_hosts(command: Callable[..., None]) -> Callable[..., None]:
 
 def chosen_parts(only: list[str] | None) -> list["Part"]:
     from hostprep.config.textfile import did_you_mean
-    from hostprep.topics.planner import PARTS, TOPICS
+    from hostprep.provision.planner import PARTS, TOPICS
 
     topics = [topic.strip() for named in only or TOPICS for topic in named.split(",")]
     for topic in topics:

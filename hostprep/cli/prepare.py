@@ -13,8 +13,8 @@ from hostprep.cli.terminal import confirmed, err, is_interactive, out, say
 from hostprep.errors import InputError
 
 if TYPE_CHECKING:
-    from hostprep.fleet.converge import Convergence
     from hostprep.fleet.fleet import Fleet
+    from hostprep.provision.convergence import Convergence
 
 Upgrade = Annotated[
     bool,
@@ -24,7 +24,7 @@ Upgrade = Annotated[
 
 @contextmanager
 def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet"]:
-    from hostprep.fleet.runs import new_run
+    from hostprep.fleet.invocation import new_invocation
     from hostprep.fleet.saved import SavedFleet
 
     if not snapshots:
@@ -34,7 +34,7 @@ def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet
     elif hosts.inventory or hosts.local or hosts.limit:
         raise InputError("--from stands for the hosts", "Leave out -i, --local and --limit.")
     else:
-        with new_run("apply") as run:
+        with new_invocation("apply") as run:
             try:
                 yield SavedFleet(snapshots, hosts.settings(), run)
             except (KeyError, TypeError) as error:
@@ -42,14 +42,15 @@ def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet
 
 
 def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool) -> "Convergence":
-    from hostprep.fleet.deploying import JobConvergence
-    from hostprep.fleet.placement import deployment_of
-    from hostprep.topics import job as job_topic
-    from hostprep.topics import upgrade as upgrade_topic
-    from hostprep.topics.driver import next_boot
+    from hostprep.jobs.deploying import JobConvergence
+    from hostprep.jobs.file.loading import listed_jobs
+    from hostprep.jobs.placement import deployment_of
+    from hostprep.jobs.targets import systemd as job_topic
+    from hostprep.provision.topics import upgrade as upgrade_topic
+    from hostprep.provision.topics.driver import next_boot
 
     parts = chosen_parts(only)
-    jobs = fleet.settings.jobs() if any(part.topic == "job" for part in parts) else []
+    jobs = listed_jobs(fleet.settings) if any(part.topic == "job" for part in parts) else []
     # What a flag entails is planned whatever --only says.
     parts += [upgrade_topic.PART] * upgrade + [next_boot.PART] * (upgrade or allowed.get("reboot", False))
     parts = list(dict.fromkeys(parts + job_topic.PARTS * allowed.get("pause_jobs", False)))
@@ -77,7 +78,7 @@ def plan(
 ) -> None:
     """Show what apply would change, and why. Changes nothing."""
     from hostprep.cli.reports import print_plan, print_reports_json
-    from hostprep.fleet.plan_folder import require_room_for_plan
+    from hostprep.fleet.transport.plan_folder import require_room_for_plan
 
     if save_to:
         require_room_for_plan(save_to)

@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 
 from hostprep.cli.terminal import err, say, styled
-from hostprep.node.wording import size_text
+from hostprep.wording import size_text
 
 
 class HostProgress:

@@ -7,13 +7,13 @@ from itertools import groupby
 from rich.console import Console
 
 from hostprep.cli.terminal import out, print_json, say
-from hostprep.fleet.failures import Failure
-from hostprep.fleet.reports import Report
-from hostprep.node.changes import REBOOT, Change
-from hostprep.node.wording import counted, some_of
-from hostprep.topics import describe
-from hostprep.topics.planner import TOPICS
-from hostprep.topics.resources import Note
+from hostprep.fleet.failures import HostFailure
+from hostprep.protocol.changes import REBOOT, Change
+from hostprep.provision import describe
+from hostprep.provision.planner import TOPICS
+from hostprep.provision.reports import HostReport
+from hostprep.provision.resources import Note
+from hostprep.wording import counted, some_of
 
 _NOTE_STYLES = {
     "error": "red",
@@ -42,7 +42,7 @@ class _Shared:
     notes: list[Note] = field(default_factory=list)
 
 
-def _fold(reports: Sequence[Report], with_changes: bool = True) -> dict[tuple[str, ...], _Shared]:
+def _fold(reports: Sequence[HostReport], with_changes: bool = True) -> dict[tuple[str, ...], _Shared]:
     """Each change and note under the hosts that have it, the widest group first."""
     holders: dict[str, tuple[Change | Note, list[str]]] = {}
     for report in reports:
@@ -55,7 +55,7 @@ def _fold(reports: Sequence[Report], with_changes: bool = True) -> dict[tuple[st
     return groups
 
 
-def print_plan(reports: Sequence[Report], to: Console, with_diffs: bool = True) -> None:
+def print_plan(reports: Sequence[HostReport], to: Console, with_diffs: bool = True) -> None:
     for names, shared in _fold(reports).items():
         say((some_of(names, 12), "bold"), to=to)
         topics: dict[str, dict[str, list[Change]]] = {topic: {} for topic in TOPICS}
@@ -133,8 +133,8 @@ def _print_notes(notes: Iterable[Note], to: Console) -> None:
             say((remedy, "dim"), indent=4, to=to)
 
 
-def print_failures(failures: dict[str, Failure], to: Console) -> None:
-    holders: dict[Failure, list[str]] = {}
+def print_failures(failures: dict[str, HostFailure], to: Console) -> None:
+    holders: dict[HostFailure, list[str]] = {}
     for name, failure in failures.items():
         holders.setdefault(failure, []).append(name)
     for failure, names in holders.items():
@@ -143,14 +143,14 @@ def print_failures(failures: dict[str, Failure], to: Console) -> None:
             say(failure.remedy, indent=2, to=to)
 
 
-def print_notes(reports: Sequence[Report], to: Console, wanted: Callable[[Note], bool]) -> None:
+def print_notes(reports: Sequence[HostReport], to: Console, wanted: Callable[[Note], bool]) -> None:
     for names, shared in _fold(reports, with_changes=False).items():
         if notes := list(filter(wanted, shared.notes)):
             say((some_of(names, 12), "bold"), to=to)
             _print_notes(notes, to)
 
 
-def print_outcome(reports: Sequence[Report], shown: Sequence[Note]) -> None:
+def print_outcome(reports: Sequence[HostReport], shown: Sequence[Note]) -> None:
     """`shown` are the notes of the plan above; only those that leave a host unfinished are repeated."""
     print_notes(reports, out, lambda note: note.is_failure or note.is_pending or note not in shown)
     print_failures({report.name: report.failure for report in reports if report.failure}, out)
@@ -175,11 +175,11 @@ def change_json(change: Change) -> dict[str, object]:
     return fields | states | {"needs": describe.needs(change)}
 
 
-def failure_json(failure: Failure | None) -> dict[str, str] | None:
+def failure_json(failure: HostFailure | None) -> dict[str, str] | None:
     return {"message": failure.message, "remedy": failure.remedy} if failure else None
 
 
-def print_reports_json(reports: Sequence[Report], planned: bool, **more: object) -> None:
+def print_reports_json(reports: Sequence[HostReport], planned: bool, **more: object) -> None:
     """`changes` are those to make in a plan, and those that were made afterwards."""
     hosts = [
         {

@@ -1,1 +1,1 @@
-"""The files that users write, and what is said when they are wrong."""
+"""hostprep.yaml, reading YAML and JSON, and what is said when a file is wrong."""

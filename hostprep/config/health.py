@@ -6,12 +6,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from hostprep.checks import CHECKS, fleet
-from hostprep.checks.site import THRESHOLDS
 from hostprep.config.access import Network as Cidr
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import Count, NoneAsEmpty, OneOrMany, Section, Switchable, Text
-from hostprep.node.bench.results import TESTS
+from hostprep.node.checks import CHECKS, fleet
+from hostprep.node.checks.check_policy import THRESHOLDS
+from hostprep.protocol.bench import TESTS
 
 _IDS = [*CHECKS, *fleet.TRAITS, *fleet.OTHERS, "jobs.together", *(f"bench.{test}" for test in TESTS)]
 

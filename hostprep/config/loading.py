@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hostprep.config.job import Job
-from hostprep.config.job_loading import load_job
 from hostprep.config.schema import Config, HostConfig
-from hostprep.config.textfile import did_you_mean, suggest_file
+from hostprep.config.textfile import did_you_mean
 from hostprep.config.validation import validate
 from hostprep.config.values import merged
 from hostprep.config.yamlfile import Document, Location, parse_yaml, read_yaml
@@ -23,18 +21,6 @@ class Settings:
     document: Document
     config: Config
     is_named: bool = False  # by --config
-
-    def jobs(self) -> list[Job]:
-        jobs: dict[str, Job] = {}
-        for index, name in enumerate(self.config.jobs):
-            where = self.document.where(("jobs", index))
-            path = (self.path or Path()).parent / Path(name).expanduser()
-            if not path.is_file():
-                raise InputError(f"{where}: the job file {path} does not exist", suggest_file(path))
-            job = load_job(path)
-            if jobs.setdefault(job.settings.name, job) is not job:
-                raise InputError(f"{where}: a second job is named {job.settings.name!r}", "Rename one.")
-        return list(jobs.values())
 
     def for_host(self, variables: Mapping[str, object], origin: Callable[[str], str]) -> HostConfig:
         """`origin` says where the inventory sets a variable; it is asked only for an error."""

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hostprep.checks.site import Site
 from hostprep.config.access import Access
 from hostprep.config.access import Network as Cidr
 from hostprep.config.catalog import Catalog
@@ -31,7 +30,8 @@ from hostprep.config.values import (
     as_boolean,
     matching,
 )
-from hostprep.node.kinds.kernel import dotted
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.writer.kinds.kernel_values import dotted
 
 
 def _sysctl_name(name: str) -> str:
@@ -209,9 +209,11 @@ class HostConfig(Section):
     """Merged over [the tables](../hostprep/config/catalog.yaml) of cards, package names and repositories."""
 
     @property
-    def site(self) -> Site:
+    def site(self) -> CheckPolicy:
         thresholds = {name: float(value) for name, value in self.doctor.thresholds.items()}
-        return Site(self.doctor.silence, thresholds, self.doctor.gpus, self.driver.gds, self.training.runs)
+        return CheckPolicy(
+            self.doctor.silence, thresholds, self.doctor.gpus, self.driver.gds, self.training.runs
+        )
 
 
 class Config(HostConfig):

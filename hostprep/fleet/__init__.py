@@ -1,1 +1,1 @@
-"""Reaching hosts through Ansible: probe, plan, apply, verify."""
+"""The inventory's hosts, and how they are reached."""

@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hostprep.checks.findings import Verdict
-from hostprep.node.dpkg import WAIT_FOR_APT
-from hostprep.topics.support import SUPPORTED
+from hostprep.fleet.support import SUPPORTED
+from hostprep.node.checks.findings import Verdict
+from hostprep.node.system.dpkg import WAIT_FOR_APT
 
 _MOST_LINES = 8
 
 
 @dataclass(frozen=True)
-class Failure:
+class HostFailure:
     message: str
     remedy: str = ""
     unreachable: bool = False
@@ -135,12 +135,12 @@ _KNOWN = [
 ]
 
 
-def explain(event: Mapping[str, str]) -> Failure:
+def explain(event: Mapping[str, str]) -> HostFailure:
     said, unreachable = event["message"], event["event"] == "unreachable"
     if event["remedy"]:
-        return Failure(said, event["remedy"])
+        return HostFailure(said, event["remedy"])
     for pattern, cause, remedy in _KNOWN:
         if found := re.search(pattern, said):
-            return Failure(found.expand(cause).strip(), remedy, unreachable)
+            return HostFailure(found.expand(cause).strip(), remedy, unreachable)
     ending = "\n".join([line.strip() for line in said.splitlines() if line.strip()][-_MOST_LINES:])
-    return Failure(ending if unreachable else f"{event['task']} failed: {ending}", "", unreachable)
+    return HostFailure(ending if unreachable else f"{event['task']} failed: {ending}", "", unreachable)

@@ -7,15 +7,13 @@ from typing import Any, Protocol
 
 from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
-from hostprep.fleet.ansible import Ansible
 from hostprep.fleet.connection import Connection
-from hostprep.fleet.failures import Failure
+from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.inventory import read_inventory
-from hostprep.fleet.plan_folder import host_file, write_folder
-from hostprep.fleet.runs import Run
-from hostprep.node.snapshot import Request, Snapshot
-from hostprep.topics.cluster import find_cluster, remembered_cluster
-from hostprep.topics.host import Host
+from hostprep.fleet.invocation import Invocation
+from hostprep.fleet.transport.ansible import Ansible
+from hostprep.fleet.transport.plan_folder import host_file, write_folder
+from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 
 
 class Progress(Protocol):
@@ -25,7 +23,9 @@ class Progress(Protocol):
 
 
 class Fleet:
-    def __init__(self, connection: Connection, settings: Settings, run: Run, progress: Progress) -> None:
+    def __init__(
+        self, connection: Connection, settings: Settings, run: Invocation, progress: Progress
+    ) -> None:
         self.connection = connection
         self.settings = settings
         self.run = run
@@ -33,7 +33,7 @@ class Fleet:
         self.ansible = Ansible(connection, run)
         self.inventory = read_inventory(self.ansible, settings)
         self.snapshots: dict[str, Snapshot] = {}
-        self.failures: dict[str, Failure] = {}
+        self.failures: dict[str, HostFailure] = {}
 
     @property
     def selected(self) -> list[str]:
@@ -59,7 +59,7 @@ class Fleet:
 
     def play(
         self, playbook: str, folder: str, hosts: Collection[str], activity: Callable[[str, str], str | None]
-    ) -> dict[str, Failure]:
+    ) -> dict[str, HostFailure]:
         def on_task(host: str, task: str) -> None:
             if text := activity(host, task):
                 self.progress.working(host, text)
@@ -71,7 +71,7 @@ class Fleet:
         self.failures = failures | self.failures
         return failures
 
-    def probe(self, names: Collection[str], request: Callable[[HostConfig], Request]) -> None:
+    def probe(self, names: Collection[str], request: Callable[[HostConfig], ProbeRequest]) -> None:
         hosts = self.inventory.hosts
         replies = self.ask(
             {name: {"action": "probe", **asdict(request(hosts[name].config))} for name in names}, "Looking"
@@ -79,17 +79,3 @@ class Fleet:
         self.snapshots |= {
             name: Snapshot(reply["sections"], reply["states"]) for name, reply in replies.items()
         }
-
-    def hosts(self, only_looking: bool = False) -> dict[str, Host]:
-        """The selected hosts that have answered, as topics see them."""
-        cluster = find_cluster({name: t.config for name, t in self.inventory.hosts.items()}, self.snapshots)
-        hosts = {}
-        for name in filter(self.snapshots.__contains__, self.selected):
-            target, snapshot = self.inventory.hosts[name], self.snapshots[name]
-            known_as, peers = name, cluster
-            if self.connection.is_local:
-                known_as, peers = remembered_cluster(name, snapshot)
-            hosts[name] = Host(
-                known_as, target.config, snapshot, peers, target.is_local, target.uses_password, only_looking
-            )
-        return hosts

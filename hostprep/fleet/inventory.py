@@ -8,13 +8,13 @@ from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
-from hostprep.fleet.ansible import Ansible
 from hostprep.fleet.inventory_files import check_source, origin_of, unreadable, vault_remedy
-from hostprep.node.wording import some_of
+from hostprep.fleet.transport.ansible import Ansible
+from hostprep.wording import some_of
 
 
 @dataclass(frozen=True)
-class Target:
+class InventoryHost:
     config: HostConfig
     variables: dict[str, object]  # the hostprep_* ones behind it
     is_local: bool
@@ -23,7 +23,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Inventory:
-    hosts: dict[str, Target]  # all that `hosts:` matches, in order
+    hosts: dict[str, InventoryHost]  # all that `hosts:` matches, in order
     selected: list[str]  # those within --limit
     groups: dict[str, list[str]]
 
@@ -56,7 +56,7 @@ def read_inventory(ansible: Ansible, settings: Settings) -> Inventory:
         origin = partial(origin_of, connection.inventories, name, answer["groups"])
         for variable, error in host["errors"].items():
             raise InputError(f"{origin(variable)}: {error}", vault_remedy(error))
-        hosts[name] = Target(
+        hosts[name] = InventoryHost(
             settings.for_host(host["variables"], origin),
             variables=host["variables"],
             is_local=host["is_local"],

@@ -8,7 +8,7 @@ from pathlib import Path
 from hostprep.config.textfile import encoding_of, suggest_file
 from hostprep.config.yamlfile import compose
 from hostprep.errors import InputError
-from hostprep.fleet.ansible import Ansible
+from hostprep.fleet.transport.ansible import Ansible
 
 
 def files_of(sources: Sequence[str]) -> Iterator[Path]:

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from hostprep.captures.source import Source
 from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
+from hostprep.config.text_stream import TextStream
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet.connection import Connection
-from hostprep.fleet.failures import Failure
+from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
-from hostprep.fleet.inventory import Inventory, Target
+from hostprep.fleet.inventory import Inventory, InventoryHost
+from hostprep.fleet.invocation import Invocation
 from hostprep.fleet.redaction import redacted
-from hostprep.fleet.runs import Run
-from hostprep.node.formats import parse_versioned
-from hostprep.node.snapshot import VERSION, Request, Snapshot
+from hostprep.protocol.formats import parse_versioned
+from hostprep.protocol.snapshot import VERSION, ProbeRequest, Snapshot
 
 _HOST = {"name": str, "position": int, "groups": list, "variables": dict} | dict.fromkeys(
     ("is_local", "uses_password", "has_inventory"), bool
@@ -55,11 +55,11 @@ def _write_private(path: Path, document: dict[str, Any]) -> None:
 
 
 class SavedFleet(Fleet):
-    def __init__(self, sources: Sequence[Path], settings: Settings, run: Run) -> None:
+    def __init__(self, sources: Sequence[Path], settings: Settings, run: Invocation) -> None:
         documents = sorted(
             map(read_snapshot, _files(sources)), key=lambda document: document["host"]["position"]
         )
-        self.settings, self.run, self.failures = settings, run, dict[str, Failure]()
+        self.settings, self.run, self.failures = settings, run, dict[str, HostFailure]()
         self.connection = Connection([os.devnull] * any(d["host"]["has_inventory"] for d in documents))
         self.snapshots, hosts, groups = {}, {}, dict[str, list[str]]()
         for document in documents:
@@ -67,13 +67,13 @@ class SavedFleet(Fleet):
             if name in hosts:
                 raise InputError(f"two snapshots are of {name}", "Give --from one for each host.")
             config = config_of(document, settings)
-            hosts[name] = Target(config, host["variables"], host["is_local"], host["uses_password"])
+            hosts[name] = InventoryHost(config, host["variables"], host["is_local"], host["uses_password"])
             self.snapshots[name] = Snapshot(document["sections"], document["states"])
             for group in host["groups"]:
                 groups.setdefault(group, []).append(name)
         self.inventory = Inventory(hosts, list(hosts), groups)
 
-    def probe(self, names: Collection[str], request: Callable[[HostConfig], Request]) -> None:
+    def probe(self, names: Collection[str], request: Callable[[HostConfig], ProbeRequest]) -> None:
         """What a snapshot lacks shows in the plan as unknown."""
 
 
@@ -93,7 +93,7 @@ def _files(sources: Sequence[Path]) -> Iterator[Path]:
 
 
 def read_snapshot(path: Path) -> dict[str, Any]:
-    text = "".join(Source(path).blocks())
+    text = "".join(TextStream(path).blocks())
     try:
         document = parse_versioned(text.encode(), str(path), VERSION)
     except HostprepError as error:

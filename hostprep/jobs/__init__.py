@@ -1,1 +1,1 @@
-"""From a job file to what runs: its folder, environment and launch command."""
+"""A job on the controller: its file, launch, placement, control and fetch."""

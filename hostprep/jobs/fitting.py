@@ -6,12 +6,11 @@ import posixpath
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from hostprep.config.job import FIT_CHECK, Job
 from hostprep.config.textfile import read_text
-from hostprep.config.zero import AUTO, DDP, STRATEGIES, Strategy
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError, InputError, RefusalError
+from hostprep.jobs.file.schema import FIT_CHECK, Job
 from hostprep.jobs.gpus import Node, hardware_of
-from hostprep.jobs.recipe import (
+from hostprep.jobs.launch.recipe import (
     can_offload_optimizer,
     check_batch,
     check_optimizer,
@@ -24,11 +23,11 @@ from hostprep.models.hardware import Hardware
 from hostprep.models.memory import Workload
 from hostprep.models.model import Model
 from hostprep.models.reading import CONFIG, HUB_ID, hub_model, parse_model
-from hostprep.node.jobspec import Start
-from hostprep.node.wording import size_text
-from hostprep.training.manifest import RefusalError
-from hostprep.training.recipe import record
-from hostprep.training.recipe.settings import best_precision, usual_length, why_untrainable
+from hostprep.models.strategies import AUTO, DDP, STRATEGIES, Strategy
+from hostprep.protocol import recipe_record
+from hostprep.protocol.job_spec import Start
+from hostprep.protocol.recipe_settings import best_precision, usual_length, why_untrainable
+from hostprep.wording import size_text
 
 # The text of a file on the job's first node, if it is there.
 Read = Callable[[str], str | None]
@@ -46,7 +45,7 @@ def files_on_node(job: Job, output_dir: str) -> list[str]:
     if (recipe := job.settings.recipe) is None:
         return []
     model = [posixpath.join(recipe.model, CONFIG)] * recipe.model.startswith("/")
-    return [posixpath.join(output_dir, record.FILE_NAME), *model]
+    return [posixpath.join(output_dir, recipe_record.FILE_NAME), *model]
 
 
 def settle(job: Job, seen: Iterable[Node], read: Read, output_dir: str, start: Start) -> Settled:
@@ -200,9 +199,9 @@ def _optimizer_bytes(job: Job) -> tuple[int, int]:
 
 
 def _layout_of_checkpoints(read: Read, output_dir: str) -> str | None:
-    path = posixpath.join(output_dir, record.FILE_NAME)
+    path = posixpath.join(output_dir, recipe_record.FILE_NAME)
     try:
-        found = record.Record.loads(read(path) or "", path)
+        found = recipe_record.RecipeRecord.loads(read(path) or "", path)
     except RefusalError as refusal:
         raise HostprepError(str(refusal)) from None
     return found.layout if found else None

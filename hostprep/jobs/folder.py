@@ -12,13 +12,13 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from hostprep.config.job import Job
 from hostprep.config.textfile import read_text
 from hostprep.errors import InputError
-from hostprep.jobs.recipe import local_data
+from hostprep.jobs.file.schema import Job
+from hostprep.jobs.launch.recipe import local_data
 from hostprep.jobs.trials import RUNS, Trials
-from hostprep.node.on_ray import description
-from hostprep.node.wording import size_text, some_of
+from hostprep.protocol import ray_export
+from hostprep.wording import size_text, some_of
 
 IGNORE_FILES = (".gitignore", ".hostprepignore")
 
@@ -28,7 +28,7 @@ _NEVER = GitIgnoreSpec.from_lines(
 )
 
 # Of an environment, or of an export.
-_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", description.FILE_NAME)
+_SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", ray_export.FILE_NAME)
 
 # Not set-user-ID, and not writable by all, as a folder from Windows shows its files.
 _KEPT_BITS = 0o775

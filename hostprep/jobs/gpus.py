@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from hostprep.errors import HostprepError
 from hostprep.models.hardware import Hardware
-from hostprep.node.machine import Machine
 from hostprep.node.probe.capacity import capacity, card_named
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.hardware import of_this_host, pci_gpus
 from hostprep.node.probe.nvml import nvml
-from hostprep.node.snapshot import Request, Snapshot
-from hostprep.node.wording import counted
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, Snapshot
+from hostprep.wording import counted
 
 
 class GpusUnusableError(HostprepError):
@@ -54,7 +54,7 @@ class Node:
 
 
 def this_machine() -> Snapshot:
-    return take_snapshot(Machine(), Request(), [nvml, pci_gpus, capacity])
+    return take_snapshot(Machine(), ProbeRequest(), [nvml, pci_gpus, capacity])
 
 
 def hardware_of(nodes: Sequence[Node], count: int, processes: int) -> Hardware:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hostprep.config.textfile import encoding_of, suggest_file
 from hostprep.errors import InputError
-from hostprep.node.causes import LINES_READ
+from hostprep.node.jobs.causes import LINES_READ
 
 _BYTES_READ = 8 * 2**20
 _LONGEST_LINE = 2000

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from hostprep.config.job import Job
-from hostprep.jobs.environment import user_folder
-from hostprep.jobs.recipe import local_data
-from hostprep.node import jobstate
-from hostprep.training.checkpoints import step_of
+from hostprep.config.user_folders import user_folder
+from hostprep.jobs.file.schema import Job
+from hostprep.jobs.launch.recipe import local_data
+from hostprep.protocol import job_state
+from hostprep.protocol.checkpoint_folder import step_of
 
 RUNS = "runs"
 _LEFTOVER = re.compile(r"checkpoint-\d+|_set_aside|_stages|\.hostprep-.*|\.checkpoint-\d+\.saving")
@@ -32,8 +32,8 @@ class Trials:
         self._output = output_dir.resolve()
         self._inputs = {path for name in _named(job) for path in self._inputs_at(name)}
         self._checkpoints = {path for path in self._inputs if step_of(path) is not None}
-        stored = local_state_dir(job.settings.name, output_dir) / jobstate.FILE_NAME
-        saved = jobstate.JobState.loads(stored.read_bytes(), str(stored)).saved if stored.exists() else []
+        stored = local_state_dir(job.settings.name, output_dir) / job_state.FILE_NAME
+        saved = job_state.JobState.loads(stored.read_bytes(), str(stored)).saved if stored.exists() else []
         self._saved = {Path(path).resolve() for path in saved if re.search(f"{_WEIGHTS}$", path)}
         self._above_inputs = {parent for path in self._inputs for parent in path.parents}
 

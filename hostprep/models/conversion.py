@@ -10,13 +10,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from hostprep.atomic import free_bytes, replace_file, sync
 from hostprep.errors import HostprepError, InputError
 from hostprep.models.fp8 import Fp8Model
 from hostprep.models.reading import CONFIG
 from hostprep.models.shards import INDEX, header_for
-from hostprep.node.formats import parse_versioned
-from hostprep.node.wording import size_text
-from hostprep.training.files import free_bytes, replace_file, sync
+from hostprep.protocol.formats import parse_versioned
+from hostprep.wording import size_text
 
 VERSION = 1
 RECORD = "hostprep-conversion.json"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from hostprep.models.model import Experts, Model, Part
+from hostprep.models.model import Experts, Model, ModelPart
 
 # What a family's config.json may leave out, where that is not what the builder below falls back on.
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
@@ -53,15 +53,15 @@ class Sizes:
         return bool(self.values.get(switch))
 
 
-def _linear(name: str, inputs: int, outputs: int, copies: int, bias: bool = False) -> Part:
-    return Part(name, (inputs + bias) * outputs, copies, inputs + outputs)
+def _linear(name: str, inputs: int, outputs: int, copies: int, bias: bool = False) -> ModelPart:
+    return ModelPart(name, (inputs + bias) * outputs, copies, inputs + outputs)
 
 
-def _vocabulary(size: Sizes, width: int) -> Part:
-    return Part("embeddings", size("vocab_size") * width, 1 if size.has("tie_word_embeddings") else 2)
+def _vocabulary(size: Sizes, width: int) -> ModelPart:
+    return ModelPart("embeddings", size("vocab_size") * width, 1 if size.has("tie_word_embeddings") else 2)
 
 
-def _gated(prefix: str, hidden: int, width: int, copies: int, bias: bool = False) -> list[Part]:
+def _gated(prefix: str, hidden: int, width: int, copies: int, bias: bool = False) -> list[ModelPart]:
     return [
         _linear(f"{prefix}.gate_proj", hidden, width, copies, bias),
         _linear(f"{prefix}.up_proj", hidden, width, copies, bias),
@@ -69,7 +69,7 @@ def _gated(prefix: str, hidden: int, width: int, copies: int, bias: bool = False
     ]
 
 
-def _grouped_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[Part], int]:
+def _grouped_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[ModelPart], int]:
     heads = size("num_attention_heads")
     head = size("head_dim", default=hidden // heads)
     queries, keys = heads * head, size("num_key_value_heads", default=heads) * head
@@ -81,11 +81,11 @@ def _grouped_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[Part
     ]
     parts.append(_linear("self_attn.o_proj", queries, hidden, layers, bias))
     if size.family in ("qwen3", "qwen3_moe", "gemma3_text"):
-        parts.append(Part("head norms", head, 2 * layers))
+        parts.append(ModelPart("head norms", head, 2 * layers))
     return parts, queries
 
 
-def _latent_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[Part], int]:
+def _latent_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[ModelPart], int]:
     heads, latent, bias = size("num_attention_heads"), size("kv_lora_rank"), size.has("attention_bias")
     plain, rotary, value = size("qk_nope_head_dim"), size("qk_rope_head_dim"), size("v_head_dim")
     queries = heads * (plain + rotary)
@@ -93,7 +93,7 @@ def _latent_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[Part]
         _linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotary, layers, bias),
         _linear("self_attn.kv_b_proj", latent, heads * (plain + value), layers),
         _linear("self_attn.o_proj", heads * value, hidden, layers, bias),
-        Part("latent norm", latent, layers),
+        ModelPart("latent norm", latent, layers),
     ]
     if not size.has("q_lora_rank"):
         return [*parts, _linear("self_attn.q_proj", hidden, queries, layers)], queries
@@ -102,7 +102,7 @@ def _latent_attention(size: Sizes, hidden: int, layers: int) -> tuple[list[Part]
         *parts,
         _linear("self_attn.q_a_proj", hidden, rank, layers, bias),
         _linear("self_attn.q_b_proj", rank, queries, layers),
-        Part("query norm", rank, layers),
+        ModelPart("query norm", rank, layers),
     ], queries
 
 
@@ -117,18 +117,20 @@ def _sparse_layers(size: Sizes, layers: int) -> int:
     return layers if size.family == "mixtral" else 0
 
 
-def _expert_blocks(size: Sizes, hidden: int, layers: int) -> tuple[list[Part], Experts, int]:
+def _expert_blocks(size: Sizes, hidden: int, layers: int) -> tuple[list[ModelPart], Experts, int]:
     count = size(*EXPERT_COUNTS)
     width = size("intermediate_size" if size.family == "mixtral" else "moe_intermediate_size")
     parts = [
-        Part("mlp.experts", 3 * count * hidden * width, layers),
-        Part("mlp.gate", count * hidden, layers),
+        ModelPart("mlp.experts", 3 * count * hidden * width, layers),
+        ModelPart("mlp.gate", count * hidden, layers),
     ]
     shared = 0
     if size.family == "deepseek_v3":
         shared = width * size("n_shared_experts", least=0)
         parts += _gated("mlp.shared_experts", hidden, shared, layers)
-        parts.append(Part("router's bias", count, layers))  # stored and published; a buffer in transformers
+        parts.append(
+            ModelPart("router's bias", count, layers)
+        )  # stored and published; a buffer in transformers
     elif size.family == "qwen2_moe":
         shared = size("shared_expert_intermediate_size", least=0)
         parts += _gated("mlp.shared_expert", hidden, shared, layers)
@@ -142,7 +144,7 @@ def _like_llama(size: Sizes) -> Model:
     attention = _latent_attention if size.family == "deepseek_v3" else _grouped_attention
     parts, queries = attention(size, hidden, layers)
     norms = 4 if size.family in ("gemma2", "gemma3_text") else 2
-    parts += [_vocabulary(size, hidden), Part("norms", hidden, norms * layers + 1)]
+    parts += [_vocabulary(size, hidden), ModelPart("norms", hidden, norms * layers + 1)]
     norm_bytes = norms * (12 if size.family.startswith("gemma") else 8)  # Gemma's also scale in fp32
     experts, width = None, 0
     if sparse := _sparse_layers(size, layers):
@@ -167,9 +169,9 @@ def _gemma3(size: Sizes) -> Model:
     layer = 4 * hidden * (hidden + 1) + (2 * hidden + 1) * tower("intermediate_size") + 5 * hidden
     inputs = tower("num_channels", default=3) * patch**2 + 1 + (tower("image_size") // patch) ** 2
     parts = [
-        Part("vision layers", layer, tower("num_hidden_layers")),
-        Part("vision ends", hidden * (inputs + 2 + model.hidden + 1)),
-        Part("vision head", layer - hidden, int(vision.get("vision_use_head", True))),
+        ModelPart("vision layers", layer, tower("num_hidden_layers")),
+        ModelPart("vision ends", hidden * (inputs + 2 + model.hidden + 1)),
+        ModelPart("vision head", layer - hidden, int(vision.get("vision_use_head", True))),
     ]
     return replace(model, family=size.family, parts=model.parts + parts)
 
@@ -179,8 +181,8 @@ def _gpt2(size: Sizes) -> Model:
     width = size("n_inner", default=4 * hidden)
     parts = [
         _vocabulary(size, hidden),
-        Part("positions", positions * hidden),
-        Part("norms", 2 * hidden, 2 * layers + 1),
+        ModelPart("positions", positions * hidden),
+        ModelPart("norms", 2 * hidden, 2 * layers + 1),
         _linear("attn.c_attn", hidden, 3 * hidden, layers, True),
         _linear("attn.c_proj", hidden, hidden, layers, True),
         _linear("mlp.c_fc", hidden, width, layers, True),
@@ -195,7 +197,7 @@ def _neox(size: Sizes) -> Model:
     hidden, layers, width = size("hidden_size"), size("num_hidden_layers"), size("intermediate_size")
     parts = [
         _vocabulary(size, hidden),
-        Part("norms", 2 * hidden, 2 * layers + 1),
+        ModelPart("norms", 2 * hidden, 2 * layers + 1),
         _linear("attention.query_key_value", hidden, 3 * hidden, layers, size.has("attention_bias")),
         _linear("attention.dense", hidden, hidden, layers, size.has("attention_bias")),
         _linear("mlp.dense_h_to_4h", hidden, width, layers, True),
@@ -211,8 +213,8 @@ def _opt(size: Sizes) -> Model:
     norms = 2 * layers + (size.has("do_layer_norm_before") and not size.has("_remove_final_layer_norm"))
     parts = [
         _vocabulary(size, words),
-        Part("positions", (positions + 2) * hidden),
-        Part("norms", 2 * hidden, norms * size.has("layer_norm_elementwise_affine")),
+        ModelPart("positions", (positions + 2) * hidden),
+        ModelPart("norms", 2 * hidden, norms * size.has("layer_norm_elementwise_affine")),
         *(_linear(f"self_attn.{name}_proj", hidden, hidden, layers, bias) for name in ("q", "k", "v", "out")),
         _linear("fc1", hidden, width, layers, bias),
         _linear("fc2", width, hidden, layers, bias),

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from hostprep.config.zero import STRATEGIES, Strategy
 from hostprep.models.hardware import GPUS_IN_A_NODE, Hardware
 from hostprep.models.memory import Memory, Workload, memory_of
 from hostprep.models.model import Model
-from hostprep.node.wording import counted, size_text
+from hostprep.models.strategies import STRATEGIES, Strategy
+from hostprep.wording import counted, size_text
 
 _MOST_NODES = 512
 _SHORTEST_SEQUENCE = 256

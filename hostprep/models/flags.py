@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from hostprep.models.hardware import GIB, Hardware
 from hostprep.models.memory import Workload, whole_logits
 from hostprep.models.model import Model
-from hostprep.node.wording import count_text, size_text
-from hostprep.training.recipe.settings import Method, why_untrainable
+from hostprep.protocol.recipe_settings import Method, why_untrainable
+from hostprep.wording import count_text, size_text
 
 # ZeRO-3 moves every weight to every GPU in each step. Beyond these sizes that takes longer than the work.
 _MOST_IDLE_WEIGHTS = 100e9

@@ -15,7 +15,7 @@ from hostprep.config.textfile import read_text, suggest_file
 from hostprep.errors import InputError
 from hostprep.models.reading import CONFIG
 from hostprep.models.shards import INDEX, Tensor, tensors_in
-from hostprep.training.recipe.settings import quantization_of
+from hostprep.protocol.recipe_settings import quantization_of
 
 _SCALE = "_scale_inv"
 _SCALE_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E8M0": 1}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
-from hostprep.node.wording import counted, size_text
+from hostprep.wording import counted, size_text
 
 MIB, GIB = 2**20, 2**30
 GPUS_IN_A_NODE = 8  # as they are usually rented

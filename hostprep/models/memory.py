@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from hostprep.config.zero import Strategy
 from hostprep.models.hardware import GIB, Hardware
 from hostprep.models.model import Model
-from hostprep.training.recipe.settings import Method
+from hostprep.models.strategies import Strategy
+from hostprep.protocol.recipe_settings import Method
 
 _FP32 = 4
 _ADAM = 8

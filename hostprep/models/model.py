@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hostprep.training.recipe.targets import FUSED_EXPERTS, is_adapted
+from hostprep.runtime.recipe.targets import FUSED_EXPERTS, is_adapted
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """Modules of one shape, such as every layer's query projection."""
 
     name: str  # the end of their path in transformers
@@ -30,7 +30,7 @@ class Experts:
 @dataclass(frozen=True)
 class Model:
     family: str
-    parts: list[Part]
+    parts: list[ModelPart]
     layers: int
     hidden: int
     vocabulary: int
@@ -62,7 +62,7 @@ class Model:
         """The most that ZeRO-3 has to bring together on one GPU."""
         return max(self.experts.block_size if self.experts else 0, *(part.size for part in self.parts))
 
-    def adapted(self, targets: Sequence[str]) -> list[Part]:
+    def adapted(self, targets: Sequence[str]) -> list[ModelPart]:
         has_experts = self.experts is not None
         return [part for part in self.parts if part.edges and is_adapted(part.name, targets, has_experts)]
 

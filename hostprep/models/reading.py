@@ -13,8 +13,8 @@ from hostprep.config.jsonfile import parse_json_object
 from hostprep.config.textfile import read_text, suggest_file
 from hostprep.errors import InputError
 from hostprep.models.families import EXPERT_COUNTS, FAMILIES, Sizes, UnclearError
-from hostprep.models.model import Experts, Model, Part
-from hostprep.training.recipe.settings import quantization_of
+from hostprep.models.model import Experts, Model, ModelPart
+from hostprep.protocol.recipe_settings import quantization_of
 
 CONFIG = "config.json"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII)
@@ -89,7 +89,7 @@ def _ask_transformers(config: dict[str, Any], source: str) -> Model:
             f"{source} is a {family} model, which hostprep cannot count by itself",
             f"Install torch and transformers beside it, and it asks them. It knows {', '.join(FAMILIES)}.",
         )
-    from hostprep.training.meta_device import skeleton_of
+    from hostprep.runtime.meta_device import skeleton_of
 
     try:
         skeleton = skeleton_of(config)
@@ -98,7 +98,7 @@ def _ask_transformers(config: dict[str, Any], source: str) -> Model:
         raise InputError(f"{source}: transformers cannot build this {family} model: {reason}") from None
     size = Sizes(family, skeleton.sizes)
     hidden, layers = size("hidden_size"), size("num_hidden_layers")
-    parts = [Part(path, own, 1, edges) for path, own, edges in skeleton.modules]
+    parts = [ModelPart(path, own, 1, edges) for path, own, edges in skeleton.modules]
     width = max((part.edges - hidden for part in parts if part.edges), default=4 * hidden)
     experts = None
     if skeleton.expert_blocks:

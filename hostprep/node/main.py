@@ -4,19 +4,22 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node import job_removal, jobs, outputs
-from hostprep.node.gate import HealthChecks
-from hostprep.node.jobspec import EXIT_GAVE_UP
-from hostprep.node.machine import Machine, describe
+from hostprep.node.checks.launch_health import health
+from hostprep.node.checks.metrics import publish
+from hostprep.node.jobs import outputs, removal
+from hostprep.node.jobs import status as jobs
+from hostprep.node.jobs.units import log, pause, stop
 from hostprep.node.probe.collect import take_snapshot
-from hostprep.node.reach import reach
-from hostprep.node.snapshot import Request
+from hostprep.node.probe.reach import reach
+from hostprep.node.system.machine import Machine, describe
 from hostprep.node.writer import guard, steps
-from hostprep.node.writer.order import Order
+from hostprep.protocol.host_plan import HostPlan
+from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec
+from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.snapshot import ProbeRequest
 
 # Login scripts may print too, so the reply is the line that starts with this.
 REPLY_MARK = "hostprep-reply "
@@ -40,21 +43,22 @@ def answer(machine: Machine, request: dict[str, Any], program: bytes) -> object:
         raise HostprepError("hostprep needs root on the host", "Log in as root, or as a user who has sudo.")
     if request["action"] == "probe":
         return take_snapshot(
-            machine, Request(request["keys"], request["journal"], request["health"])
+            machine, ProbeRequest(request["keys"], request["journal"], request["health"])
         ).to_json()
     if request["action"] == "reach":
         return reach(request["peers"])
     if request["action"] == "bench":
-        from hostprep.node.bench import measuring, results
+        from hostprep.node.bench import measuring
+        from hostprep.protocol import bench
 
-        return measuring.measure(machine, results.Order(**request["order"]))
+        return measuring.measure(machine, bench.BenchRequest(**request["order"]))
     if request["action"] == "write":
-        steps.perform(machine, Order.from_json(request["order"]), request["step"], program)
+        steps.perform(machine, HostPlan.from_json(request["order"]), request["step"], program)
         return None
     if request["action"] == "piece":
         return outputs.stage(machine, request["job"], request["token"], request["folder"], request["spans"])
     if request["action"] == "leave":
-        job_removal.leave(machine, request["job"], request["hosts"], request["deployed_by"])
+        removal.leave(machine, request["job"], request["hosts"], request["deployed_by"])
         return None
     return _answer_about_job(machine, request)
 
@@ -65,24 +69,34 @@ def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
     if action == "status" or not found:
         return found
     if action == "logs":
-        return {name: jobs.log(machine, name, request["lines"], request["cursor"])}
+        return {name: log(machine, name, request["lines"], request["cursor"])}
     if action == "checkpoints":
         return {name: outputs.checkpoints(machine, name, found[name])}
     if action == "files":
         return {name: outputs.listing(machine, name, request["folder"])}
-    (jobs.pause if action == "pause" else jobs.stop)(machine, name)
+    (pause if action == "pause" else stop)(machine, name)
     found[name] = jobs.status(machine, name)
     if action == "remove":
-        job_removal.remove(machine, name)
+        removal.remove(machine, name)
     return found
 
 
-def main(health: HealthChecks, publish_metrics: Callable[[Machine], None]) -> None:
+def _supervise(name: str) -> int:
+    # Imported here because only a node that runs a job has psutil.
+    from hostprep.node.supervisor import supervise
+
+    machine, job = Machine(), JobPaths(name)
+    os.umask(0o022)
+    spec = JobSpec.loads(machine.text(job.spec) or "", job.spec)
+    return supervise(spec, machine.text(job.start_token) or "", health)
+
+
+def main() -> None:
     """`supervise NAME`, `metrics` or `guard`, as the units call them."""
     try:
         if sys.argv[1] == "supervise":
-            sys.exit(jobs.run_under_systemd(sys.argv[2], health))
-        (publish_metrics if sys.argv[1] == "metrics" else guard.watch)(Machine())
+            sys.exit(_supervise(sys.argv[2]))
+        (publish if sys.argv[1] == "metrics" else guard.watch)(Machine())
     except HostprepError as error:
         print(f"hostprep: {error.message}. {error.remedy}", file=sys.stderr)
         sys.exit(EXIT_GAVE_UP)

@@ -5,6 +5,6 @@ from pathlib import Path
 
 import ray  # noqa: F401  (first, since it brings psutil)
 
-from hostprep.node.on_ray.driver import main
+from hostprep.node.supervisor.ray.driver import main
 
 sys.exit(main(Path(__file__).absolute().parent))

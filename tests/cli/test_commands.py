@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from hostprep.cli.terminal import printable
-from hostprep.config.job_loading import load_job
 from hostprep.config.loading import load_settings
 from hostprep.config.schema import Config
+from hostprep.jobs.file.loading import load_job
 
 
 def imported_by(hostprep, *arguments):

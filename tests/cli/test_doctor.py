@@ -11,10 +11,10 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from hostprep.checks.findings import Verdict
 from hostprep.cli import findings_page, findings_text, terminal
 from hostprep.fleet.redaction import redacted
-from tests.captures.samples import LOG, SMI_TEXT
+from hostprep.node.checks.findings import Verdict
+from tests.doctor.captures.samples import LOG, SMI_TEXT
 
 HOSTILE = (
     "<img src=x onerror=\"document.title='run'\"></pre><script>document.title='run'</script>[red]\x1b[2J"

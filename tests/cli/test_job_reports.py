@@ -1,7 +1,7 @@
 import pytest
 
 from hostprep.cli.job_reports import sparkline
-from hostprep.node.wording import duration_text
+from hostprep.wording import duration_text
 
 
 def test_a_sparkline_falls_with_the_loss_and_stays_short():

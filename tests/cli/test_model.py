@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hostprep.config.job_loading import load_job
+from hostprep.jobs.file.loading import load_job
 from tests.models.toys import LLAMA_8B, config_of
 
 

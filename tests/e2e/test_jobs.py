@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from hostprep.assets import STARTER
-from hostprep.training.manifest import fingerprint, read_manifest
+from hostprep.protocol.manifest import fingerprint, read_manifest
 from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase, weights
 from tests.e2e.operator import Operator, findings, names
 from tests.lab import Lab, wait_until

@@ -25,8 +25,8 @@ command: [/usr/bin/python3, report.py]
 stop_timeout: 2
 """
 REPORT = """import os, pathlib, time
-from _hostprep_runtime.channel import Channel, Report
-report = Report("training", 7, 100, 0.5, seconds_per_step=2.0, step_seconds=1.0)
+from _hostprep_runtime.protocol.channel import Channel, Heartbeat
+report = Heartbeat("training", step=7, max_steps=100, loss=0.5, seconds_per_step=2.0, step_seconds=1.0)
 Channel(pathlib.Path(os.environ["HOSTPREP_STATE_DIR"])).send(report)
 time.sleep(900)
 """

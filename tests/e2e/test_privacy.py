@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from hostprep.node import paths
+from hostprep.protocol import paths
 from tests.e2e.operator import Operator, findings
 from tests.e2e.test_interruptions import stall_apt, wait_for_stall
 from tests.lab import wait_until

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase
 from tests.models.toys import LLAMA_8B, save_toy
-from tests.training.recipe.runs import sums, write_rows
+from tests.runtime.recipe.runs import sums, write_rows
 
 pytestmark = [pytest.mark.lab, pytest.mark.training, pytest.mark.full]
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from hostprep.training.manifest import read_manifest
+from hostprep.protocol.manifest import read_manifest
 from tests.e2e.jobs import wait_for_phase
-from tests.training.toy_job import HERE, PRELUDE
+from tests.runtime.toy_job import HERE, PRELUDE
 
 pytestmark = pytest.mark.lab
 

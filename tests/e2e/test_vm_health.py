@@ -15,7 +15,7 @@ OOM_KILL = (
     "systemd-run --wait -p MemoryMax=30M -p MemorySwapMax=0 /run/{name} /dev/zero; journalctl --sync"
 )
 PRINT_WITHHELD = """
-from hostprep.node.machine import Machine
+from hostprep.node.system.machine import Machine
 from hostprep.node.probe.gpu_health import withheld_gpus
 print(*withheld_gpus.read(Machine(), None))
 """

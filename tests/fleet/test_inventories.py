@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from hostprep.config.loading import load_settings
-from hostprep.fleet.ansible import Ansible
 from hostprep.fleet.connection import Connection
 from hostprep.fleet.inventory import read_inventory
-from hostprep.fleet.runs import new_run
+from hostprep.fleet.invocation import new_invocation
+from hostprep.fleet.transport.ansible import Ansible
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def read(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
 
     def read(source, **options):
-        with new_run("plan") as run:
+        with new_invocation("plan") as run:
             return read_inventory(Ansible(Connection([str(source)], **options), run), load_settings(None))
 
     return read

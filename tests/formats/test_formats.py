@@ -5,24 +5,24 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.errors import HostprepError
-from hostprep.fleet.bench_file import read_run
+from hostprep.bench.results_file import read_run
+from hostprep.errors import HostprepError, RefusalError
 from hostprep.fleet.saved import read_snapshot
-from hostprep.node import applied, journal, paths
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import JobState
-from hostprep.node.ledger import Ledger
 from hostprep.node.supervisor.lifecycle import supervise
-from hostprep.node.writer import steps
-from hostprep.node.writer.order import Order
-from hostprep.training.manifest import FILE_NAME, RefusalError, read_manifest
+from hostprep.node.writer import applied, journal, steps
+from hostprep.node.writer.ledger import Ledger
+from hostprep.protocol import paths
+from hostprep.protocol.host_plan import HostPlan
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import JobState
+from hostprep.protocol.manifest import FILE_NAME, read_manifest
 
 V1 = Path(__file__).with_name("v1")
 LIMITS = "/etc/security/limits.d/90-hostprep.conf"
 
 
 def order_in(path):
-    return Order.from_json(json.loads(path.read_bytes()))
+    return HostPlan.from_json(json.loads(path.read_bytes()))
 
 
 # By sample: where it lies, what is read from it, and what that is.

@@ -6,13 +6,13 @@ import tarfile
 
 import pytest
 
-from hostprep.config.job_loading import load_job
-from hostprep.jobs.export.exporting import export_job
-from hostprep.jobs.export.options import Options
+from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.folder import left_behind, pack
+from hostprep.jobs.targets.ray.exporting import export_job
+from hostprep.jobs.targets.ray.options import Options
 from hostprep.jobs.trials import local_state_dir
-from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor.code import unpack
+from hostprep.protocol.job_state import JobState
 from tests.jobs.test_folder import job_with, members
 
 LEFT = [

@@ -1,10 +1,10 @@
 import pytest
 
 from hostprep.config.catalog import Catalog
-from hostprep.jobs.deepspeed import builders, preset
-from hostprep.jobs.environment import Build
 from hostprep.jobs.gpus import GpusUnusableError, usable_gpus
-from hostprep.node.snapshot import Snapshot
+from hostprep.jobs.launch.deepspeed_presets import builders, preset
+from hostprep.protocol.snapshot import Snapshot
+from hostprep.provision.environments import EnvironmentBuild
 
 INDEX = "--index-url=https://download.pytorch.org/whl/"
 
@@ -35,7 +35,10 @@ def node_with(device, driver, count=1):
     ],
 )
 def test_torch_suits_the_driver_and_the_card_unless_the_job_chooses(device, driver, requirements, first):
-    assert Build.of(requirements, node_with(device, driver), Catalog.model_validate({})).torch == first
+    assert (
+        EnvironmentBuild.of(requirements, node_with(device, driver), Catalog.model_validate({})).torch
+        == first
+    )
 
 
 @pytest.mark.parametrize(

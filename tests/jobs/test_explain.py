@@ -4,7 +4,7 @@ import json
 import pytest
 
 from hostprep.jobs.logs import last_failure
-from hostprep.node.causes import CAUSES, explain
+from hostprep.node.jobs.causes import CAUSES, explain
 
 PEER_LOST = "[rank1]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:5"
 SAMPLES = {

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.config.job_loading import load_job
 from hostprep.errors import HostprepError, InputError
+from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import Node
-from hostprep.jobs.launch import Placement, job_spec
-from hostprep.jobs.recipe import check_rows
+from hostprep.jobs.launch.recipe import check_rows
+from hostprep.jobs.launch.spec import Placement, job_spec
 from hostprep.models.hardware import GIB
-from hostprep.node.jobspec import Start
-from hostprep.node.snapshot import Snapshot
+from hostprep.protocol.job_spec import Start
+from hostprep.protocol.snapshot import Snapshot
 from tests.models.toys import LLAMA_8B
 
 RECIPE = "recipe:\n  model: /models/it\n  data: rows.jsonl\n"

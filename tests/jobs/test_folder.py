@@ -4,8 +4,8 @@ import tarfile
 
 import pytest
 
-from hostprep.config.job_loading import load_job
 from hostprep.errors import InputError
+from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.folder import pack
 
 

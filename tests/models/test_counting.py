@@ -67,12 +67,12 @@ def test_an_adapter_counts_as_peft_does(family, targets):
 
     from peft import get_peft_model
 
-    from hostprep.training.recipe.adapter import adapter_config
-    from hostprep.training.recipe.settings import Lora
+    from hostprep.protocol.recipe_settings import LoraSettings
+    from hostprep.runtime.recipe.adapter import adapter_config
 
     model = build(config_of(family), "meta")
     config = adapter_config(
-        SimpleNamespace(method="lora", lora=Lora(3, None, 0, targets), revision=None), model
+        SimpleNamespace(method="lora", lora=LoraSettings(3, None, 0, targets), revision=None), model
     )
     trained, _ = get_peft_model(model, config).get_nb_trainable_parameters()
     assert counted(config_of(family)).adapter_parameters(3, targets) == trained

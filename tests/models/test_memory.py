@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from hostprep.config.zero import DDP, PRESETS, Strategy
 from hostprep.models.hardware import GIB, Hardware
 from hostprep.models.memory import Workload, layer_activations, memory_of
 from hostprep.models.reading import parse_model
+from hostprep.models.strategies import DDP, PRESETS, Strategy
 from tests.models.toys import build, config_of, save_toy
-from tests.training.recipe.runs import run_job, write_job, write_rows
+from tests.runtime.recipe.runs import run_job, write_job, write_rows
 
 pytestmark = pytest.mark.training
 

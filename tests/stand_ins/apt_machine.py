@@ -5,13 +5,13 @@ import re
 import subprocess
 from dataclasses import replace
 
-from hostprep.fleet.orders import apt_runs
-from hostprep.node.apt import require_no_surprises
+from hostprep.fleet.support import ARCHITECTURES
 from hostprep.node.probe.system import system
-from hostprep.topics import upgrade
-from hostprep.topics.host import Intent
-from hostprep.topics.planner import PARTS, plan_host
-from hostprep.topics.support import ARCHITECTURES
+from hostprep.node.system.apt import require_no_surprises
+from hostprep.provision.host import Intent
+from hostprep.provision.host_plans import apt_runs
+from hostprep.provision.planner import PARTS, plan_host
+from hostprep.provision.topics import upgrade
 from tests.stand_ins import packages
 from tests.stand_ins.archive import control, mirrors, publish
 from tests.stand_ins.machine import StandInMachine

@@ -7,11 +7,11 @@ from pathlib import Path
 from hostprep.config.schema import Config
 from hostprep.config.validation import validate
 from hostprep.config.yamlfile import parse_yaml
-from hostprep.node.machine import Machine
+from hostprep.fleet.cluster import Cluster
 from hostprep.node.probe.collect import HEALTH, SECTIONS, take_snapshot
-from hostprep.topics.cluster import Cluster
-from hostprep.topics.host import Host
-from hostprep.topics.planner import PARTS, plan_host, request_for
+from hostprep.node.system.machine import Machine
+from hostprep.provision.host import Host
+from hostprep.provision.planner import PARTS, plan_host, request_for
 
 STOCK_FILES = {
     "/etc/os-release": 'ID=ubuntu\nVERSION_ID="24.04"\nPRETTY_NAME="Ubuntu 24.04"\n',

@@ -7,12 +7,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from hostprep.atomic import free_bytes
 from hostprep.errors import HostprepError
-from hostprep.node.bench.results import DISK_TESTS, Order, Results, Trouble
-from hostprep.node.machine import Machine, describe
-from hostprep.node.probe.deadline import within
-from hostprep.node.wording import size_text
-from hostprep.training.files import free_bytes
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine, describe
+from hostprep.protocol.bench import DISK_TESTS, BenchError, BenchRequest, BenchResults
+from hostprep.wording import size_text
 
 _BLOCK = 2**20
 _MOST_WRITTEN, _LEAST_WRITTEN = 8 * 2**30, 64 * 2**20
@@ -20,7 +20,7 @@ _SHARE_OF_FREE = 10
 _GRACE_SECONDS = 60
 
 
-def measure_disks(machine: Machine, order: Order, results: Results) -> None:
+def measure_disks(machine: Machine, order: BenchRequest, results: BenchResults) -> None:
     tests = [test for test in DISK_TESTS if test in order.tests]
     if tests and not machine.has("fio"):
         remedy = "Install it, or have `hostprep bench --install` do so."
@@ -44,8 +44,8 @@ def measure_disks(machine: Machine, order: Order, results: Results) -> None:
                 results["values"].setdefault(test, {})[label] = speeds[test]
 
 
-def _unknown(summary: str, evidence: list[str], remedy: str) -> Trouble:
-    return Trouble(status="unknown", summary=summary, evidence=evidence, remedy=remedy)
+def _unknown(summary: str, evidence: list[str], remedy: str) -> BenchError:
+    return BenchError(status="unknown", summary=summary, evidence=evidence, remedy=remedy)
 
 
 def _measure(wanted: str, seconds: float, seen: list[int]) -> tuple[int, str, dict[str, float]] | None:

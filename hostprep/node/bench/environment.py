@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostprep.errors import HostprepError
-from hostprep.node import jobs, paths
-from hostprep.node.bench.results import Order
-from hostprep.node.machine import Machine
-from hostprep.node.paths import JobPaths
-from hostprep.node.supervisor.activation import activated
+from hostprep.node.jobs import status
+from hostprep.node.system.conda import activated
+from hostprep.node.system.machine import Machine
+from hostprep.protocol import paths
+from hostprep.protocol.bench import BenchRequest
+from hostprep.protocol.paths import JobPaths
 
 # Of a job's variables, those that decide how its ranks talk. The rest describe one launch.
 _TRANSPORT = ("NCCL_", "RCCL_", "FI_", "UCX_", "HSA_", "LD_LIBRARY_PATH")
@@ -28,7 +29,7 @@ class Environment:
     user: pwd.struct_passwd | None  # None: whoever runs bench
 
     @classmethod
-    def find(cls, machine: Machine, order: Order) -> "Environment":
+    def find(cls, machine: Machine, order: BenchRequest) -> "Environment":
         python, of_job = (_named(order.python), {}) if order.python else _latest(machine)
         prefix = Path(python).parent.parent
         user = _user(prefix, order.user) if os.geteuid() == 0 else None
@@ -48,7 +49,9 @@ def _named(python: str) -> str:
 
 def _latest(machine: Machine) -> tuple[str, dict[str, str]]:
     """That of the job which was deployed last, else the one that was built last, else this one."""
-    specs = [spec for spec in jobs.specs(machine).values() if spec.image is None and _has_torch(spec.python)]
+    specs = [
+        spec for spec in status.specs(machine).values() if spec.image is None and _has_torch(spec.python)
+    ]
     if specs:
         spec = max(specs, key=lambda spec: machine.path(JobPaths(spec.name).spec).stat().st_mtime)
         return spec.python, {name: value for name, value in spec.env.items() if name.startswith(_TRANSPORT)}

@@ -7,19 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node import jobs, work
 from hostprep.node.bench.disks import measure_disks
 from hostprep.node.bench.environment import Environment
-from hostprep.node.bench.results import CPU, DISK_TESTS, Order, Results, Trouble, no_results
 from hostprep.node.bench.workers import Outcome, run_workers
-from hostprep.node.jobstate import ACTIVE
-from hostprep.node.machine import Machine, describe
-from hostprep.node.probe import nvml
+from hostprep.node.jobs import status as jobs
+from hostprep.node.probe import nvml, running_work
 from hostprep.node.probe.collect import take_snapshot
-from hostprep.node.probe.deadline import within
 from hostprep.node.probe.hardware import of_this_host, pci_gpus
-from hostprep.node.snapshot import Request
-from hostprep.node.wording import some_of
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine, describe
+from hostprep.protocol.bench import CPU, DISK_TESTS, BenchError, BenchRequest, BenchResults, no_results
+from hostprep.protocol.job_state import ACTIVE
+from hostprep.protocol.snapshot import ProbeRequest
+from hostprep.wording import some_of
 
 _ONE_GPU_TESTS = ("matmul", "memory", "host_copy")
 _START_SECONDS = 120  # to import torch from a cold disk, and to set NCCL up
@@ -34,7 +34,7 @@ _REMEDIES = {
 }
 
 
-def measure(machine: Machine, order: Order) -> Results:
+def measure(machine: Machine, order: BenchRequest) -> BenchResults:
     """Raises if the node is at work."""
     gpus, results = _gpu_count(machine, order), no_results()
     _require_idle(machine, order, gpus)
@@ -43,7 +43,7 @@ def measure(machine: Machine, order: Order) -> Results:
             _with_torch(Environment.find(machine, order), order, gpus, results)
         except (HostprepError, OSError) as error:
             remedy = error.remedy if isinstance(error, HostprepError) else ""
-            trouble = Trouble(
+            trouble = BenchError(
                 status="unknown", summary="torch did not run", evidence=[describe(error)], remedy=remedy
             )
             results["troubles"] |= {test: trouble for test in tests if test not in results["values"]}
@@ -51,19 +51,21 @@ def measure(machine: Machine, order: Order) -> Results:
     return results
 
 
-def _gpu_count(machine: Machine, order: Order) -> int:
+def _gpu_count(machine: Machine, order: BenchRequest) -> int:
     """Those without a working driver too, or a broken node would pass on its CPU."""
     if (dict(os.environ) | order.env).get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
-    on_bus = of_this_host(pci_gpus.read(machine, Request()))
+    on_bus = of_this_host(pci_gpus.read(machine, ProbeRequest()))
     return len(nvml.reading(machine)["gpus"]) or sum(
         gpu["vendor"] == "nvidia" or gpu["driver"] == "amdgpu" for gpu in on_bus
     )
 
 
-def _require_idle(machine: Machine, order: Order, gpus: int) -> None:
+def _require_idle(machine: Machine, order: BenchRequest, gpus: int) -> None:
     if os.geteuid() == 0:
-        running = work.Work.on(take_snapshot(machine, Request(), work.SECTIONS), order.expendable)
+        running = running_work.Work.on(
+            take_snapshot(machine, ProbeRequest(), running_work.SECTIONS), order.expendable
+        )
         busy = [f"job {name}" for name in running.jobs] + running.on_gpus * bool(gpus)
     else:
         busy = [f"job {name}" for name, job in jobs.statuses(machine).items() if job["state"] in ACTIVE]
@@ -86,7 +88,7 @@ def _computing_processes() -> list[int]:
     )
 
 
-def _with_torch(environment: Environment, order: Order, gpus: int, results: Results) -> None:
+def _with_torch(environment: Environment, order: BenchRequest, gpus: int, results: BenchResults) -> None:
     common = {"on_gpus": bool(gpus), "seconds": order.seconds}
     deadline = _START_SECONDS + max(1, gpus) * (_GPU_SECONDS + 2 * order.seconds)
     results["python"] = environment.python
@@ -113,7 +115,7 @@ def _with_torch(environment: Environment, order: Order, gpus: int, results: Resu
     needs["allreduce"] = (count > 1 or not gpus, "no second GPU")
     for test, (is_met, lack) in needs.items():
         if test in order.tests and not is_met:
-            results["troubles"][test] = Trouble(
+            results["troubles"][test] = BenchError(
                 status="skip", summary=f"there is {lack}", evidence=[], remedy=""
             )
     if "peer_copy" in order.tests and count > 1:
@@ -136,7 +138,11 @@ def _with_torch(environment: Environment, order: Order, gpus: int, results: Resu
 
 
 def _all_reduce(
-    environment: Environment, test: str, common: dict[str, Any], meeting: dict[str, Any], results: Results
+    environment: Environment,
+    test: str,
+    common: dict[str, Any],
+    meeting: dict[str, Any],
+    results: BenchResults,
 ) -> None:
     places = [
         meeting | {"rank": meeting["first_rank"] + rank, "local_rank": rank, "timeout": _MEETING_SECONDS}
@@ -148,9 +154,9 @@ def _all_reduce(
         results["values"][test] = {f"{meeting['world_size']} ranks": min(measured.values())}
 
 
-def _absorb(outcomes: Iterable[Outcome], tests: list[str], results: Results) -> None:
+def _absorb(outcomes: Iterable[Outcome], tests: list[str], results: BenchResults) -> None:
     def note(test: str, summary: str, evidence: str, remedy: str, is_fault: bool = True) -> None:
-        trouble = Trouble(
+        trouble = BenchError(
             status="fail" if is_fault else "unknown", summary=summary, evidence=[], remedy=remedy
         )
         results["troubles"].setdefault(test, trouble)["evidence"].append(evidence)

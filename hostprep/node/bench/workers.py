@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import IO, Any
 
-from hostprep.node import causes
 from hostprep.node.bench.environment import Environment
+from hostprep.node.jobs import causes
 
 _MARK = "hostprep-bench "
 _POLL_SECONDS = 0.05
@@ -33,7 +33,7 @@ class Outcome:
 
 
 def run_workers(environment: Environment, orders: list[dict[str, Any]], deadline: float) -> list[Outcome]:
-    source = (resources.files("hostprep.training") / "bench.py").read_text(encoding="utf-8")
+    source = (resources.files("hostprep.runtime") / "bench.py").read_text(encoding="utf-8")
     _allow_locked_memory()
     user, identity = environment.user, dict[str, Any]()
     if user:

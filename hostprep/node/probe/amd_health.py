@@ -6,16 +6,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from hostprep.node.machine import Machine, UnsupportedError, describe
+from hostprep.errors import UnsupportedError
 from hostprep.node.probe import nvml
-from hostprep.node.probe.deadline import within
 from hostprep.node.probe.gpu_health import Card
 from hostprep.node.probe.hardware import PCI_DEVICES, pci_gpus
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine, describe
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 
 @section
-def amd_health(machine: Machine, request: Request) -> list[Card]:
+def amd_health(machine: Machine, request: ProbeRequest) -> list[Card]:
     bound = [gpu for gpu in pci_gpus.read(machine, request) if gpu["driver"] == "amdgpu"]
     if not bound:
         raise UnsupportedError("there is no AMD GPU with a driver")
@@ -27,7 +28,7 @@ def amd_health(machine: Machine, request: Request) -> list[Card]:
 
 
 @section
-def kfd_gpus(machine: Machine, request: Request) -> int | None:
+def kfd_gpus(machine: Machine, request: ProbeRequest) -> int | None:
     """How many GPUs ROCm can use. None without its part of the driver."""
     nodes = machine.glob("/sys/class/kfd/kfd/topology/nodes/*/gpu_id")
     usable = 0

@@ -4,12 +4,12 @@ from functools import partial
 from typing import TypedDict
 
 from hostprep.errors import HostprepError
-from hostprep.node.machine import Machine
 from hostprep.node.probe import nvml
-from hostprep.node.probe.deadline import within
 from hostprep.node.probe.hardware import PCI_DEVICES, pci_gpus
-from hostprep.node.probe.vitals import memory
-from hostprep.node.snapshot import Request, section
+from hostprep.node.probe.host_health import memory
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _FIRST_WITH_BF16 = 8  # compute capability
 
@@ -28,7 +28,7 @@ class Capacity(TypedDict):
 
 
 @section
-def capacity(machine: Machine, request: Request) -> Capacity:
+def capacity(machine: Machine, request: ProbeRequest) -> Capacity:
     gpus = [
         GpuCapacity(
             name=gpu["name"] or "GPU",

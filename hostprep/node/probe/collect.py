@@ -5,50 +5,61 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hostprep.errors import HostprepError
-from hostprep.node.changes import key, split_key
-from hostprep.node.kinds import KINDS
-from hostprep.node.machine import Machine, UnsupportedError, describe
+from hostprep.errors import HostprepError, UnsupportedError
 from hostprep.node.probe import (
     amd_health,
-    archive,
+    apt_sources,
     capacity,
+    conflicts,
     gpu_health,
     hardware,
+    host_health,
     interconnect,
     kernel_events,
     kernels,
     network,
     nvml,
+    processes,
     records,
-    rivals,
     ssh,
     stack,
     storage,
     system,
-    vitals,
-    work,
 )
-from hostprep.node.snapshot import Reading, Request, Section, Snapshot
+from hostprep.node.system.machine import Machine, describe
+from hostprep.node.writer.kinds import KINDS
+from hostprep.protocol.changes import key, split_key
+from hostprep.protocol.snapshot import ProbeRequest, Reading, Snapshot, SnapshotSection
 
 
-def _sections_of(*modules: ModuleType) -> list[Section[Any]]:
+def _sections_of(*modules: ModuleType) -> list[SnapshotSection[Any]]:
     return [
         value
         for module in modules
         for value in vars(module).values()
-        if isinstance(value, Section) and value.read.__module__ == module.__name__
+        if isinstance(value, SnapshotSection) and value.read.__module__ == module.__name__
     ]
 
 
 SECTIONS = _sections_of(
-    system, hardware, nvml, capacity, work, kernels, archive, storage, network, ssh, rivals, records
+    system,
+    hardware,
+    nvml,
+    capacity,
+    processes,
+    kernels,
+    apt_sources,
+    storage,
+    network,
+    ssh,
+    conflicts,
+    records,
 )
-HEALTH = _sections_of(gpu_health, amd_health, interconnect, stack, vitals, kernel_events)
+HEALTH = _sections_of(gpu_health, amd_health, interconnect, stack, host_health, kernel_events)
 
 
 def take_snapshot(
-    machine: Machine, request: Request, wanted: Sequence[Section[Any]] | None = None
+    machine: Machine, request: ProbeRequest, wanted: Sequence[SnapshotSection[Any]] | None = None
 ) -> Snapshot:
     wanted = SECTIONS + HEALTH * request.health if wanted is None else wanted
     sections = {section.name: _reading(partial(section.read, machine, request)) for section in wanted}

@@ -7,11 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypedDict
 
-from hostprep.node.machine import Machine, UnreadableError, UnsupportedError
+from hostprep.errors import UnreadableError, UnsupportedError
 from hostprep.node.probe import nvml
-from hostprep.node.probe.deadline import HungError, within
 from hostprep.node.probe.hardware import of_this_host, pci_gpus
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system.deadline import HungError, within
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _NOT_SUPPORTED, _INVALID_ARGUMENT, _FUNCTION_NOT_FOUND = 3, 2, 13
 _GPU_IS_LOST, _RESET_REQUIRED = 15, 16
@@ -45,7 +46,7 @@ class GpuHealth(TypedDict):
 
 
 @section
-def gpu_health(machine: Machine, request: Request) -> GpuHealth:
+def gpu_health(machine: Machine, request: ProbeRequest) -> GpuHealth:
     seen = nvml.reading(machine)
     if not seen["gpus"]:
         on_bus = of_this_host(pci_gpus.read(machine, request))
@@ -62,7 +63,7 @@ def gpu_health(machine: Machine, request: Request) -> GpuHealth:
 
 
 @section
-def withheld_gpus(machine: Machine, request: Request) -> list[str]:
+def withheld_gpus(machine: Machine, request: ProbeRequest) -> list[str]:
     """Devices that this process may not open, as under Slurm's device cgroup. NVML leaves them out."""
     devices = machine.glob("/dev/nvidia[0-9]*")
     return [device for device in devices if not os.access(machine.path(device), os.R_OK | os.W_OK)]

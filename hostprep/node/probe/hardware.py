@@ -5,8 +5,9 @@ import re
 from contextlib import suppress
 from typing import TypedDict
 
-from hostprep.node.machine import Machine, UnreadableError
-from hostprep.node.snapshot import Request, section
+from hostprep.errors import UnreadableError
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 NVIDIA_VERSION_FILE = "/proc/driver/nvidia/version"
@@ -32,7 +33,7 @@ def of_this_host(gpus: list[PciGpu]) -> list[PciGpu]:
 
 
 @section
-def pci_gpus(machine: Machine, request: Request) -> list[PciGpu]:
+def pci_gpus(machine: Machine, request: ProbeRequest) -> list[PciGpu]:
     # A kernel without a PCI bus, as in a micro-VM, has no GPU on it.
     if not machine.exists(PCI_DEVICES) and not machine.names("/sys/bus"):
         raise UnreadableError(f"{PCI_DEVICES} is not there, so GPUs cannot be counted")
@@ -57,14 +58,14 @@ def pci_gpus(machine: Machine, request: Request) -> list[PciGpu]:
 
 
 @section
-def nvidia_module(machine: Machine, request: Request) -> str | None:
+def nvidia_module(machine: Machine, request: ProbeRequest) -> str | None:
     """The version of the loaded kernel module."""
     found = re.search(r"\s(\d{3}\.\d+(?:\.\d+)?)\s", machine.text(NVIDIA_VERSION_FILE) or "")
     return found[1] if found else None
 
 
 @section
-def has_nvswitch(machine: Machine, request: Request) -> bool:
+def has_nvswitch(machine: Machine, request: ProbeRequest) -> bool:
     """NVIDIA's bridges on the bus, or the Mellanox device through which a B200 board's are managed."""
     for folder in machine.glob(f"{PCI_DEVICES}/*"):
         vendor, kind = machine.text(f"{folder}/vendor"), machine.text(f"{folder}/class") or ""
@@ -89,7 +90,7 @@ class DriverSigns(TypedDict):
 
 
 @section
-def driver_signs(machine: Machine, request: Request) -> DriverSigns:
+def driver_signs(machine: Machine, request: ProbeRequest) -> DriverSigns:
     return DriverSigns(
         open_module="Open Kernel Module" in (machine.text(NVIDIA_VERSION_FILE) or ""),
         nouveau=machine.exists("/sys/module/nouveau") or machine.exists("/sys/module/nova_core"),
@@ -110,7 +111,7 @@ class Cpus(TypedDict):
 
 
 @section
-def cpus(machine: Machine, request: Request) -> Cpus:
+def cpus(machine: Machine, request: ProbeRequest) -> Cpus:
     offered = machine.glob("/sys/devices/system/cpu/cpufreq/policy*/scaling_available_governors")
     idle_driver = machine.text("/sys/devices/system/cpu/cpuidle/current_driver")
     return Cpus(

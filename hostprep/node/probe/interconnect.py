@@ -6,10 +6,12 @@ import struct
 from contextlib import suppress
 from typing import TypedDict
 
-from hostprep.node import jobs, paths
-from hostprep.node.machine import Machine, UnreadableError, UnsupportedError
+from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.node.jobs import status
 from hostprep.node.probe.hardware import PCI_DEVICES, of_this_host, pci_gpus
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system.machine import Machine
+from hostprep.protocol import paths
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 NCCL_CONF = "/etc/nccl.conf"
 
@@ -35,7 +37,7 @@ class Topology(TypedDict):
 
 
 @section
-def topology(machine: Machine, request: Request) -> Topology:
+def topology(machine: Machine, request: ProbeRequest) -> Topology:
     gpus = [gpu["address"] for gpu in of_this_host(pci_gpus.read(machine, request))]
     if not gpus:
         raise UnsupportedError("there is no GPU on the PCI bus")
@@ -60,7 +62,7 @@ def _device(machine: Machine, kind: str, name: str, address: str) -> Device:
 
 
 @section
-def redirecting_bridges(machine: Machine, request: Request) -> list[str]:
+def redirecting_bridges(machine: Machine, request: ProbeRequest) -> list[str]:
     """Ports of PCIe switches above a GPU or NIC whose ACS sends traffic between them through the CPU."""
     devices = topology.read(machine, request)["devices"]
     found = []
@@ -94,7 +96,7 @@ class Rdma(TypedDict):
 
 
 @section
-def rdma(machine: Machine, request: Request) -> Rdma:
+def rdma(machine: Machine, request: ProbeRequest) -> Rdma:
     found = Rdma(ports=[], complaints=[])
     for folder in machine.glob(f"{_RDMA}/*/ports/*"):
         try:
@@ -146,12 +148,12 @@ def assignments(lines: list[str]) -> dict[str, str]:
 
 
 @section
-def nccl(machine: Machine, request: Request) -> Nccl:
+def nccl(machine: Machine, request: ProbeRequest) -> Nccl:
     sources = {}
     for path in (NCCL_CONF, paths.JOB_VARIABLES, "/etc/environment"):
         with suppress(PermissionError):  # with training.env in it, job.env is root's alone
             sources[path] = assignments(machine.lines(path))
-    sources |= {f"job {name}": spec.env for name, spec in jobs.specs(machine).items()}
+    sources |= {f"job {name}": spec.env for name, spec in status.specs(machine).items()}
     settings = [
         NcclSetting(source=source, name=name, value=told[name].strip('"'))
         for source, told in sources.items()

@@ -4,10 +4,11 @@ import os
 import re
 from contextlib import suppress
 
-from hostprep.node import kernel_log
-from hostprep.node.kernel_log import Event
-from hostprep.node.machine import Machine, UnreadableError
-from hostprep.node.snapshot import Request, section
+from hostprep.errors import UnreadableError
+from hostprep.node.system import kernel_log
+from hostprep.node.system.kernel_log import Event
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _EARLIER_DAYS = 7
 _JOURNAL = ("journalctl", "--quiet", "--no-hostname", "--output=short-iso")
@@ -15,8 +16,8 @@ _SOURCES = ("_TRANSPORT=kernel", "+", "SYSLOG_IDENTIFIER=systemd-networkd")
 
 
 @section
-def kernel_events(machine: Machine, request: Request) -> list[Event]:
-    folder = kernel_log.Folder()
+def kernel_events(machine: Machine, request: ProbeRequest) -> list[Event]:
+    folder = kernel_log.EventTally()
     if machine.has_systemd and machine.run(*_JOURNAL, "--dmesg", "--lines=1").stdout:
         # Each boot's "Linux version" line parts the earlier ones.
         words = "--grep=" + "|".join(map(re.escape, kernel_log.WORDS))

@@ -5,9 +5,9 @@ import re
 import time
 from typing import TypedDict
 
-from hostprep.node import dpkg
-from hostprep.node.machine import Machine
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system import dpkg
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _SECURE_BOOT = "SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 # After `mokutil --disable-validation`, the kernel takes Secure Boot for off.
@@ -27,7 +27,7 @@ class Kernels(TypedDict):
 
 
 @section
-def kernels(machine: Machine, request: Request) -> Kernels:
+def kernels(machine: Machine, request: ProbeRequest) -> Kernels:
     running, versions = machine.text("/proc/sys/kernel/osrelease") or "", dpkg.database(machine).versions
     metas = [name for name in versions if re.fullmatch(r"linux-image-(?!\d|unsigned|extra).*(?<!-dbg)", name)]
     series = max(metas, key=lambda name: dpkg.numbers(versions[name]), default="").removeprefix(
@@ -56,7 +56,7 @@ def _is_since_boot(machine: Machine, path: str) -> bool:
 
 
 @section
-def refuses_own_modules(machine: Machine, request: Request) -> bool:
+def refuses_own_modules(machine: Machine, request: ProbeRequest) -> bool:
     """Secure Boot is on, and the key that DKMS signs with is not enrolled."""
     if not _is_set(machine, _SECURE_BOOT) or _is_set(machine, _VALIDATION_OFF):
         return False

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypedDict
 
-from hostprep.node.kinds.firewall import TheirRule, their_rules
-from hostprep.node.machine import Machine
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system.machine import Machine
+from hostprep.node.writer.kinds.firewall import TheirRule, their_rules
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _RTM_NEWADDR, _RTM_GETADDR, _DUMP_REQUEST = 20, 22, 0x301
 _IFA_ADDRESS, _IFA_LOCAL, _SCOPE_GLOBAL = 1, 2, 0
@@ -23,7 +23,7 @@ class Address(TypedDict):
 
 
 @section
-def addresses(machine: Machine, request: Request) -> list[Address]:
+def addresses(machine: Machine, request: ProbeRequest) -> list[Address]:
     found = []
     for message in _address_messages():
         _, prefix, _, scope, index = _ADDRESS.unpack_from(message)
@@ -56,7 +56,7 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
 
 
 @section
-def firewall_rules(machine: Machine, request: Request) -> list[TheirRule]:
+def firewall_rules(machine: Machine, request: ProbeRequest) -> list[TheirRule]:
     return their_rules(machine)
 
 
@@ -67,7 +67,7 @@ class Listener(TypedDict):
 
 
 @section
-def listeners(machine: Machine, request: Request) -> list[Listener]:
+def listeners(machine: Machine, request: ProbeRequest) -> list[Listener]:
     """The sockets that other machines can reach."""
     sockets = {}
     for table, waiting in (("tcp", "0A"), ("tcp6", "0A"), ("udp", "07"), ("udp6", "07")):

@@ -4,9 +4,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypedDict
 
-from hostprep.node.machine import Machine
-from hostprep.node.probe.deadline import HungError, within
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system.deadline import HungError, within
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 # Without persistence mode, starting NVML takes a second or two for each GPU.
 DEADLINE = 30.0
@@ -40,7 +40,7 @@ class Nvml(TypedDict):
 
 
 @section
-def nvml(machine: Machine, request: Request) -> Nvml:
+def nvml(machine: Machine, request: ProbeRequest) -> Nvml:
     return reading(machine)
 
 

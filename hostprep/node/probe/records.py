@@ -3,15 +3,18 @@
 import os
 from typing import TypedDict
 
-from hostprep.node import applied as applied_file
-from hostprep.node import job_removal, paths
-from hostprep.node import jobs as installed_jobs
-from hostprep.node import journal as journal_files
-from hostprep.node.ledger import Ledger, Owned
-from hostprep.node.machine import Machine, UnsupportedError
-from hostprep.node.snapshot import Request, section
+from hostprep.errors import UnsupportedError
+from hostprep.node.jobs import removal
+from hostprep.node.jobs import status as installed_jobs
+from hostprep.node.system.machine import Machine
+from hostprep.node.writer import applied as applied_file
+from hostprep.node.writer import journal as journal_files
 from hostprep.node.writer.guard import Guard
+from hostprep.node.writer.ledger import Ledger, Owned
 from hostprep.node.writer.locking import Lease, current_lease
+from hostprep.protocol import paths
+from hostprep.protocol.job_status import JobStatus, RemovedJob
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 
 class Ownership(TypedDict):
@@ -21,7 +24,7 @@ class Ownership(TypedDict):
 
 
 @section
-def ledger(machine: Machine, request: Request) -> Ownership:
+def ledger(machine: Machine, request: ProbeRequest) -> Ownership:
     stored, guard = Ledger.load(machine), Guard.load(machine)
     return Ownership(
         owned=stored.owned,
@@ -31,34 +34,34 @@ def ledger(machine: Machine, request: Request) -> Ownership:
 
 
 @section
-def lease(machine: Machine, request: Request) -> Lease | None:
+def lease(machine: Machine, request: ProbeRequest) -> Lease | None:
     return current_lease(machine)
 
 
 @section
-def applied(machine: Machine, request: Request) -> applied_file.Applied | None:
+def applied(machine: Machine, request: ProbeRequest) -> applied_file.Applied | None:
     return applied_file.load(machine)
 
 
 @section
-def journal(machine: Machine, request: Request) -> list[journal_files.Run]:
+def journal(machine: Machine, request: ProbeRequest) -> list[journal_files.JournalRun]:
     if not request.journal:
         raise UnsupportedError("it was not asked for")
     return journal_files.runs(machine)
 
 
 @section
-def environment_locks(machine: Machine, request: Request) -> dict[str, str]:
+def environment_locks(machine: Machine, request: ProbeRequest) -> dict[str, str]:
     """What pip installed, by environment, so that a job's next node can get the same."""
     found = machine.glob(f"{paths.ENVIRONMENTS}/*/{paths.ENVIRONMENT_LOCK}")
     return {os.path.dirname(path): machine.text(path) or "" for path in found}
 
 
 @section
-def jobs(machine: Machine, request: Request) -> dict[str, installed_jobs.Status]:
+def jobs(machine: Machine, request: ProbeRequest) -> dict[str, JobStatus]:
     return installed_jobs.statuses(machine)
 
 
 @section
-def removed_jobs(machine: Machine, request: Request) -> dict[str, job_removal.Removed]:
-    return job_removal.removed_jobs(machine)
+def removed_jobs(machine: Machine, request: ProbeRequest) -> dict[str, RemovedJob]:
+    return removal.removed_jobs(machine)

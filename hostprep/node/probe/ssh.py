@@ -5,11 +5,12 @@ import re
 import time
 from typing import TypedDict
 
-from hostprep.node import paths
-from hostprep.node.machine import Machine, UnreadableError, UnsupportedError
+from hostprep.errors import UnreadableError, UnsupportedError
 from hostprep.node.probe.network import listeners
-from hostprep.node.session import Login, ssh_login
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system.machine import Machine
+from hostprep.node.system.ssh_session import Login, ssh_login
+from hostprep.protocol import paths
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _CONFIG = "/etc/ssh/sshd_config"
 _PASSWORDS_ON = re.compile(r"(password|kbdinteractive|challengeresponse)authentication[\s=]+\"?yes", re.I)
@@ -26,13 +27,13 @@ SSHD_JOURNAL_MATCH = ("_UID=0", "SYSLOG_IDENTIFIER=sshd", "SYSLOG_IDENTIFIER=ssh
 
 
 @section
-def operator(machine: Machine, request: Request) -> str:
+def operator(machine: Machine, request: ProbeRequest) -> str:
     """The user that hostprep logged in as."""
     return os.environ.get("SUDO_USER", "root")
 
 
 @section
-def login(machine: Machine, request: Request) -> Login | None:
+def login(machine: Machine, request: ProbeRequest) -> Login | None:
     return ssh_login(machine)
 
 
@@ -45,7 +46,7 @@ class Sshd(TypedDict):
 
 
 @section
-def sshd(machine: Machine, request: Request) -> Sshd:
+def sshd(machine: Machine, request: ProbeRequest) -> Sshd:
     if not (machine.has("sshd") and machine.exists(_CONFIG)):
         raise UnsupportedError("sshd is not installed, and hostprep does not install it")
     if os.geteuid() != 0:
@@ -79,7 +80,7 @@ def _socket_ports(machine: Machine) -> set[int]:
     return {int(port) for port in re.findall(r":(\d+) \(Stream\)", listen)}
 
 
-def _daemon_ports(machine: Machine, request: Request, effective: dict[str, list[str]]) -> set[int]:
+def _daemon_ports(machine: Machine, request: ProbeRequest, effective: dict[str, list[str]]) -> set[int]:
     """With GatewayPorts, a port of sshd's may be somebody's tunnel."""
     ports = {at["port"] for at in listeners.read(machine, request) if at["process"] == "sshd"}
     now = ssh_login(machine)
@@ -116,7 +117,7 @@ def _password_exceptions(machine: Machine) -> list[str]:
 
 
 @section
-def last_login_method(machine: Machine, request: Request) -> str | None:
+def last_login_method(machine: Machine, request: ProbeRequest) -> str | None:
     """How the operator last came in over SSH. It matters only at the console, where no login vouches."""
     if ssh_login(machine) or os.geteuid() != 0 or not machine.has_systemd:
         return None
@@ -132,7 +133,7 @@ class PublicKeys(TypedDict):
 
 
 @section
-def public_keys(machine: Machine, request: Request) -> PublicKeys:
+def public_keys(machine: Machine, request: ProbeRequest) -> PublicKeys:
     host = machine.text("/etc/ssh/ssh_host_ed25519_key.pub")
     user = None
     if machine.exists(paths.PEER_KEY) and os.geteuid() == 0:
@@ -146,6 +147,6 @@ def _bare(public_key: str | None) -> str | None:
 
 
 @section
-def may_filter_packets(machine: Machine, request: Request) -> bool:
+def may_filter_packets(machine: Machine, request: ProbeRequest) -> bool:
     found = re.search(r"^CapBnd:\s*(\w+)", machine.text("/proc/self/status") or "", re.MULTILINE)
     return found is None or bool(int(found[1], 16) >> _CAP_NET_ADMIN & 1)

@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import partial
 from typing import TypedDict
 
-from hostprep.node import files, jobs
-from hostprep.node.machine import Machine
-from hostprep.node.probe.deadline import within
+from hostprep.node.jobs import status
 from hostprep.node.probe.hardware import FABRIC_MANAGER_UNIT
 from hostprep.node.probe.storage import DEADLINE
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system import files
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 _VERSION = r"\d{3}\.\d+(?:\.\d+)?"
 
@@ -27,7 +28,7 @@ class Stack(TypedDict):
 
 
 @section
-def stack(machine: Machine, request: Request) -> Stack:
+def stack(machine: Machine, request: ProbeRequest) -> Stack:
     libraries = [
         path for at in ("*", "*/nvidia/*") for path in machine.glob(f"/usr/lib/{at}/libnvidia-ml.so.*")
     ]
@@ -64,10 +65,10 @@ class TorchBuild(TypedDict):
 
 
 @section
-def torch_builds(machine: Machine, request: Request) -> dict[str, TorchBuild | None]:
+def torch_builds(machine: Machine, request: ProbeRequest) -> dict[str, TorchBuild | None]:
     """Of each job that has GPUs, read from a file rather than by running the job's code."""
     pythons = {
-        name: spec.python for name, spec in jobs.specs(machine).items() if spec.gpus and not spec.image
+        name: spec.python for name, spec in status.specs(machine).items() if spec.gpus and not spec.image
     }
     look = partial(_builds, machine, pythons)
     return within(DEADLINE, "the jobs' environments", look) if pythons else {}

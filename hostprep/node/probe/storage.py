@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import TypedDict
 
-from hostprep.node import mounts as mount_table
-from hostprep.node.machine import Machine, UnreadableError, describe
-from hostprep.node.probe.deadline import within
-from hostprep.node.snapshot import Request, section
+from hostprep.errors import UnreadableError
+from hostprep.node.system import mounts as mount_table
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine, describe
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 DEADLINE = 5.0
 _STORAGE = re.compile(
@@ -21,12 +22,12 @@ _STORAGE = re.compile(
 
 
 @section
-def mounts(machine: Machine, request: Request) -> dict[str, mount_table.Mount]:
+def mounts(machine: Machine, request: ProbeRequest) -> dict[str, mount_table.Mount]:
     return mount_table.mounts(machine)
 
 
 @section
-def boot_mounts(machine: Machine, request: Request) -> list[str]:
+def boot_mounts(machine: Machine, request: ProbeRequest) -> list[str]:
     """The points that fstab has mounted at every boot."""
     entries = [line.split() for line in machine.lines(mount_table.FSTAB) if not line.lstrip().startswith("#")]
     at_boot = [
@@ -44,7 +45,7 @@ class Disk(TypedDict):
 
 
 @section
-def nvme_disks(machine: Machine, request: Request) -> list[Disk]:
+def nvme_disks(machine: Machine, request: ProbeRequest) -> list[Disk]:
     table = mount_table.mounts(machine).values()
     sources = [mount["source"] for mount in table] + [
         line.split()[0] for line in machine.lines("/proc/swaps")
@@ -89,7 +90,7 @@ class Folder(TypedDict):
 
 
 @section
-def folders(machine: Machine, request: Request) -> dict[str, Folder]:
+def folders(machine: Machine, request: ProbeRequest) -> dict[str, Folder]:
     def look() -> dict[str, Folder]:
         return {path: _folder(machine, path) for path in request.names("directory") if path.startswith("/")}
 
@@ -127,7 +128,7 @@ class Space(TypedDict, total=False):
 
 
 @section
-def space(machine: Machine, request: Request) -> dict[str, Space]:
+def space(machine: Machine, request: ProbeRequest) -> dict[str, Space]:
     """Of every writable file system that holds data, once each."""
     points: dict[str, str] = {}
     for path, mount in sorted(mount_table.mounts(machine).items()):

@@ -6,9 +6,9 @@ import pwd
 import sys
 from typing import TypedDict
 
-from hostprep.node import dpkg
-from hostprep.node.machine import Machine
-from hostprep.node.snapshot import Request, section
+from hostprep.node.system import dpkg
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.snapshot import ProbeRequest, section
 
 
 class System(TypedDict):
@@ -27,7 +27,7 @@ class System(TypedDict):
 
 
 @section
-def system(machine: Machine, request: Request) -> System:
+def system(machine: Machine, request: ProbeRequest) -> System:
     assignments = machine.lines("/etc/os-release") or machine.lines("/usr/lib/os-release")
     release = {name: value.strip("\"'") for name, _, value in (line.partition("=") for line in assignments)}
     return System(
@@ -61,7 +61,7 @@ class Account(TypedDict):
 
 
 @section
-def accounts(machine: Machine, request: Request) -> dict[str, Account]:
+def accounts(machine: Machine, request: ProbeRequest) -> dict[str, Account]:
     found = {}
     for name in request.names("user"):
         try:
@@ -89,7 +89,7 @@ class Apt(TypedDict):
 
 
 @section
-def apt(machine: Machine, request: Request) -> Apt:
+def apt(machine: Machine, request: ProbeRequest) -> Apt:
     return Apt(
         lock_holder=dpkg.lock_holder(machine),
         interrupted=dpkg.was_interrupted(machine),
@@ -98,7 +98,7 @@ def apt(machine: Machine, request: Request) -> Apt:
 
 
 @section
-def failed_units(machine: Machine, request: Request) -> list[str]:
+def failed_units(machine: Machine, request: ProbeRequest) -> list[str]:
     machine.require_systemd()
     listed = machine.output("systemctl", "list-units", "--failed", "--plain", "--no-legend", "--full")
     return [line.split()[0] for line in listed.splitlines() if line.strip()]

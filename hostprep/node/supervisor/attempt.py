@@ -12,17 +12,18 @@ from typing import Protocol
 import psutil
 
 from hostprep.errors import HostprepError
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.machine import Machine
 from hostprep.node.supervisor import container, devices, hangs, processes, workspace
 from hostprep.node.supervisor.failure import Ending, Failure
-from hostprep.node.supervisor.kernel import KernelWatch
+from hostprep.node.supervisor.kernel_watch import KernelWatch
 from hostprep.node.supervisor.output import Relay, masked, say
-from hostprep.node.supervisor.record import Record
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.signals import StopRequest
-from hostprep.training.channel import Channel, Report
-from hostprep.training.startup import PINS_VARIABLE
+from hostprep.node.supervisor.state_store import StateStore
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.channel import Channel
+from hostprep.protocol.heartbeat import Heartbeat
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.runtime.startup import PINS_VARIABLE
 
 _LEFTOVER_GRACE_SECONDS = 5
 _LOOK_AROUND_SECONDS = 2
@@ -45,7 +46,7 @@ class Attempt:
         self,
         spec: JobSpec,
         gpus: list[devices.Gpu],
-        record: Record,
+        record: StateStore,
         group: Others,
         stop: StopRequest,
         pause: Callable[[], None],
@@ -64,8 +65,8 @@ class Attempt:
         self._descendants = processes.Descendants()
         self._hangs = hangs.HangWatch(spec.deadlines)
         self._secrets = workspace.read_secrets(spec)
-        self._report: Report | None = None
-        self._spared: Report | None = None
+        self._report: Heartbeat | None = None
+        self._spared: Heartbeat | None = None
         self._interruption: Failure | None = None
         self._pids: set[int] = set()
         self._bereaved: list[psutil.Process] = []
@@ -76,7 +77,9 @@ class Attempt:
     def run(self) -> Ending:
         workspace.clear_build_locks(self._spec)
         safeguards = self._safeguards
-        self._channel.open(self._record.briefing(has_links=bool(safeguards and safeguards.before_launch())))
+        self._channel.open(
+            self._record.runtime_config(has_links=bool(safeguards and safeguards.before_launch()))
+        )
         if safeguards:
             safeguards.note_launch()
         self._kernel = kernel = KernelWatch(self._machine)

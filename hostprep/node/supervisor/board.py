@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from io import BufferedIOBase
 from typing import Any, Literal
 
-from hostprep.node.jobstate import Phase
+from hostprep.protocol.job_state import Phase
 
 VERSION = 2
 POST_EVERY_SECONDS = 0.5

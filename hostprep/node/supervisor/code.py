@@ -9,11 +9,11 @@ import stat
 import tarfile
 from pathlib import Path, PurePosixPath
 
+from hostprep.atomic import replace_file
 from hostprep.errors import HostprepError
-from hostprep.node.formats import parse_versioned
 from hostprep.node.supervisor.output import say
-from hostprep.training.files import replace_file
-from hostprep.training.manifest import fingerprint
+from hostprep.protocol.formats import parse_versioned
+from hostprep.protocol.manifest import fingerprint
 
 _VERSION = 1
 _REMEDY = "Deploy the job again."

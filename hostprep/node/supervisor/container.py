@@ -9,11 +9,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from hostprep.node import paths
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.machine import Machine
 from hostprep.node.supervisor import workspace
-from hostprep.training.remotes import is_folder
+from hostprep.node.system.machine import Machine
+from hostprep.protocol import paths
+from hostprep.protocol.job_spec import JobSpec, is_folder
 
 _OURS = ("HOSTPREP_", "HF_", "NCCL_", "GLOO_", "TORCH_", "RCLONE_", "MASTER_", "PYTHONUNBUFFERED")
 # These would take the place of the image's own, or steer the docker command.

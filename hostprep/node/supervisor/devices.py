@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from hostprep.node.machine import Machine, UnreadableError
+from hostprep.errors import UnreadableError
 from hostprep.node.probe import nvml
+from hostprep.node.system.machine import Machine
 
 _KFD = "/sys/class/kfd/kfd/topology/nodes"
 

@@ -5,8 +5,8 @@ import signal
 from dataclasses import dataclass, field, replace
 
 from hostprep.errors import HostprepError
-from hostprep.node import causes
-from hostprep.training.channel import Report
+from hostprep.node.jobs import causes
+from hostprep.protocol.heartbeat import Heartbeat
 
 _KEPT_LINES = 80
 # A command that was still running had got over any exception that it printed.
@@ -40,7 +40,7 @@ class Failure:
 @dataclass(frozen=True)
 class Ending:
     status: int  # negative for a signal
-    report: Report | None
+    report: Heartbeat | None
     output: list[str]
     recent_output: list[str]  # what came before the last step cannot be why it died
     kernel_log: list[str]

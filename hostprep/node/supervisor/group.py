@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node import causes
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import Phase
-from hostprep.node.machine import describe
+from hostprep.node.jobs import causes
 from hostprep.node.supervisor import board
 from hostprep.node.supervisor.board import FRESH_SECONDS, POST_EVERY_SECONDS, Board, Notice, View
 from hostprep.node.supervisor.failure import Failure
+from hostprep.node.system.machine import describe
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import Phase
 
 # For the ranks here to tell of their own errors, or to end a save that all have made.
 _GRACE_SECONDS = 8

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from hostprep.training.channel import STACK_SIGNAL, Channel, Report
+from hostprep.protocol.channel import STACK_SIGNAL, Channel
+from hostprep.protocol.heartbeat import Heartbeat
 
 _DUMP_SECONDS = 3
 _WORDS = {
@@ -30,7 +31,7 @@ class HangWatch:
     def quiet_seconds(self) -> float:
         return time.monotonic() - self._since
 
-    def overdue(self, report: Report | None, has_runtime: bool, last_output: float) -> str | None:
+    def overdue(self, report: Heartbeat | None, has_runtime: bool, last_output: float) -> str | None:
         activity = (report and report.activity) or ("start" if has_runtime else "silence")
         if (beat := (activity, report and report.beats)) != self._beat:
             self._beat, self._since = beat, time.monotonic()

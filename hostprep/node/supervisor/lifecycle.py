@@ -12,22 +12,22 @@ from typing import NoReturn
 import psutil
 
 from hostprep.errors import HostprepError
-from hostprep.node import gate, requirements
-from hostprep.node.causes import SYMPTOMS
-from hostprep.node.gate import HealthChecks, Obstacle
-from hostprep.node.jobspec import EXIT_GAVE_UP, JobSpec, Start
-from hostprep.node.jobstate import ASKED_TO_STOP, Phase
-from hostprep.node.machine import Machine
-from hostprep.node.supervisor import container, devices, kernel, policy, processes, systemd, workspace
+from hostprep.node.jobs import preflight, requirements
+from hostprep.node.jobs.causes import SYMPTOMS
+from hostprep.node.jobs.preflight import HealthChecks, Obstacle
+from hostprep.node.supervisor import container, devices, kernel_watch, policy, processes, systemd, workspace
 from hostprep.node.supervisor.attempt import Attempt
 from hostprep.node.supervisor.failure import Ending, Failure
 from hostprep.node.supervisor.group import Group
 from hostprep.node.supervisor.output import say
-from hostprep.node.supervisor.record import Record
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.signals import StopRequest, stop_signals
+from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.webhook import Webhook
-from hostprep.training.claims import Claims, TakenError, folder_key
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec, Start
+from hostprep.protocol.job_state import ASKED_TO_STOP, Phase
+from hostprep.protocol.resource_locks import ResourceLocks, TakenError, folder_key
 
 _TICK_SECONDS = 0.1
 _LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
@@ -45,10 +45,10 @@ def supervise(spec: JobSpec, start_token: str, health: HealthChecks) -> int:
 
     Call it from the main thread. A token that differs from the stored one is a start by the user.
     """
-    kernel.keep_capabilities_from_children()
+    kernel_watch.keep_capabilities_from_children()
     watchdog = systemd.Watchdog()
     with only_supervisor(spec), stop_signals() as stop, watchdog.feeding():
-        record = Record(spec)
+        record = StateStore(spec)
         Safeguards(spec, record).recover()
         is_forced = start_token != record.state.start_token and Start.of(start_token).force
         runs = record.start(start_token, systemd.boot_id())
@@ -57,7 +57,7 @@ def supervise(spec: JobSpec, start_token: str, health: HealthChecks) -> int:
         if not runs:
             say(f"not starting {spec.name}: its state is {record.state.phase}")
             return 0
-        with systemd.keeping_awake(spec.name), contextlib.closing(Claims(spec.name)) as claims:
+        with systemd.keeping_awake(spec.name), contextlib.closing(ResourceLocks(spec.name)) as claims:
             return _Lifecycle(spec, record, stop, watchdog, health, claims).run(is_forced)
 
 
@@ -84,11 +84,11 @@ class _Lifecycle:
     def __init__(
         self,
         spec: JobSpec,
-        record: Record,
+        record: StateStore,
         stop: StopRequest,
         watchdog: systemd.Watchdog,
         health: HealthChecks,
-        claims: Claims,
+        claims: ResourceLocks,
     ) -> None:
         self._spec = spec
         self._record = record
@@ -279,7 +279,7 @@ class _Lifecycle:
 
     def _obstacles(self, last_cause: str) -> list[Obstacle]:
         self._machine = Machine()  # readings are kept for as long as it is the same one
-        found = gate.obstacles(self._spec, self._machine, self._health, last_cause)
+        found = preflight.obstacles(self._spec, self._machine, self._health, last_cause)
         if problem := self._group.open():
             found.append(Obstacle("job.port", problem, "Give the job another `port`.", "port-in-use"))
         self._survivors = processes.running(self._survivors)

@@ -6,12 +6,12 @@ import os
 import shutil
 from pathlib import Path
 
-from hostprep.node.jobspec import JobSpec
 from hostprep.node.supervisor.output import say
-from hostprep.training.checkpoints import SET_ASIDE, STAGES, is_unfinished, steps_in
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, steps_in
+from hostprep.protocol.job_spec import JobSpec
 
 
-class Links:
+class CheckpointLinks:
     def __init__(self, spec: JobSpec, folders: list[str]) -> None:
         self._spec = spec
         self._output = Path(spec.output_dir).resolve()

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import IO
 
-from hostprep.node.causes import LINES_READ
+from hostprep.node.jobs.causes import LINES_READ
 from hostprep.node.supervisor.masking import Masker
 
 _KEPT_LINE_LENGTH = 500

@@ -3,12 +3,12 @@
 import os
 from dataclasses import dataclass, replace
 
-from hostprep.node import causes
-from hostprep.node.causes import Action
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import JobState
+from hostprep.node.jobs import causes
 from hostprep.node.supervisor.failure import Failure
-from hostprep.node.wording import counted, some_of
+from hostprep.protocol.job_options import Action
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import JobState
+from hostprep.wording import counted, some_of
 
 # The first pause, which doubles with each failure in a row, and the longest. Less than a second is none.
 _PAUSES = {"retry": (0.5, 60), "repair": (15, 900)}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-from hostprep.training.channel import STATE_DIR_VARIABLE
+from hostprep.protocol.variables import STATE_DIR_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
 _DIE_WITH_PARENT = (

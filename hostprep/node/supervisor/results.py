@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hostprep.errors import HostprepError
-from hostprep.node import paths
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.saves import Period, files_in, is_checkpoint, is_log, is_weights
-from hostprep.node.wording import some_of
-from hostprep.training.checkpoints import SET_ASIDE, aside_name, set_aside, steps_in
+from hostprep.protocol import paths
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, aside_name, set_aside, steps_in
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import JobState
+from hostprep.wording import some_of
 
 _FINISHED = "finished"
 # Under it, a file from outside the output folder has its absolute path.
 _ROOT = "_root"
 
 
-class Results:
+class RunResults:
     def __init__(self, spec: JobSpec, state: JobState, period: Period) -> None:
         self._output = Path(spec.output_dir).resolve()
         self._workdir = Path(spec.workdir).resolve()

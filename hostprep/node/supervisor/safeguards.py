@@ -6,17 +6,18 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from hostprep.node.jobspec import JobSpec, Start
 from hostprep.node.supervisor import policy, saves
 from hostprep.node.supervisor.failure import Failure
-from hostprep.node.supervisor.links import Links
+from hostprep.node.supervisor.links import CheckpointLinks
 from hostprep.node.supervisor.output import say
-from hostprep.node.supervisor.record import Record
-from hostprep.node.supervisor.results import Results
+from hostprep.node.supervisor.results import RunResults
 from hostprep.node.supervisor.saves import Period
-from hostprep.node.wording import RESUME_TEXTS, some_of
-from hostprep.training.channel import Channel
-from hostprep.training.checkpoints import SET_ASIDE, STAGES, is_unfinished, steps_in
+from hostprep.node.supervisor.state_store import StateStore
+from hostprep.protocol.channel import Channel
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, steps_in
+from hostprep.protocol.job_spec import JobSpec, Start
+from hostprep.protocol.job_state import RESUME_TEXTS
+from hostprep.wording import some_of
 
 _MOST_REMEMBERED = 200
 _LONGEST_CLOCK_TICK = 0.02
@@ -26,12 +27,12 @@ _NEW_RUN = "Restart the job with --from-step 0 for a new run, which sets the old
 
 
 class Safeguards:
-    def __init__(self, spec: JobSpec, record: Record) -> None:
+    def __init__(self, spec: JobSpec, record: StateStore) -> None:
         self._spec = spec
         self._record = record
         self._state = record.state
         self._channel = Channel(Path(spec.state_dir))
-        self._links = Links(spec, record.state.folders)
+        self._links = CheckpointLinks(spec, record.state.folders)
         self._starting_until = math.inf
 
     def recover(self) -> None:
@@ -82,7 +83,7 @@ class Safeguards:
         state = self._state
         if state.has_finished and self._spec.rank == 0:
             self._results().copy()
-        self._links = Links(self._spec, state.folders)
+        self._links = CheckpointLinks(self._spec, state.folders)
         self._starting_until = time.monotonic() + _STARTING_SECONDS
         return self._links.make()
 
@@ -177,10 +178,10 @@ class Safeguards:
             return "no"
         return state.resume if state.resume in ("hostprep", "no") else "unknown"
 
-    def _results(self) -> Results:
+    def _results(self) -> RunResults:
         state = self._state
         since = math.inf if state.began is None else state.began
-        return Results(self._spec, state, Period(since, state.ended or self._record.started))
+        return RunResults(self._spec, state, Period(since, state.ended or self._record.started))
 
     def _is_default_folder(self) -> bool:
         """Any other may hold the user's own files."""

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hostprep.node import paths
-from hostprep.node.jobspec import JobSpec
-from hostprep.training.checkpoints import SET_ASIDE, STAGES
+from hostprep.protocol import paths
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES
+from hostprep.protocol.job_spec import JobSpec
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|pkl|pickle|npz|h5|keras|msgpack|distcp|gguf)(\.|$)")
 _LOG = re.compile(

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hostprep.node.machine import Machine
 from hostprep.node.supervisor.output import say
+from hostprep.node.system.machine import Machine
 
 # A large checkpoint can stall an fsync for minutes, so only a far longer silence counts as a hang.
 _HUNG_AFTER_SECONDS = 1800

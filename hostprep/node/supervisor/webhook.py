@@ -8,10 +8,10 @@ import urllib.error
 import urllib.request
 
 from hostprep.errors import HostprepError
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor import workspace
 from hostprep.node.supervisor.output import masked, say
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import JobState
 
 _PAUSES_SECONDS = (0, 1, 3)
 _TIMEOUT_SECONDS = 5

@@ -2,23 +2,28 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from hostprep.atomic import replace_file
 from hostprep.errors import HostprepError
-from hostprep.node import paths
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.supervisor.activation import activated
 from hostprep.node.supervisor.code import unpack
-from hostprep.training import startup
-from hostprep.training.channel import STATE_DIR_VARIABLE
-from hostprep.training.files import replace_file
-from hostprep.training.remotes import is_folder
+from hostprep.node.system.conda import activated
+from hostprep.protocol import paths
+from hostprep.protocol.job_spec import JobSpec, is_folder
+from hostprep.protocol.variables import STATE_DIR_VARIABLE
+from hostprep.runtime import startup
 
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
+
+_OWN_IMPORT = re.compile(rb"from hostprep(\.runtime)?\b")
 _RUNTIME = "runtime"
 _EXTENSIONS = "torch-extensions"
 _SUPERVISOR_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
@@ -103,17 +108,21 @@ def install_runtime(spec: JobSpec) -> None:
         return
     folder = Path(runtime_path(spec))
     shutil.rmtree(folder, ignore_errors=True)
-    _copy_package("hostprep.training", folder / startup.PACKAGE)
-    _copy_package("hostprep.training.recipe", folder / startup.PACKAGE / "recipe")
-    (folder / startup.PACKAGE / "startup.py").rename(folder / "sitecustomize.py")
+    package, target = resources.files("hostprep"), folder / startup.PACKAGE
+    for name in ("runtime", "protocol", "atomic.py", "errors.py"):
+        _copy_renamed(package / name, target if name == "runtime" else target / name)
+    (target / "startup.py").rename(folder / "sitecustomize.py")
     (folder / "hostprep_loop.py").write_text(f"from {startup.PACKAGE}.loop import Loop\n")
 
 
-def _copy_package(name: str, target: Path) -> None:
-    target.mkdir(parents=True, exist_ok=True)
-    for source in resources.files(name).iterdir():
-        if source.name.endswith(".py"):
-            (target / source.name).write_bytes(source.read_bytes())
+def _copy_renamed(source: "Traversable", target: Path) -> None:
+    """Under a name of its own, since the job's environment may hold another release of hostprep."""
+    if source.name.endswith(".py"):
+        target.write_bytes(_OWN_IMPORT.sub(f"from {startup.PACKAGE}".encode(), source.read_bytes()))
+    elif source.is_dir() and source.name != "__pycache__":
+        target.mkdir(parents=True)
+        for inner in source.iterdir():
+            _copy_renamed(inner, target / inner.name)
 
 
 def _search_path(*entries: str) -> str:

@@ -10,17 +10,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hostprep.errors import HostprepError
-from hostprep.node import applied, files, paths, store
-from hostprep.node.changes import Change, State, split_key
-from hostprep.node.journal import Entry, Journal
-from hostprep.node.kinds import WRITABLE
-from hostprep.node.machine import Machine, describe
-from hostprep.node.reloads import RELOADS
-from hostprep.node.session import Login, ssh_login
-from hostprep.node.undo import Undo, reverse
+from hostprep.node.system import files, store
+from hostprep.node.system.machine import Machine, describe
+from hostprep.node.system.ssh_session import Login, ssh_login
+from hostprep.node.writer import applied
+from hostprep.node.writer.journal import Entry, Journal
+from hostprep.node.writer.kinds import WRITABLE
 from hostprep.node.writer.locking import exclusively, holds_lease, release_lease, uptime
-from hostprep.node.writer.order import Order
+from hostprep.node.writer.reloads import RELOADS
 from hostprep.node.writer.transaction import Transaction, sweep_drafts
+from hostprep.node.writer.undo import Undo, reverse
+from hostprep.protocol import paths
+from hostprep.protocol.changes import Change, State, split_key
+from hostprep.protocol.host_plan import HostPlan
 
 VERSION = 1
 UNIT = "hostprep-revert.service"
@@ -49,7 +51,7 @@ class Guard:
         return self.boot_id != machine.boot_id or uptime() >= self.deadline
 
 
-def carry_out(machine: Machine, order: Order, changes: list[Change], log: Journal, program: bytes) -> None:
+def carry_out(machine: Machine, order: HostPlan, changes: list[Change], log: Journal, program: bytes) -> None:
     earlier = Guard.load(machine)
     deadline = uptime() + order.confirm_within
     guard = Guard(order.run, machine.boot_id, deadline, ssh_login(machine), [], since=order.run)
@@ -73,7 +75,7 @@ def carry_out(machine: Machine, order: Order, changes: list[Change], log: Journa
     guard.save(machine)
 
 
-def confirm(machine: Machine, order: Order) -> None:
+def confirm(machine: Machine, order: HostPlan) -> None:
     guard = Guard.load(machine)
     if guard is None or guard.is_settled or guard.run != order.run:
         raise HostprepError(
@@ -88,7 +90,7 @@ def confirm(machine: Machine, order: Order) -> None:
     _disarm(machine)
 
 
-def give_up(machine: Machine, order: Order) -> None:
+def give_up(machine: Machine, order: HostPlan) -> None:
     """The new login has failed but the old one lives, so there is no need to wait for the deadline."""
     guard = Guard.load(machine)
     if guard and not guard.is_settled and guard.run == order.run:

@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from typing import TypedDict, cast
 
 from hostprep.errors import HostprepError
-from hostprep.node import files, paths, store
-from hostprep.node.machine import Machine
-from hostprep.node.writer.order import Order
+from hostprep.node.system import files, store
+from hostprep.node.system.machine import Machine
+from hostprep.protocol import paths
+from hostprep.protocol.host_plan import HostPlan
 
 VERSION = 1
 LEASE_SECONDS = 600
@@ -51,7 +52,7 @@ def current_lease(machine: Machine) -> Lease | None:
     return lease if lease and lease["boot_id"] == machine.boot_id and lease["expires"] > uptime() else None
 
 
-def take_lease(machine: Machine, order: Order) -> None:
+def take_lease(machine: Machine, order: HostPlan) -> None:
     held = current_lease(machine)
     if held and held["run"] not in (order.run, order.abandoned_run):
         raise HostprepError(

@@ -4,24 +4,25 @@ from dataclasses import replace
 from typing import cast
 
 from hostprep.errors import HostprepError
-from hostprep.node import applied, apt, jobs, journal, work
-from hostprep.node.changes import Stage
-from hostprep.node.journal import Journal
-from hostprep.node.kinds import KINDS, WRITABLE
-from hostprep.node.ledger import Ledger
-from hostprep.node.machine import Machine
-from hostprep.node.probe import nvml
+from hostprep.node.jobs.units import pause, resume
+from hostprep.node.probe import nvml, running_work
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.hardware import NVIDIA_VERSION_FILE
-from hostprep.node.snapshot import Request
-from hostprep.node.wording import some_of
-from hostprep.node.writer import guard
+from hostprep.node.system import apt
+from hostprep.node.system.machine import Machine
+from hostprep.node.writer import applied, guard, journal
+from hostprep.node.writer.journal import Journal
+from hostprep.node.writer.kinds import KINDS, WRITABLE
+from hostprep.node.writer.ledger import Ledger
 from hostprep.node.writer.locking import exclusively, holds_lease, release_lease, take_lease
-from hostprep.node.writer.order import Order
 from hostprep.node.writer.transaction import Transaction, check, sweep_drafts
+from hostprep.protocol.changes import Stage
+from hostprep.protocol.host_plan import HostPlan
+from hostprep.protocol.snapshot import ProbeRequest
+from hostprep.wording import some_of
 
 
-def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
+def perform(machine: Machine, order: HostPlan, step: str, program: bytes) -> None:
     # Outside the lock, which the guard may need while apt takes its time.
     if step in ("refresh", "sources"):
         apt.wait_for_lock(machine, order.apt_lock_timeout)
@@ -34,7 +35,7 @@ def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
     _require_idle(machine, order, step)
     if step == "pause":
         for name in order.names("pause"):
-            jobs.pause(machine, name)
+            pause(machine, name)
         return
     with exclusively(machine):
         if step in ("done", "failed"):
@@ -52,11 +53,13 @@ def perform(machine: Machine, order: Order, step: str, program: bytes) -> None:
         apt.refresh(machine, order.run)
 
 
-def _require_idle(machine: Machine, order: Order, step: str) -> None:
+def _require_idle(machine: Machine, order: HostPlan, step: str) -> None:
     """Hours may lie between a plan and a step that would disturb work."""
     fields = {"begin": order.must_be_idle, "pause": order.must_be_idle, "stack": ["containers"]}.get(step, [])
     if fields := [field for field in fields if field in order.must_be_idle]:
-        now = work.Work.on(take_snapshot(machine, Request(), work.SECTIONS), order.expendable)
+        now = running_work.Work.on(
+            take_snapshot(machine, ProbeRequest(), running_work.SECTIONS), order.expendable
+        )
         now = replace(now, jobs=[f"job {name}" for name in now.jobs if name not in order.names("pause")])
         if started := list(dict.fromkeys(name for field in fields for name in getattr(now, field))):
             raise HostprepError(
@@ -65,11 +68,11 @@ def _require_idle(machine: Machine, order: Order, step: str) -> None:
             )
 
 
-def _journal(machine: Machine, order: Order) -> Journal:
+def _journal(machine: Machine, order: HostPlan) -> Journal:
     return Journal(machine, order.run, order.command, order.operator, order.undoes)
 
 
-def _begin(machine: Machine, order: Order) -> None:
+def _begin(machine: Machine, order: HostPlan) -> None:
     if (machine.text("/etc/machine-id") or "") != order.machine_id:
         raise HostprepError("this plan was made for another machine", "Make a new plan for this one.")
     Ledger.load(machine)  # one that a newer release has written is refused before any package comes
@@ -92,7 +95,7 @@ def _begin(machine: Machine, order: Order) -> None:
     _write(machine, order, "early", b"")
 
 
-def _write(machine: Machine, order: Order, stage: Stage, program: bytes) -> None:
+def _write(machine: Machine, order: HostPlan, stage: Stage, program: bytes) -> None:
     ours = [change for change in order.changes if change.kind in WRITABLE or change.kind == "reload"]
     changes = [change for change in ours if change.stage == stage]
     if stage == "guarded":
@@ -102,20 +105,20 @@ def _write(machine: Machine, order: Order, stage: Stage, program: bytes) -> None
         Transaction(machine, _journal(machine, order), guarded=False).carry_out(changes, forget)
 
 
-def _start_jobs(machine: Machine, order: Order) -> None:
+def _start_jobs(machine: Machine, order: HostPlan) -> None:
     """After the wait for the other hosts, during which the lock was free."""
     take_lease(machine, order)
     outcome = "failed"
     try:
         _write(machine, order, "start", b"")
         for name in order.names("resume"):
-            jobs.resume(machine, name, order.run)
+            resume(machine, name, order.run)
         outcome = "done"
     finally:
         _finish(machine, order, outcome)
 
 
-def _finish(machine: Machine, order: Order, outcome: str) -> None:
+def _finish(machine: Machine, order: HostPlan, outcome: str) -> None:
     if not holds_lease(machine, order.run):
         return
     try:
@@ -123,7 +126,7 @@ def _finish(machine: Machine, order: Order, outcome: str) -> None:
             guard.give_up(machine, order)
             # Most failures leave the old stack working, and idle GPUs cost money.
             for name in order.names("pause") if _could_train(machine) else ():
-                jobs.resume(machine, name, order.run)
+                resume(machine, name, order.run)
         last = journal.last_run(machine)
         if last and last["id"] == order.run and last["outcome"] != "reverted":
             if outcome == "done" and order.undoes:

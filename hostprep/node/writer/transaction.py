@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from hostprep.errors import HostprepError
-from hostprep.node import files, journal
-from hostprep.node.changes import Change, State
-from hostprep.node.journal import Entry, Journal
-from hostprep.node.kinds import WRITABLE
-from hostprep.node.kinds.filesystem import Directory
-from hostprep.node.ledger import Ledger
-from hostprep.node.machine import Machine
-from hostprep.node.reloads import RELOADS
+from hostprep.node.system import files
+from hostprep.node.system.machine import Machine
+from hostprep.node.writer import journal
+from hostprep.node.writer.journal import Entry, Journal
+from hostprep.node.writer.kinds import WRITABLE
+from hostprep.node.writer.kinds.filesystem import Directory
+from hostprep.node.writer.ledger import Ledger
+from hostprep.node.writer.reloads import RELOADS
+from hostprep.protocol.changes import Change, State
 
 
 def check(machine: Machine, change: Change) -> State:

@@ -8,7 +8,7 @@ import pytest
 
 from hostprep.errors import HostprepError
 from hostprep.node.bench import measuring
-from hostprep.node.bench.results import Order
+from hostprep.protocol.bench import BenchRequest
 from tests.stand_ins.archive import nvml_library
 
 # A stand-in for torch on two GPUs, of which the second is sick: it speaks the workers' lines.
@@ -53,7 +53,7 @@ def test_a_hang_and_a_wrong_result_fail_and_what_was_measured_is_kept(machine, t
     machine.add_gpus(2, driver="nvidia")
     monkeypatch.setattr(measuring, "_START_SECONDS", 3)
     monkeypatch.setattr(measuring, "_GPU_SECONDS", 0)
-    results = measuring.measure(machine, Order(["matmul", "peer_copy"], 0, str(tmp_path)))
+    results = measuring.measure(machine, BenchRequest(["matmul", "peer_copy"], 0, str(tmp_path)))
     assert results["values"] == {"matmul": {"GPU 0": 700}}
     assert {test: (told["status"], told["evidence"]) for test, told in results["troubles"].items()} == {
         "matmul": ("fail", ["GPU 1: its product differs from the CPU's"]),
@@ -65,7 +65,7 @@ def test_a_hang_and_a_wrong_result_fail_and_what_was_measured_is_kept(machine, t
 def test_a_node_whose_torch_cannot_use_its_gpus_does_not_pass_on_its_cpu(machine):
     machine.add_gpus(2, driver="nvidia")
     results = measuring.measure(
-        machine, Order(["matmul"], 0.1, sys.executable, env={"CUDA_VISIBLE_DEVICES": "99"})
+        machine, BenchRequest(["matmul"], 0.1, sys.executable, env={"CUDA_VISIBLE_DEVICES": "99"})
     )
     assert (results["values"], results["troubles"]["matmul"]["status"]) == ({}, "unknown")
     assert "cannot use it" in results["troubles"]["matmul"]["evidence"][0]
@@ -80,14 +80,14 @@ def test_busy_gpus_are_refused_without_root_too(machine, monkeypatch):
     monkeypatch.setenv("STAND_IN_NVML", "leftover")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     with pytest.raises(HostprepError, match="it is busy with pid 4242"):
-        measuring.measure(machine, Order(["matmul"], 0.1))
+        measuring.measure(machine, BenchRequest(["matmul"], 0.1))
 
 
 @pytest.mark.training
 def test_the_checks_notice_a_wrong_product_and_a_wrong_copy(monkeypatch):
     import torch
 
-    from hostprep.training import bench
+    from hostprep.runtime import bench
 
     cpu = torch.device("cpu")
     assert min(bench.host_copy(cpu, 0), bench.peer_copy(cpu, [cpu], 0)) > 0

@@ -2,14 +2,14 @@ import sys
 
 import pytest
 
-from hostprep.node.jobspec import JobSpec
+from hostprep.protocol.job_spec import JobSpec
 from tests.node.supervisor.harness import Supervisors
 
 # What a stand-in job can use: `attempt` counts its launches, and seal() reports as the runtime does.
 PRELUDE = """
 import json, os, signal, subprocess, sys, time
 from pathlib import Path
-from _hostprep_runtime.channel import Channel, Report
+from _hostprep_runtime.protocol.channel import Channel, Heartbeat
 channel = Channel(Path(os.environ["HOSTPREP_STATE_DIR"]))
 with open("attempts", "a") as file:
     file.write("x")
@@ -18,7 +18,7 @@ with open("attempts", "a") as file:
 def seal(step, stage="training"):
     checkpoint = Path.cwd().parent / "out" / f"checkpoint-{step}"
     checkpoint.mkdir(exist_ok=True)
-    channel.send(Report(stage, step, 100, 0.5, str(checkpoint)))
+    channel.send(Heartbeat(stage, step=step, max_steps=100, loss=0.5, checkpoint=str(checkpoint)))
 
 def idle():
     print("idling", flush=True)
@@ -53,7 +53,8 @@ def job(tmp_path):
             "hosts": ["a"],
             "retries": 1,
             "stop_timeout": 60,
-            "runtime": True,
+            "repairs": 0,
+            "pin": False,
         }
         return JobSpec(**fields | changes)
 

@@ -12,16 +12,16 @@ from typing import TypeVar
 
 import psutil
 
-from hostprep.node.jobspec import JobSpec
-from hostprep.node.jobstate import FILE_NAME, JobState
 from hostprep.node.supervisor.processes import kill_all, orphans
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import FILE_NAME, JobState
 
 T = TypeVar("T")
 
 MAIN = """
 import sys
-from hostprep.checks.start_gate import health
-from hostprep.node.jobspec import JobSpec
+from hostprep.node.checks.launch_health import health
+from hostprep.protocol.job_spec import JobSpec
 from hostprep.node.supervisor import supervise
 sys.exit(supervise(JobSpec.loads(sys.argv[1], "the test's job"), sys.argv[2], health))
 """

@@ -8,7 +8,7 @@ import pytest
 
 from hostprep.node.supervisor import devices
 from hostprep.node.supervisor.devices import Gpu
-from hostprep.node.supervisor.kernel import KernelWatch
+from hostprep.node.supervisor.kernel_watch import KernelWatch
 
 SLOTS = ["0000:17:00.0", "0000:b3:00.0"]
 

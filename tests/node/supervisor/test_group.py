@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.supervisor.workspace import free_port
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts, wait_for
 
 TIMES_OUT = "if attempt == 1: time.sleep(1); sys.exit('Watchdog caught collective operation timeout')"

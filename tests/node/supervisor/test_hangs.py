@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hostprep.node.jobspec import EXIT_GAVE_UP
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 
 RANK = """
 from _hostprep_runtime.reporter import offer_stacks, this_rank

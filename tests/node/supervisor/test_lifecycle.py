@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from hostprep.errors import HostprepError
-from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.supervisor import supervise
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts, is_running, wait_for
 
 SAVES_ON_REQUEST = """
@@ -75,7 +75,7 @@ def test_only_a_further_checkpoint_refills_the_budget(supervisors, job):
 
 
 def test_a_refusal_is_not_retried(supervisors, job):
-    spec = job("channel.send(Report('refused', refusal='no checkpoint is usable')); idle()")
+    spec = job("channel.send(Heartbeat('refused', refusal='no checkpoint is usable')); idle()")
     assert supervisors.start(spec).wait(EXIT_GAVE_UP).state.reason == "no checkpoint is usable"
     assert attempts(spec) == 1
 
@@ -147,7 +147,7 @@ def test_a_second_ctrl_c_kills(supervisors, job):
 
 
 def test_a_peers_stop_restarts_this_node_without_spending_a_retry(supervisors, job):
-    spec = job("channel.send(Report('stopped', 7)) if attempt == 1 else None; idle()", retries=0)
+    spec = job("channel.send(Heartbeat('stopped', step=7)) if attempt == 1 else None; idle()", retries=0)
     run = supervisors.start(spec)
     wait_for(lambda: run.output.count("idling") and attempts(spec) == 2)
     assert (run.state.phase, run.state.failures_in_a_row) == ("running", 0)

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hostprep.node.jobspec import EXIT_GAVE_UP
-from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor.masking import Masker
 from hostprep.node.supervisor.output import masked
 from hostprep.node.supervisor.webhook import Webhook
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
+from hostprep.protocol.job_state import JobState
 from tests.node.supervisor.test_webhook import slack  # noqa: F401
 
 SECRETS = ["Tr0ub\\horse+staple", "Tr0ub 'a' \"b\" /&<$horse", "é€😀Tr0ub\thorse\n", "\\\\Tr0ub%25~horse'"]

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.node.jobspec import EXIT_GAVE_UP, Start
-from hostprep.node.jobstate import JobState
 from hostprep.node.supervisor import policy
 from hostprep.node.supervisor.failure import Ending, Failure
+from hostprep.protocol.job_spec import EXIT_GAVE_UP, Start
+from hostprep.protocol.job_state import JobState
 from tests.node.supervisor.harness import attempts
 from tests.stand_ins.archive import nvml_library
 
@@ -77,7 +77,7 @@ def test_an_exception_that_a_running_job_had_got_over_does_not_take_a_peers_blam
 def test_a_stop_lets_a_script_finish_whose_last_steps_are_in_no_checkpoint(supervisors, job, seconds, ended):
     code = f"""
 seal(4); channel.sign_in(os.getpid(), "outside"); time.sleep(2.5)
-channel.send(Report("trained", 9)); time.sleep(0.5); print("saving"); time.sleep({seconds})
+channel.send(Heartbeat("trained", step=9)); time.sleep(0.5); print("saving"); time.sleep({seconds})
 """
     state = supervisors.start(job(code, stop_timeout=3)).wait_for_output("saving").stop().state
     assert f"{state.phase}: {state.reason}" == ended
@@ -154,8 +154,8 @@ def test_two_jobs_get_neither_the_same_gpu_nor_the_same_folder(tmp_path, supervi
 
 def test_a_rewind_is_ordered_until_the_ranks_have_carried_it_out(supervisors, job):
     code = """
-print("order", channel.briefing().from_step)
-channel.send(Report("training", 4, rewound=["/out"] * (attempt > 1)))
+print("order", channel.runtime_config().state.from_step)
+channel.send(Heartbeat("training", step=4, rewound=["/out"] * (attempt > 1)))
 sys.exit(attempt < 3)
 """
     run = supervisors.start(job(code, retries=2), Start("first", from_step=4).token).wait()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.node.jobspec import EXIT_GAVE_UP
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts
 
 SAVE = """

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.supervisor.board import Board, Notice, WrongKeyError, exchange
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts, wait_for
 from tests.node.supervisor.test_group import nodes  # noqa: F401
 

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from hostprep.node.jobspec import EXIT_GAVE_UP
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 
 
 class Receiver(BaseHTTPRequestHandler):

@@ -14,8 +14,8 @@ import pytest
 
 import hostprep
 from hostprep.errors import HostprepError
-from hostprep.node.jobspec import EXIT_GAVE_UP
 from hostprep.node.supervisor.code import unpack
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
 
 
 def write_archive(path, files):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from hostprep.node import applied, paths
-from hostprep.node.changes import Change
-from hostprep.node.writer import guard, steps
-from hostprep.node.writer.order import Order
+from hostprep.node.writer import applied, guard, steps
+from hostprep.protocol import paths
+from hostprep.protocol.changes import Change
+from hostprep.protocol.host_plan import HostPlan
 from tests.node.writer.test_crashes import OWNER, Node, quick  # noqa: F401
 from tests.stand_ins.machine import configuration
 
@@ -27,7 +27,7 @@ def record(run, config):
 
 
 def carry_out(node, run, *later_steps, **fields):
-    order = replace(Order(run, "apply", "me", "0123", [], node.last_run, confirm_within=3600), **fields)
+    order = replace(HostPlan(run, "apply", "me", "0123", [], node.last_run, confirm_within=3600), **fields)
     node.last_run = run
     for step in ("begin", *later_steps):
         steps.perform(node, order, step, b"program")

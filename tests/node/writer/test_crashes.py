@@ -16,17 +16,17 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hostprep.errors import HostprepError
-from hostprep.fleet.history import START, plan_undo, runs_to_undo
-from hostprep.node import paths
+from hostprep.fleet.cluster import Cluster
 from hostprep.node.probe import records, system
 from hostprep.node.probe.collect import take_snapshot
-from hostprep.node.snapshot import Request
 from hostprep.node.writer import guard, steps
-from hostprep.node.writer.order import Order
-from hostprep.topics.cluster import Cluster
-from hostprep.topics.host import Host, Part
-from hostprep.topics.planner import plan_host
-from hostprep.topics.resources import Resource
+from hostprep.protocol import paths
+from hostprep.protocol.host_plan import HostPlan
+from hostprep.protocol.snapshot import ProbeRequest
+from hostprep.provision.history import START, plan_undo, runs_to_undo
+from hostprep.provision.host import Host, Part
+from hostprep.provision.planner import plan_host
+from hostprep.provision.resources import Resource
 from tests.stand_ins.machine import UFW_FILES, StandInMachine, configuration
 
 OWNER = {"owner": pwd.getpwuid(os.geteuid()).pw_name, "group": grp.getgrgid(os.getegid()).gr_name}
@@ -104,7 +104,7 @@ class Node(StandInMachine):
         return self.contents(*WATCHED), self.loaded.copy(), self.active - {guard.UNIT}, set(self.enabled)
 
     def look(self, keys=()):
-        snapshot = take_snapshot(self, Request(list(keys), journal=True), SECTIONS)
+        snapshot = take_snapshot(self, ProbeRequest(list(keys), journal=True), SECTIONS)
         quiet = {"sshd": self.sections["sshd"], "jobs": {}, "containers": [], "gpu_processes": []}
         snapshot.sections.update({name: {"value": value} for name, value in quiet.items()})
         return Host("node1", CONFIG, snapshot, Cluster())
@@ -124,7 +124,7 @@ class Node(StandInMachine):
     def carry_out(self, command, plan, undoes):
         """The playbook's steps. The controller knows its own last run to be dead."""
         abandoned, self.last_run = self.last_run, f"run-{next(self.numbers)}"
-        order = Order(
+        order = HostPlan(
             self.last_run,
             command,
             "me",

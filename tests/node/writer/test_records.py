@@ -3,10 +3,10 @@
 import pytest
 
 from hostprep.errors import HostprepError
-from hostprep.node import journal, paths
-from hostprep.node.changes import Change
-from hostprep.node.writer import locking
-from hostprep.node.writer.order import Order
+from hostprep.node.writer import journal, locking
+from hostprep.protocol import paths
+from hostprep.protocol.changes import Change
+from hostprep.protocol.host_plan import HostPlan
 
 
 def record(machine, run, before="60"):
@@ -46,7 +46,7 @@ def test_a_newer_format_is_refused_rather_than_misread(machine):
 
 @pytest.mark.parametrize("ending", ["reboot", "silence"])
 def test_a_dead_runs_lease_ends(machine, monkeypatch, ending):
-    first, second = (Order(run, "apply", f"{run}@laptop", "", []) for run in "ab")
+    first, second = (HostPlan(run, "apply", f"{run}@laptop", "", []) for run in "ab")
     locking.take_lease(machine, first)
     with pytest.raises(HostprepError, match="held by a@laptop"):
         locking.take_lease(machine, second)

@@ -1,0 +1,1 @@
+"""Rounds of measurements across hosts, and their verdicts."""

@@ -1,0 +1,49 @@
+"""A file that someone has sent, as text: perhaps compressed, perhaps from Windows, perhaps huge."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from io import BufferedReader
+from pathlib import Path
+
+from hostprep.config.textfile import encoding_of, suggest_file
+from hostprep.errors import InputError
+
+_BLOCK = 2**20
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
+
+
+class TextStream:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_cut = False
+
+    def blocks(self) -> Iterator[str]:
+        """Each ends with a line, unless that line is longer than a block."""
+        rest = ""
+        try:
+            with self.path.open("rb") as file:
+                for text in self._decoded(file):
+                    lines, newline, rest = (rest + text).rpartition("\n")
+                    if len(rest) > _BLOCK:
+                        lines, newline, rest = lines + newline + rest, "", ""
+                    yield _plain(lines + newline)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.is_cut = True
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}", suggest_file(self.path)) from None
+        yield _plain(rest)
+
+    def _decoded(self, file: BufferedReader) -> Iterator[str]:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        data = stream.read1(_BLOCK)
+        decoder = codecs.getincrementaldecoder(encoding_of(data))(errors="replace")
+        while data:
+            yield decoder.decode(data)
+            data = stream.read1(_BLOCK)
+
+
+def _plain(text: str) -> str:
+    return _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")

@@ -1,0 +1,1 @@
+"""Examining hosts, or files that tell of them."""

@@ -1,0 +1,77 @@
+"""doctor's findings for machines that it knows only from files."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hostprep.config.loading import Settings
+from hostprep.doctor import captures
+from hostprep.errors import HostprepError, InputError
+from hostprep.fleet.cluster import remembered_cluster
+from hostprep.fleet.saved import config_of, read_snapshot
+from hostprep.node.checks import run_checks, silenced
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import NONSENSE, Findings, Verdict
+from hostprep.node.checks.fleet import OTHERS, Member, compare
+from hostprep.protocol.snapshot import Snapshot
+
+
+def examine_files(
+    sources: Sequence[Path], settings: Settings
+) -> tuple[dict[str, Findings], list[InputError]]:
+    """A snapshot goes by its host's name, any other file by its own. Also returns why some were not read."""
+    findings: dict[str, Findings] = {}
+    members: dict[str, Member] = {}
+    errors = []
+    for path in dict.fromkeys(_files(sources)):
+        try:
+            if captures.is_snapshot(path):
+                name, member = _member(path, settings)
+                name = str(path) if name in findings else name
+                members[name], findings[name] = member, run_checks(member.snapshot, member.site)
+            else:
+                findings[str(path)] = _of_capture(captures.read_capture(path), settings.config.site)
+        except InputError as error:
+            errors.append(error)
+            findings[str(path)] = {"capture.complete": Verdict("unknown", "it was not read", [error.message])}
+    for name, found in compare(members).items():
+        # Clocks and connections can be tried only on live hosts.
+        findings[name] |= silenced(
+            {check: found[check] for check in found if check not in OTHERS}, members[name].site
+        )
+    return findings, errors
+
+
+def _files(sources: Sequence[Path]) -> Iterator[Path]:
+    for source in sources:
+        inside = (
+            sorted(path for path in source.glob("[!.]*") if path.is_file()) if source.is_dir() else [source]
+        )
+        if not inside:
+            raise InputError(f"{source} holds no file", captures.KNOWN)
+        yield from inside
+
+
+def _member(path: Path, settings: Settings) -> tuple[str, Member]:
+    document = read_snapshot(path)
+    snapshot, interface = Snapshot(document["sections"], document["states"]), None
+    with suppress(HostprepError, *NONSENSE):
+        known_as, cluster = remembered_cluster(document["host"]["name"], snapshot)
+        interface = cluster.interface_of(known_as, snapshot)
+    return document["host"]["name"], Member(snapshot, config_of(document, settings).site, interface)
+
+
+def _of_capture(capture: captures.Capture, site: CheckPolicy) -> Findings:
+    findings = run_checks(capture.snapshot, site, is_partial=True)
+    gaps, kinds = list(capture.gaps), " and ".join(capture.kinds)
+    if "kernel.xid" in findings and not capture.has_kernel_lines:
+        findings = {
+            name: v for name, v in findings.items() if v.status != "pass" or not name.startswith("kernel.")
+        }
+    if not (findings or gaps):
+        gaps.append("it holds nothing that a check looks at")
+    if gaps:
+        verdict = Verdict("unknown", f"read as {kinds}, but {gaps[0]}", gaps[1:], "Ask for the whole output.")
+    else:
+        verdict = Verdict("pass", f"read as {kinds}; only what it holds is judged")
+    return {"capture.complete": verdict} | findings

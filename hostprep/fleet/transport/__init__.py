@@ -1,0 +1,1 @@
+"""How requests and plans reach hosts."""

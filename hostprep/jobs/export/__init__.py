@@ -1,1 +1,0 @@
-"""`job export`: the job description that the unit uses, rendered for Ray and KubeRay."""

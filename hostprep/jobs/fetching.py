@@ -1,0 +1,259 @@
+"""`job fetch`: a job's result or one of its checkpoints, in checked pieces that a later run goes on from."""
+
+import hashlib
+import json
+import os
+import posixpath
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from hostprep.errors import HostprepError, InputError
+from hostprep.fleet.fleet import Fleet
+from hostprep.jobs import control
+from hostprep.node.jobs.outputs import Listing, Span
+from hostprep.protocol import manifest, paths
+from hostprep.protocol.checkpoint_folder import step_of
+from hostprep.protocol.job_status import JobStatus
+from hostprep.wording import size_text, some_of
+
+# Marks a folder as one that a fetch may write into again, and holds the files that are on their way.
+_WORK = ".hostprep-fetch"
+_PIECES_AT_ONCE = 8
+_MOST_SPANS = 2000
+
+
+@dataclass
+class Fetched:
+    folder: Path
+    files: list[str] = field(default_factory=list)  # all that the folder now has of this host's
+    size: int = 0  # of what was downloaded
+    # The job was writing them, or its user may not read them.
+    left_out: list[str] = field(default_factory=list)
+    looked_in: list[str] = field(default_factory=list)  # on the host
+    is_checkpoint: bool = False
+    hint: str = ""  # where else the job's work is
+
+
+def is_empty(fetched: Mapping[str, Fetched]) -> bool:
+    """The list of packages is hostprep's, and no result."""
+    return not any({*each.files, *each.left_out} - {paths.ENVIRONMENT_LOCK} for each in fetched.values())
+
+
+def fetch(
+    fleet: Fleet, name: str, target: Path, step: int | None, stage: int | None = None
+) -> dict[str, Fetched]:
+    """Of a file that several nodes have, the first node's counts."""
+    _require_own_folder(target, name)
+    found = {host: installed[name] for host, installed in control.statuses(fleet, name).items()}
+    in_order = sorted(found, key=lambda host: [*found[host]["hosts"], host].index(host))
+    if any(host in fleet.failures for job in found.values() for host in job["hosts"]):
+        return {}  # another node's file would stand in for one of that node's
+    fetched = {
+        host: Fetched(target, is_checkpoint=step is not None, hint=_hint(found[host])) for host in in_order
+    }
+    if step is not None:
+        folders = _checkpoint_folders(fleet, name, in_order, step, stage)
+        parts = _fetch_folder(fleet, name, folders, f"checkpoint-{step}", fetched)
+        if not fleet.failures.keys() & found:
+            _seal(target / f"checkpoint-{step}", parts)
+        return fetched
+    _fetch_folder(fleet, name, {host: str(found[host]["output_dir"]) for host in in_order}, "", fetched)
+    # A script may save elsewhere than where it is told to.
+    for job in list(found.values())[:1]:
+        outside = [
+            each for each in job["folders"] if not PurePosixPath(each).is_relative_to(str(job["output_dir"]))
+        ]
+        taken = {file.partition("/")[0] for each in fetched.values() for file in each.files}
+        for folder, inner in distinct_names(outside, taken).items():
+            _fetch_folder(fleet, name, dict.fromkeys(in_order, folder), inner, fetched)
+    return fetched
+
+
+def distinct_names(folders: list[str], taken: set[str]) -> dict[str, str]:
+    """The shortest ending of each path that no other has, and that begins with none of `taken`."""
+    split, names = [PurePosixPath(folder).parts[1:] for folder in folders], {}
+    for folder, parts in zip(folders, split, strict=True):
+        endings = (parts[-count:] for count in range(1, len(parts) + 1))
+        free = (
+            ending
+            for ending in endings
+            if ending[0] not in taken
+            and not any(other[-len(ending) :] == ending for other in split if other != parts)
+        )
+        names[folder] = "/".join(next(free, ("_root", *parts)))
+    return names
+
+
+def _hint(job: JobStatus) -> str:
+    if job["checkpoint"]:
+        return f"The job has only checkpoints. --step {step_of(Path(job['checkpoint']))} fetches the newest."
+    if job["saved"]:
+        return f"The job has saved {some_of(job['saved'])}. Have it write to $HOSTPREP_OUTPUT_DIR."
+    return ""
+
+
+def _fetch_folder(
+    fleet: Fleet, name: str, folders: dict[str, str], inner: str, fetched: dict[str, Fetched]
+) -> list[manifest.Manifest]:
+    """Into `inner`, adding to `fetched`. Returns the nodes' manifests, if the folder is a checkpoint."""
+    requests = {host: {"action": "files", "job": name, "folder": folder} for host, folder in folders.items()}
+    listings, taken, parts = fleet.ask(requests, "Looking"), set[str](), []
+    for host, folder in folders.items():
+        if fleet.failures.keys() & folders:
+            break
+        total = fetched[host]
+        total.looked_in.append(folder)
+        download = _Download(fleet, host, name, folder, total.folder / _WORK, total.folder / inner)
+        new = download.run(listings[host][name], taken - {manifest.FILE_NAME})
+        taken |= {*new.files, *new.left_out}
+        total.files += [posixpath.join(inner, file) for file in new.files]
+        total.left_out += [posixpath.join(inner, file) for file in new.left_out]
+        total.size += new.size
+        if step_of(Path(inner)) and manifest.FILE_NAME in new.files:
+            parts.append(manifest.read_manifest(new.folder))
+            (new.folder / manifest.FILE_NAME).unlink()
+    return parts
+
+
+def _require_own_folder(target: Path, name: str) -> None:
+    mark = target / _WORK / "job"
+    is_ours = mark.is_file() and mark.read_text() == name
+    if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(
+            f"{target} exists, and is not from a fetch of job {name}", "Name a new or empty folder."
+        )
+
+
+def _checkpoint_folders(
+    fleet: Fleet, name: str, hosts: list[str], step: int, stage: int | None
+) -> dict[str, str]:
+    listed = control.checkpoints(fleet, name, hosts)
+    sealed = {
+        host: [each for each in listed[host] if each["state"] == "sealed" and each["stage"]]
+        for host in hosts
+        if host in listed
+    }
+    having = [each["stage"] or 0 for found in sealed.values() for each in found if each["step"] == step]
+    wanted, folders = stage or max(having, default=None), {}
+    for host, found in sealed.items():
+        steps = {each["step"]: each["path"] for each in found if wanted in (None, each["stage"])}
+        if step not in steps:
+            raise InputError(
+                f"{host} has no sealed checkpoint of step {step}" + (f" in stage {stage}" if stage else ""),
+                f"It has: {', '.join(map(str, steps)) or 'none'}.",
+            )
+        folders[host] = steps[step]
+    return folders
+
+
+def _seal(checkpoint: Path, parts: list[manifest.Manifest]) -> None:
+    if not parts:
+        raise HostprepError(f"{checkpoint.name} was pruned on its way here", "Fetch a later one.")
+    whole = manifest.joined(parts)
+    for name, expected in whole.files.items():
+        if damage := manifest.damage(checkpoint, name, expected):
+            raise HostprepError(f"{checkpoint} does not match its manifest: {damage}", "Fetch another step.")
+    manifest.write_manifest(checkpoint, whole)
+
+
+@dataclass
+class _Download:
+    fleet: Fleet
+    host: str
+    job: str
+    source: str
+    work: Path
+    destination: Path
+
+    def run(self, listing: Listing, taken: set[str]) -> Fetched:
+        self._files = {name: stamp for name, stamp in listing["files"].items() if name not in taken}
+        if outside := [name for name in self._files if name[:1] == "/" or ".." in PurePosixPath(name).parts]:
+            raise HostprepError(f"{self.host} lists {outside[0]!r}, which is outside the job's folder")
+        self._result = Fetched(self.destination)
+        try:
+            self._download(listing["piece_size"])
+        except OSError as error:
+            raise HostprepError(
+                f"cannot write {error.filename or self.destination}: {error.strerror}"
+            ) from None
+        self._result.files = sorted(filter(self._is_here, self._files))
+        return self._result
+
+    def _download(self, piece_size: int) -> None:
+        self.work.mkdir(parents=True, exist_ok=True)
+        (self.work / "job").write_text(self.job)
+        pieces = list(self._pieces(piece_size))
+        total, token = sum(span[2] for piece in pieces for span in piece), secrets.token_hex(16)
+        if total > (free := shutil.disk_usage(self.work).free):
+            raise HostprepError(
+                f"{size_text(total)} are to come, and {self.destination} has {size_text(free)} free"
+            )
+        request = {"action": "piece", "job": self.job, "token": token, "folder": self.source}
+        for start in range(0, len(pieces), _PIECES_AT_ONCE):
+            batch = pieces[start : start + _PIECES_AT_ONCE]
+            targets = [self.work.absolute() / f"piece-{index}" for index in range(len(batch))]
+            orders = [
+                {"request": request | {"spans": spans}, "target": path and str(path)}
+                for spans, path in zip([*batch, []], [*targets, None], strict=True)
+            ]
+            activity = f"Fetching {size_text(total - self._result.size)}"
+            replies = self.fleet.ask({self.host: {"action": "fetch", "pieces": orders}}, activity)
+            if self.host not in replies:
+                return
+            for spans, path, reply in zip(batch, targets, replies[self.host], strict=False):
+                self._result.left_out += [
+                    name for name in reply["left_out"] if name not in self._result.left_out
+                ]
+                self._unpack(path, spans, reply["sha256"])
+
+    def _pieces(self, piece_size: int) -> Iterator[list[Span]]:
+        piece: list[Span] = []
+        room = piece_size
+        for name, (size, changed) in self._files.items():
+            draft = self._draft(name)
+            offset, is_owed = (
+                min(draft.stat().st_size, size) if draft.exists() else 0,
+                not self._is_here(name),
+            )
+            while is_owed:
+                length = min(size - offset, room)
+                piece.append((name, offset, length, changed))
+                offset, room, is_owed = offset + length, room - length, offset + length < size
+                if not room or len(piece) == _MOST_SPANS:
+                    yield piece
+                    piece, room = [], piece_size
+        if piece:
+            yield piece
+
+    def _unpack(self, piece: Path, spans: list[Span], sha256: str) -> None:
+        if manifest.fingerprint(piece).sha256 != sha256:
+            raise HostprepError(
+                f"a piece from {self.host} arrived damaged", "Run this again; it goes on from there."
+            )
+        with piece.open("rb") as stream:
+            for name, offset, length, changed in spans:
+                data, draft = stream.read(length), self._draft(name)
+                self._result.size += length
+                if name in self._result.left_out:
+                    draft.unlink(missing_ok=True)
+                    continue
+                with draft.open("ab") as file:
+                    file.write(data)
+                if offset + length == self._files[name][0]:
+                    os.utime(draft, ns=(changed, changed))
+                    (self.destination / name).parent.mkdir(parents=True, exist_ok=True)
+                    draft.replace(self.destination / name)
+        piece.unlink()
+
+    def _draft(self, name: str) -> Path:
+        """Named after the very version of the file, so that a later fetch goes on only with the same."""
+        version = json.dumps([self.host, self.source, name, self._files[name]])
+        return self.work / hashlib.sha256(version.encode()).hexdigest()
+
+    def _is_here(self, name: str) -> bool:
+        path, (size, changed) = self.destination / name, self._files[name]
+        # Some file systems keep times less finely.
+        return path.is_file() and path.stat().st_size == size and abs(path.stat().st_mtime_ns - changed) < 1e6

@@ -1,0 +1,1 @@
+"""A job file, and the files that it names."""

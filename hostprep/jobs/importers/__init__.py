@@ -1,0 +1,1 @@
+"""From other tools' job formats to a job file."""

@@ -1,0 +1,1 @@
+"""From a job file to the job description that a supervisor runs."""

@@ -1,0 +1,246 @@
+"""Which hosts a job runs on. That comes from the whole inventory, never from --limit or from who answered."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from hostprep.bundle import node_program
+from hostprep.config.textfile import did_you_mean
+from hostprep.errors import HostprepError, InputError
+from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.inventory_files import files_of
+from hostprep.jobs.file.schema import Job
+from hostprep.jobs.fitting import settle
+from hostprep.jobs.folder import pack
+from hostprep.jobs.gpus import Node
+from hostprep.jobs.launch.recipe import check_rows, refuse_urls
+from hostprep.jobs.location import JobLocation
+from hostprep.jobs.targets.systemd import STARTS_FROM, Command, Deployment, configured_place, job_part
+from hostprep.node.probe.records import environment_locks
+from hostprep.protocol.job_spec import Start
+from hostprep.protocol.job_state import ACTIVE
+from hostprep.protocol.job_status import JobStatus, Place
+from hostprep.protocol.snapshot import Snapshot
+from hostprep.provision.host import Host, Part, hosts_of
+from hostprep.provision.resources import Note
+from hostprep.wording import counted, some_of
+
+FOR_A_NEW_RUN = "`hostprep job restart JOBFILE --from-step 0` begins a new run."
+IF_SILENT = "Try again once it answers. If it is gone for good, take it out of the inventory."
+
+
+def deployment_of(fleet: Fleet, job: Job, command: Command, orders: Start | None = None) -> Deployment:
+    _require_enough_nodes(fleet, job)
+    refuse_urls(job)
+    check_rows(job, is_here=False)
+    connection = fleet.connection
+    # Inventories and the files that flags name hold keys and passwords.
+    named = [Path(option.partition("=")[2].rpartition("@")[2]) for option in connection.options]
+    private = [*files_of(connection.inventories), *filter(_is_file, named)]
+    token = replace(orders or Start(), id=fleet.run.id).token
+    return Deployment(job, pack(job, private), node_program(), command, token)
+
+
+def _is_file(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_file()
+    return False
+
+
+def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
+    parts = []
+    for deployment in deployments:
+        nodes, found = nodes_of(fleet, deployment), JobLocation.seen_by(fleet, deployment.name)
+        settled = _settled(fleet, with_places(fleet, deployment), nodes)
+        complete = replace(
+            settled,
+            locks=_locks(fleet, nodes),
+            remarks=[*settled.remarks, *_out_of_reach(fleet, deployment, nodes, found)],
+            key_holder=_key_holder(deployment, nodes, found),
+            held=_why_held(deployment, nodes, found),
+        )
+        parts.append(job_part(complete, nodes, list(_running_elsewhere(deployment, nodes, found))))
+    return parts
+
+
+def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
+    """Each node keeps the job's place as it has it, and one that joins gets that of the others."""
+    found, nodes = JobLocation.seen_by(fleet, deployment.name), nodes_of(fleet, deployment)
+    # With --local, the host goes by the name that an inventory once gave it.
+    listed_as = dict.fromkeys(nodes, fleet.selected[0]) if fleet.connection.is_local else {}
+
+    def configured(host: str) -> Place:
+        return configured_place(deployment.name, fleet.inventory.hosts[listed_as.get(host, host)].config)
+
+    kept: dict[str, Place] = {}
+    for record in found.members or found.records.values():
+        if record.place is None:
+            continue
+        place = kept[record.host] = record.place.copy()
+        user, snapshot = (
+            configured(record.host)["user"],
+            fleet.snapshots[listed_as.get(record.host, record.host)],
+        )
+        # The way to change a job's user is to remove the job and chown its folders.
+        if record.status is None and _is_free_for(user, place["workdir"], snapshot):
+            place["user"] = user
+    if not kept:
+        return deployment
+    first = next(iter(kept))
+
+    def joining(host: str) -> Place:
+        # Where the configuration still agrees with the job, the inventory may give each host its own folders.
+        return configured(host) if kept[first] == configured(first) else kept[first]
+
+    return replace(deployment, places={host: kept.get(host) or joining(host) for host in nodes})
+
+
+def _is_free_for(user: str, folder: str, snapshot: Snapshot) -> bool:
+    with suppress(HostprepError):
+        now = snapshot.state("directory", folder)
+        return now is None or now["owner"] == user
+    return False
+
+
+def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployment:
+    """Once for all its nodes, which must agree."""
+    job, subject, hosts = deployment.job, f"job {deployment.name}", hosts_of(fleet)
+    seen = [host for host in hosts.values() if host.name in nodes]
+    if not seen:
+        return deployment
+
+    def read(path: str) -> str | None:
+        found = seen[0].snapshot.state("file", path)
+        return str(found["content"]) if found else None
+
+    def node(host: Host) -> Node:
+        return Node.of(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
+
+    try:
+        output_dir, start = deployment.layout_on(seen[0]).output_dir, Start.of(deployment.token)
+        settled = settle(job, map(node, seen), read, output_dir, start)
+    except HostprepError as error:
+        return replace(deployment, remarks=[Note("error", subject, error.message, error.remedy)])
+    remarks = [Note("warning", subject, warning) for warning in settled.warnings]
+    return replace(
+        deployment,
+        job=settled.job,
+        remarks=remarks + [Note("chosen", subject, settled.choice)] * bool(settled.choice),
+    )
+
+
+def _locks(fleet: Fleet, nodes: list[str]) -> dict[str, str]:
+    locks: dict[str, str] = {}
+    for name in reversed(nodes):
+        with suppress(HostprepError, KeyError):
+            locks |= fleet.snapshots[name][environment_locks]
+    return locks
+
+
+def _out_of_reach(
+    fleet: Fleet, deployment: Deployment, nodes: list[str], found: JobLocation
+) -> Iterator[Note]:
+    """Hosts that a start would have to stop the job on, or start it on, and cannot."""
+    subject = f"job {deployment.name}"
+    if fleet.connection.is_local:
+        if others := [host for host in found.hosts if host not in nodes]:
+            reason = f"it was last started on {some_of(others)}, and may be running there"
+            yield Note("error", subject, reason, "Run this with -i and the inventory.")
+        return
+    if silent := found.may_run_on:
+        yield Note("error", subject, f"{some_of(silent)} did not answer, and may be running it", IF_SILENT)
+    absent = [name for name in nodes if name not in fleet.selected or name in fleet.failures]
+    if len(nodes) > 1 and set(absent) - set(silent):
+        remedy = "Run this for all its nodes at once."
+        yield Note("error", subject, f"it cannot start without {some_of(absent)}", remedy)
+    has_it = (
+        record.host for record in found.records.values() if record.is_active or record.host in found.hosts
+    )
+    if unselected := [host for host in has_it if host not in nodes and host not in fleet.selected]:
+        reason = f"it would have to leave {some_of(unselected)}, which --limit leaves out"
+        yield Note("error", subject, reason, "Run this without --limit.")
+
+
+def _running_elsewhere(deployment: Deployment, nodes: list[str], found: JobLocation) -> Iterator[Note]:
+    if elsewhere := [
+        host for host, record in found.records.items() if record.is_active and host not in nodes
+    ]:
+        reason = f"it is still running on {some_of(elsewhere)}"
+        yield Note("error", f"job {deployment.name}", reason, "`hostprep job stop` it first.")
+
+
+def _left_as_they_are(deployment: Deployment, found: JobLocation) -> dict[str, JobStatus]:
+    """The job's nodes that an earlier command started, and that this one does not start anew."""
+    installed = {record.host: record.status for record in found.members if record.status}
+    return {
+        host: job
+        for host, job in installed.items()
+        if job["start_token"] != deployment.token
+        and (
+            job["state"] not in STARTS_FROM[deployment.command]
+            or (job["is_paused"] and deployment.command == "apply")
+        )
+    }
+
+
+def _key_holder(deployment: Deployment, nodes: list[str], found: JobLocation) -> str | None:
+    staying = _left_as_they_are(deployment, found)
+    return next((host for host in nodes if host in staying and staying[host].get("has_peer_key")), None)
+
+
+def _why_held(deployment: Deployment, nodes: list[str], found: JobLocation) -> Note | None:
+    """A node that lacks the job must not take that to mean that the job has never run."""
+    subject, staying = f"job {deployment.name}", _left_as_they_are(deployment, found)
+    earlier = (r for r in found.members if r.status is None or r.host in staying)
+    if deployment.command != "restart" and (finished := [r for r in earlier if r.has_finished]):
+        reason = f"it has finished on {some_of([record.host for record in finished])}"
+        return Note(
+            "held", subject, reason if finished[0].status else f"{reason}, and was removed", FOR_A_NEW_RUN
+        )
+    can_be_joined = all(
+        job["hosts"] == nodes and job.get("has_peer_key") and (job["state"] in ACTIVE or job["is_paused"])
+        for job in staying.values()
+    )
+    if deployment.command == "apply" and not can_be_joined:
+        reason = f"it was started on {some_of(found.hosts)}, and apply never restarts a job"
+        return Note("held", subject, reason, f"`hostprep job start JOBFILE` starts it on {some_of(nodes)}.")
+    return None
+
+
+def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
+    """A job stays where its checkpoints are, even when the inventory is put in another order."""
+    if fleet.connection.is_local:
+        return [host.name for host in hosts_of(fleet).values()]
+    candidates, wanted = _candidates(fleet, deployment.job), deployment.job.settings.nodes
+    had = JobLocation.seen_by(fleet, deployment.name).hosts
+    if len(had) != wanted:
+        had = [host for host in had if host in candidates]
+    # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.
+    spare = iter(host for host in candidates if host not in had)
+    ranks = [*had, *[""] * wanted][:wanted]
+    return [host if host in candidates else next(spare) for host in ranks]
+
+
+def _candidates(fleet: Fleet, job: Job) -> list[str]:
+    inventory = fleet.inventory
+    if not job.settings.hosts or fleet.connection.is_local:
+        return list(inventory.hosts)
+    named = []
+    for name in job.settings.hosts:
+        if name not in inventory.hosts and name not in inventory.groups:
+            remedy = did_you_mean(name, [*inventory.hosts, *inventory.groups])
+            raise InputError(
+                f"{job.path}: hosts: {name!r} is not among the hosts and groups being prepared", remedy
+            )
+        named += [host for host in inventory.groups.get(name, [name]) if host in inventory.hosts]
+    return list(dict.fromkeys(named))
+
+
+def _require_enough_nodes(fleet: Fleet, job: Job) -> None:
+    candidates = _candidates(fleet, job)
+    if len(candidates) < job.settings.nodes:
+        problem = (
+            f"the job needs {counted(job.settings.nodes, 'node')}, and has {len(candidates)} to choose from"
+        )
+        raise InputError(f"{job.path}: {problem}", "Lower `nodes`, or add hosts to the inventory.")

@@ -1,0 +1,1 @@
+"""Where a job can run. Each target renders the same job description."""

@@ -1,0 +1,1 @@
+"""`job export`: the job description that the unit uses, rendered for Ray."""

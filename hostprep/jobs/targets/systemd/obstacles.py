@@ -1,0 +1,89 @@
+"""What keeps a job from starting on a node, and what is only worth a warning."""
+
+from collections.abc import Iterator
+
+from hostprep.jobs.gpus import GpusUnusableError
+from hostprep.jobs.launch.spec import gpus_taken
+from hostprep.jobs.targets.systemd.deployment import (
+    Deployment,
+    NodeLayout,
+    configured_place,
+    gpus_on,
+    is_on_own_disk,
+)
+from hostprep.node.probe.records import jobs
+from hostprep.node.probe.system import accounts
+from hostprep.protocol.job_state import ACTIVE
+from hostprep.protocol.paths import JobPaths
+from hostprep.provision.host import Host
+from hostprep.provision.resources import Note
+from hostprep.provision.topics.network import NAME_THE_NETWORK
+from hostprep.provision.topics.training import absent_volume
+
+DOCKER = "/usr/bin/docker"
+
+
+def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
+    subject, layout = f"job {deployment.name}", deployment.layout_on(host)
+    yield from (note for note in deployment.remarks if note.is_failure)
+    is_ours = host.config.training.enabled and layout.user == host.config.training.user
+    if not (is_ours or deployment.inherits_user_on(host)) and layout.user not in host.snapshot[accounts]:
+        yield Note(
+            "error",
+            subject,
+            f"there is no user {layout.user} on this host",
+            "Correct `user:` in the job file.",
+        )
+    if layout.interpreters and layout.python_on(host) is None:
+        remedy = "`python:` names an environment on the node; use `requirements:` to have one built."
+        yield Note("error", subject, f"there is no {' or '.join(layout.interpreters)} on this host", remedy)
+    if deployment.job.settings.image and not host.snapshot.state("interpreter", DOCKER):
+        remedy = "Set `containers: true` in hostprep.yaml, and run `hostprep apply`."
+        yield Note("error", subject, "its image needs Docker, which this host lacks", remedy)
+    yield from filter(None, (absent_volume(host, path) for path in layout.folders))
+    state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
+    if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
+        remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
+        yield Note("error", subject, f"it has run as {state_dir['owner']}, who owns its files", remedy)
+    if len(nodes) > 1:
+        host.cluster.require_network()
+        if host.cluster.no_network or nodes[0] not in host.cluster.peers:
+            yield Note("error", subject, f"no cluster address is known for {nodes[0]}", NAME_THE_NETWORK)
+    try:
+        gpus = gpus_taken(deployment.job.settings, gpus_on(host, deployment.job))
+    except GpusUnusableError as error:
+        gpus = []
+        yield Note("error", subject, error.message, error.remedy)
+    for other, status in host.snapshot[jobs].items():
+        if other == deployment.name or not (status["state"] in ACTIVE or status["is_paused"]):
+            continue
+        if status["output_dir"] == layout.output_dir:
+            reason = f"job {other} is writing to {layout.output_dir}"
+            yield Note("error", subject, reason, "Give it another output_dir.")
+        if both := [gpu for gpu in gpus if gpu in status["gpus"]]:
+            remedy = "Stop it, or give each job its own with `env: {CUDA_VISIBLE_DEVICES: ...}`."
+            yield Note("error", subject, f"job {other} has GPU {', '.join(both)}", remedy)
+
+
+def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:
+    kept = deployment.layout_on(host)
+    configured = NodeLayout.of(deployment.job, configured_place(deployment.name, host.config))
+    pairs = {
+        "working folder": (kept.workdir, configured.workdir),
+        "output folder": (kept.output_dir, configured.output_dir),
+        "user": (kept.user, configured.user),
+    }
+    if told := [f"{what} {old} (not {new})" for what, (old, new) in pairs.items() if old != new]:
+        reason = f"the configuration has changed since its first start, and it keeps its {', '.join(told)}"
+        remedy = "To move its output, set `output_dir` in the job file. A job of another name begins afresh."
+        yield Note("warning", f"job {deployment.name}", reason, remedy)
+
+
+def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:
+    settings, output_dir = deployment.job.settings, deployment.layout_on(host).output_dir
+    is_local = is_on_own_disk(host, output_dir)
+    if is_local and settings.nodes > 1 and not (settings.command or settings.checkpoints.copy_to):
+        reason = f"one lost node loses the run, since {output_dir} is on this host's own disk"
+        yield Note(
+            "warning", f"job {settings.name}", reason, "Set checkpoints.copy_to, or use shared storage."
+        )

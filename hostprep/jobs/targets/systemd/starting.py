@@ -1,0 +1,169 @@
+"""Whether a command starts a job on a node. A job that has been started is left as it is."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from hostprep.config.schema import HostConfig
+from hostprep.errors import UnsupportedError
+from hostprep.jobs.fitting import files_on_node
+from hostprep.jobs.targets.systemd.deployment import (
+    STARTS_FROM,
+    Deployment,
+    NodeLayout,
+    configured_place,
+    gpus_on,
+)
+from hostprep.jobs.targets.systemd.installation import RCLONES, installation
+from hostprep.jobs.targets.systemd.obstacles import DOCKER, kept_place, obstacles_on, warnings_on
+from hostprep.node.probe.records import jobs, removed_jobs
+from hostprep.node.probe.system import system
+from hostprep.protocol import paths
+from hostprep.protocol.changes import State, key
+from hostprep.protocol.job_spec import JobSpec, Start
+from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.snapshot import NotReadError
+from hostprep.provision.environments import ENVIRONMENT_READS
+from hostprep.provision.host import Host, Part
+from hostprep.provision.resources import Item, Note, Resource, file, keys, program_path, running, unit_keys
+from hostprep.provision.topics.apt_sources import archive_reads
+from hostprep.provision.topics.driver import toolkit
+from hostprep.provision.topics.driver.present import is_working, loaded_version
+
+
+def _as_started(host: Host) -> Iterator[Item]:
+    """Every started job's unit and description stay as they were deployed, whoever started it."""
+    for name, status in host.snapshot.get(jobs, {}).items():
+        if status["is_paused"] and host.awaits:
+            yield Note("deferred", f"job {name}", f"it stays paused until after {host.awaits}")
+        elif status["is_paused"] and loaded_version(host) and not is_working(host):
+            yield Note("waiting", f"job {name}", "it stays paused while the driver does not answer")
+        elif status["is_paused"]:
+            yield Resource("resume", name, "running", "an apply paused it", "start", found="paused")
+        for path in (JobPaths(name).spec, JobPaths(name).unit_file):
+            if owned := host.owned.get(key("file", path)):
+                reloads = ("systemd",) * path.endswith(".service")
+                yield Resource("file", path, owned["written"], "as the job was started", "job", reloads)
+
+
+PARTS = [Part("job", lambda _: True, lambda _: (), _as_started)]
+
+
+def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Part:
+    """`nodes` are the job's in rank order; `elsewhere` is what keeps it from starting on other hosts."""
+
+    def reads(config: HostConfig) -> list[str]:
+        job = JobPaths(deployment.name)
+        places = [configured_place(deployment.name, config), *deployment.places.values()]
+        of_places = (
+            name for place in places for name in _reads_of(deployment, NodeLayout.of(deployment.job, place))
+        )
+        return [
+            *dict.fromkeys(of_places),
+            *keys("package", "python3-psutil", "rclone"),
+            *keys("directory", paths.PROGRAMS, job.folder, job.state_dir, config.training.runs),
+            *keys("upload", job.code, program_path(deployment.program)),
+            *keys("file", job.spec, job.unit_file, job.start_token),
+            *unit_keys(job.unit),
+            key("secrets", job.secrets),
+            key("peer_key", job.peer_key),
+            *(archive_reads(config) if deployment.job.uses_deepspeed else ()),
+            *keys("interpreter", DOCKER, *RCLONES),
+            *ENVIRONMENT_READS,
+        ]
+
+    def wants(host: Host) -> Iterator[Item]:
+        return _job(host, deployment, nodes, elsewhere) if host.name in nodes else iter(())
+
+    return Part(f"job.{deployment.name}", lambda _: True, reads, wants)
+
+
+def _reads_of(deployment: Deployment, layout: NodeLayout) -> list[str]:
+    return [
+        key("user", layout.user),
+        *keys("directory", *layout.folders),
+        *keys("file", *files_on_node(deployment.job, layout.output_dir)),
+        *keys("interpreter", *layout.interpreters),
+    ]
+
+
+def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Iterator[Item]:
+    subject, job = f"job {deployment.name}", JobPaths(deployment.name)
+    if not host.snapshot[system]["systemd"]:
+        raise UnsupportedError(
+            "systemd is not running here; run the job in the foreground with `hostprep job run`"
+        )
+    with suppress(NotReadError):
+        host.snapshot[removed_jobs]  # raises for a damaged record, which may be of a finished job
+    status = host.snapshot[jobs].get(deployment.name)
+    state = status["state"] if status else "pending"
+    just_started = status is not None and status["start_token"] == deployment.token and state != "pending"
+    if state == "pending" and deployment.held and not (elsewhere or (status and status["is_paused"])):
+        yield deployment.held
+        return
+    yield from kept_place(host, deployment)
+    if just_started or state in STARTS_FROM[deployment.command]:
+        yield from warnings_on(host, deployment)
+        yield from (note for note in deployment.remarks if not note.is_failure and host.name == nodes[0])
+    if status and just_started and state == "failed":
+        yield Note(
+            "error",
+            subject,
+            f"it failed at once: {status['reason']}",
+            f"See `hostprep job logs {deployment.name}`.",
+        )
+    elif status and status["is_paused"] and deployment.command == "apply":
+        return
+    elif just_started or state not in STARTS_FROM[deployment.command]:
+        yield from _left_running(host, deployment, nodes, state)
+    elif host.awaits:
+        yield Note("deferred", subject, f"it starts after {host.awaits}")
+    elif obstacles := [*elsewhere, *obstacles_on(host, deployment, nodes)]:
+        yield from obstacles
+    else:
+        if (
+            deployment.job.uses_deepspeed
+            and not deployment.job.settings.image
+            and gpus_on(host, deployment.job)
+        ):
+            yield from toolkit.for_deepspeed(host)
+        yield from installation(host, deployment, nodes)
+        yield file(
+            job.start_token,
+            f"{deployment.token}\n",
+            f"tells the supervisor to start {subject}",
+            stage="start",
+        )
+        yield from running(job.unit, "runs the job, and resumes it after a reboot", stage="start")
+
+
+def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: str) -> Iterator[Item]:
+    job = JobPaths(deployment.name)
+    if obstacles := list(obstacles_on(host, deployment, nodes)):
+        # A restart has to know before it stops the job, and so has a start that forces a waiting one.
+        if deployment.command == "restart" or (state == "waiting" and Start.of(deployment.token).force):
+            yield from obstacles
+        return
+    wanted = {
+        item.key: item.state for item in installation(host, deployment, nodes) if isinstance(item, Resource)
+    }
+    spec, code = key("file", job.spec), key("upload", job.code)
+    deployed_spec = host.owned[spec]["written"] if spec in host.owned else None
+    if wanted[code] != host.snapshot.state_of(code) or _meaning(wanted[spec]) != _meaning(deployed_spec):
+        remedy = "`hostprep job restart JOBFILE` deploys them and goes on from the last checkpoint."
+        yield Note(
+            "held",
+            f"job {deployment.name}",
+            f"it is {state}, and its files have changed since its start",
+            remedy,
+        )
+    elif state in ("stopped", "failed"):
+        remedy = "`hostprep job start JOBFILE` resumes it."
+        yield Note("held", f"job {deployment.name}", f"it is {state}, and apply never restarts a job", remedy)
+
+
+def _meaning(description: State) -> JobSpec | None:
+    """Of a job.json, whichever release wrote it. The user changes neither of these two fields."""
+    if description is None:
+        return None
+    return replace(JobSpec.loads(description["content"], "job.json"), peer_key_file=None, can_resume=None)

@@ -1,0 +1,104 @@
+"""Pure functions from a snapshot to findings."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.node.checks import (
+    amd,
+    disks,
+    gpus,
+    host,
+    kernel_faults,
+    nvidia,
+    nvidia_links,
+    pci,
+    rdma,
+    services,
+    stack,
+)
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import NONSENSE, Check, Findings, Verdict, could_not_look
+from hostprep.protocol.snapshot import NotReadError, Snapshot
+
+# The ids are part of doctor's output, and stay.
+CHECKS: dict[str, Check] = {
+    "gpu.driver": gpus.driver,
+    "gpu.count": gpus.count,
+    "gpu.responds": nvidia.responds,
+    "gpu.recovery": nvidia.recovery,
+    "gpu.ecc": nvidia.ecc,
+    "gpu.memory": nvidia.spares,
+    "gpu.slowdown": nvidia.slowdown,
+    "gpu.temperature": nvidia.temperature,
+    "gpu.pcie": nvidia_links.pcie,
+    "gpu.nvlink": nvidia_links.nvlink,
+    "gpu.fabric": nvidia_links.fabric,
+    "gpu.bar": nvidia.bar,
+    "gpu.persistence": nvidia.persistence,
+    "gpu.leftovers": nvidia.leftovers,
+    "amd.count": amd.count,
+    "amd.ras": amd.ras,
+    "amd.temperature": amd.temperature,
+    "amd.links": amd.links,
+    "stack.versions": stack.versions,
+    "stack.next_boot": stack.next_boot,
+    "stack.secure_boot": stack.secure_boot,
+    "stack.fabric": stack.fabric_manager,
+    "stack.containers": stack.containers,
+    "stack.gds": stack.gds,
+    "stack.torch": stack.torch,
+    "kernel.xid": kernel_faults.xid,
+    "kernel.sxid": kernel_faults.sxid,
+    "kernel.amdgpu": kernel_faults.amdgpu,
+    "kernel.host": kernel_faults.host,
+    "kernel.oom": kernel_faults.oom,
+    "kernel.disks": kernel_faults.disks,
+    "kernel.pcie": kernel_faults.pcie,
+    "kernel.network": kernel_faults.network,
+    "rdma.state": rdma.state,
+    "rdma.rate": rdma.rate,
+    "rdma.errors": rdma.errors,
+    "nccl.devices": rdma.nccl_devices,
+    "host.topology": pci.layout,
+    "host.acs": pci.acs,
+    "host.iommu": pci.iommu,
+    "host.shm": host.shm,
+    "host.limits": host.process_limits,
+    "host.swap": host.swap,
+    "host.clock": host.clock,
+    "host.firewall": host.firewall,
+    "disk.space": disks.free_space,
+    "disk.nvme": disks.wear,
+    "disk.checkpoints": disks.checkpoints,
+    "units.failed": services.no_failed_units,
+    "jobs.failed": services.no_failed_jobs,
+}
+# Besides the sections, the probe must read these for them.
+STATES = ["firewall:ufw"]
+
+
+def run_checks(
+    snapshot: Snapshot, site: CheckPolicy, only: Iterable[str] = CHECKS, is_partial: bool = False
+) -> Findings:
+    """Of a partial snapshot, such as one command's output, only what it speaks of is judged."""
+    findings = {}
+    for name in only:
+        try:
+            findings[name] = CHECKS[name](snapshot, site)
+        except UnsupportedError as error:
+            findings[name] = Verdict("skip", error.message)
+        except (UnreadableError, *NONSENSE) as error:
+            if not (is_partial and isinstance(error, NotReadError)):
+                findings[name] = could_not_look(error)
+    return silenced(findings, site)
+
+
+def silenced(findings: Findings, site: CheckPolicy) -> Findings:
+    """They show as skipped, and still say what was found."""
+    return {
+        name: replace(verdict, status="skip", summary=f"silenced ({verdict.status}: {verdict.summary})")
+        if site.silences(name) and verdict.status not in ("pass", "skip")
+        else verdict
+        for name, verdict in findings.items()
+    }

@@ -1,0 +1,113 @@
+"""The GPUs on the PCI bus against what the driver makes of them."""
+
+from contextlib import suppress
+
+from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import Verdict
+from hostprep.node.probe import nvml as codes
+from hostprep.node.probe.gpu_health import withheld_gpus
+from hostprep.node.probe.hardware import PciGpu, nvidia_module, of_this_host, pci_gpus
+from hostprep.node.probe.nvml import nvml
+from hostprep.node.probe.system import system
+from hostprep.protocol.snapshot import Snapshot
+from hostprep.wording import counted
+
+_KERNEL_LOG = "sudo dmesg | grep -E 'NVRM|nvidia'"
+_REBOOT = f"sudo reboot; if it comes back the same, send your provider the output of `{_KERNEL_LOG}`"
+_INSTALL = "hostprep apply --only driver, with -i INVENTORY or --local; then reboot"
+
+
+def gpus_on_bus(snapshot: Snapshot, vendor: str) -> list[PciGpu]:
+    """Without those that are passed through to a virtual machine."""
+    return [gpu for gpu in of_this_host(snapshot[pci_gpus]) if gpu["vendor"] == vendor]
+
+
+def _listed(gpus: list[PciGpu]) -> list[str]:
+    return [f"{gpu['address']}: device {gpu['device']}, driver {gpu['driver'] or 'none'}" for gpu in gpus]
+
+
+def driver(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """The driver is installed, loaded, matches its libraries, and answers in time."""
+    nvidia, seen = gpus_on_bus(snapshot, "nvidia"), snapshot[nvml]
+    if not nvidia and not seen["gpus"]:
+        return _amd_driver(gpus_on_bus(snapshot, "amd"))
+    if (fault := seen["fault"]) is None:
+        return Verdict("pass", f"NVIDIA driver {seen['driver']} is loaded and answers")
+
+    loaded = snapshot[nvidia_module]
+    evidence = [f"NVML: {fault['message']}", f"loaded module: {loaded or 'none'}", *_listed(nvidia)]
+    if fault["code"] == codes.NO_PERMISSION:
+        return Verdict("unknown", "this user may not open the GPUs", evidence, "sudo hostprep doctor")
+    if fault["code"] == codes.VERSION_MISMATCH:
+        return Verdict(
+            "fail", "the driver's libraries were upgraded under its loaded module", evidence, "sudo reboot"
+        )
+    if any(gpu["driver"] == "nouveau" for gpu in nvidia):
+        return Verdict("fail", "nouveau holds the GPUs, and CUDA cannot use it", evidence, _INSTALL)
+    if fault["code"] == codes.LIBRARY_NOT_FOUND:
+        summary = (
+            "the module is loaded but its libraries are missing"
+            if loaded
+            else "no NVIDIA driver is installed"
+        )
+        return Verdict("fail", summary, evidence, _INSTALL)
+    if fault["code"] == codes.DRIVER_NOT_LOADED and not loaded:
+        remedy = "sudo modprobe nvidia; if that fails, see `dkms status` and `mokutil --sb-state`"
+        return Verdict("fail", "the driver is installed but not loaded", evidence, remedy)
+    return Verdict("fail", "the driver does not answer", evidence, _REBOOT)
+
+
+def _amd_driver(amd: list[PciGpu]) -> Verdict:
+    if not amd:
+        raise UnsupportedError("there is no GPU on the PCI bus")
+    if unbound := [gpu for gpu in amd if gpu["driver"] is None]:
+        return Verdict(
+            "fail",
+            f"{counted(len(unbound), 'AMD GPU')} without a driver",
+            _listed(unbound),
+            "sudo modprobe amdgpu",
+        )
+    return Verdict("pass", f"{counted(len(amd), 'AMD GPU')} bound to a driver")
+
+
+def count(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """NVML sees every NVIDIA GPU that is on the PCI bus, and there are as many as `doctor.gpus` says."""
+    on_bus, seen = gpus_on_bus(snapshot, "nvidia"), snapshot[nvml]
+    if site.gpus and max(len(on_bus), len(seen["gpus"])) < site.gpus and not gpus_on_bus(snapshot, "amd"):
+        summary = f"{counted(site.gpus, 'GPU')} should be here, and the PCI bus has {len(on_bus)}"
+        return Verdict("fail", summary, _listed(on_bus) or ["there is none"], _REBOOT)
+    if not on_bus and not seen["gpus"]:
+        raise UnsupportedError("there is no NVIDIA GPU on the PCI bus")
+    if seen["fault"]:
+        summary = f"{counted(len(on_bus), 'GPU')} on the PCI bus, and NVML cannot be asked"
+        return Verdict("unknown", summary, [seen["fault"]["message"]], "Mend gpu.driver first.")
+    working = {gpu["address"] for gpu in seen["gpus"] if not gpu["fault"]}
+    faults = [
+        f"GPU {index}: {gpu['fault']['message']}" for index, gpu in enumerate(seen["gpus"]) if gpu["fault"]
+    ]
+    missing = [gpu for gpu in on_bus if gpu["address"] not in working]
+    summary = f"NVML sees {len(working)} of the {counted(len(on_bus), 'GPU')} on the PCI bus"
+    if not on_bus:
+        summary = f"NVML sees {counted(len(working), 'GPU')}; the PCI bus is hidden here"
+    if not (faults or missing):
+        return Verdict("pass", summary, sorted({gpu["name"] or "" for gpu in seen["gpus"]}))
+    if not faults and working and all(gpu["has_display"] and gpu["driver"] != "nvidia" for gpu in missing):
+        remedy = "Nothing, if it is an old card that only drives a screen."
+        return Verdict("warn", summary, _listed(missing), remedy)
+    if not faults and working and (snapshot[system]["container"] or not snapshot[system]["systemd"]):
+        remedy = "A container sees its host's whole bus. Check the number against what you rented."
+        return Verdict("unknown", summary, _listed(missing), remedy)
+    if not faults and (withheld := _withheld(snapshot, missing)):
+        remedy = "Run doctor outside the allocation or unit that limits its devices, as under Slurm."
+        return Verdict("unknown", summary, [f"this process may not open {each}" for each in withheld], remedy)
+    return Verdict("fail", summary, faults + _listed(missing), _REBOOT)
+
+
+def _withheld(snapshot: Snapshot, missing: list[PciGpu]) -> list[str]:
+    """The devices that are kept from this process, if they account for every missing GPU."""
+    with suppress(UnreadableError):
+        devices = snapshot[withheld_gpus]
+        if len(devices) >= len(missing) and all(gpu["driver"] == "nvidia" for gpu in missing):
+            return devices
+    return []

@@ -1,0 +1,90 @@
+"""doctor's findings and the jobs' progress, as a file for node_exporter's textfile collector."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import get_args
+
+from hostprep.errors import HostprepError
+from hostprep.node.checks import STATES, run_checks
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import Status
+from hostprep.node.probe.collect import take_snapshot
+from hostprep.node.probe.records import jobs
+from hostprep.node.system import files, store
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.snapshot import ProbeRequest, Snapshot
+
+FOLDER = "/var/lib/prometheus/node-exporter"
+SITE_FILE, SITE_VERSION = "/etc/hostprep/doctor.json", 1
+_JOB_STATES = ("pending", "running", "waiting", "stopped", "finished", "failed")
+
+# The names are public, and stay. Prometheus keeps the label "job" for itself.
+METRICS = {
+    "hostprep_check": "1 for the status that a check has now, 0 for the others.",
+    "hostprep_checked_timestamp_seconds": "When the checks last ran.",
+    "hostprep_job_state": "1 for the state that a job is in, 0 for the others.",
+    "hostprep_job_step": "The last step that it reported.",
+    "hostprep_job_max_steps": "The step at which it ends.",
+    "hostprep_job_loss": "The last loss that it logged.",
+    "hostprep_job_step_seconds": "How long a step takes.",
+    "hostprep_job_remaining_seconds": "The time left at that pace.",
+    "hostprep_job_restarts": "Restarts since it was started.",
+    "hostprep_job_training_ratio": "The share of its time that went into steps.",
+    "hostprep_job_copy_failing": "1 while checkpoints cannot be copied.",
+}
+
+Sample = tuple[str, dict[str, str], float | None]
+
+
+def publish(machine: Machine) -> None:
+    stored = store.load(machine, SITE_FILE, SITE_VERSION)
+    text = exposition(
+        take_snapshot(machine, ProbeRequest(STATES, health=True)),
+        CheckPolicy(**stored["site"] if stored else {}),
+    )
+    store.make_folder(machine, FOLDER)
+    # Debian's package gives the folder to the exporter's user, so root writes there with care.
+    files.write(machine, f"{FOLDER}/hostprep.prom", files.File(text.encode(), files.Permissions.ours(0o644)))
+
+
+def exposition(snapshot: Snapshot, site: CheckPolicy) -> str:
+    samples: list[Sample] = [("hostprep_checked_timestamp_seconds", {}, round(time.time()))]
+    for check, verdict in run_checks(snapshot, site).items():
+        samples += [
+            ("hostprep_check", {"id": check, "status": s}, s == verdict.status) for s in get_args(Status)
+        ]
+    with suppress(HostprepError):  # the check jobs.failed is then unknown
+        samples += [sample for name, job in snapshot[jobs].items() for sample in _of_job(name, job)]
+    lines = []
+    for metric, meaning in METRICS.items():
+        lines += [f"# HELP {metric} {meaning}", f"# TYPE {metric} gauge"]
+        lines += [
+            f"{name}{_labels(labels)} {float(value):.12g}"
+            for name, labels, value in samples
+            if name == metric and value is not None
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _of_job(name: str, job: JobStatus) -> Iterator[Sample]:
+    for state in dict.fromkeys((*_JOB_STATES, job["state"])):
+        yield "hostprep_job_state", {"name": name, "state": state}, state == job["state"]
+    values = {
+        "step": job["step"],
+        "max_steps": job["max_steps"],
+        "loss": job["loss"],
+        "step_seconds": job["seconds_per_step"],
+        "remaining_seconds": job["seconds_left"],
+        "restarts": job["restarts"],
+        "training_ratio": job["training_share"],
+        "copy_failing": bool(job["copy_problem"]),
+    }
+    yield from ((f"hostprep_job_{metric}", {"name": name}, value) for metric, value in values.items())
+
+
+def _labels(labels: dict[str, str]) -> str:
+    escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+    pairs = ",".join(f'{name}="{value.translate(escapes)}"' for name, value in labels.items())
+    return f"{{{pairs}}}" if pairs else ""

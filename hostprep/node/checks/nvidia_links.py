@@ -1,0 +1,89 @@
+"""Each NVIDIA GPU's PCIe link, NVLinks and place in the NVSwitch fabric."""
+
+import re
+from typing import Any
+
+from hostprep.errors import UnsupportedError
+from hostprep.node.checks.cards import PROVIDER, having, judge, of_its_like
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import Problem, Verdict
+from hostprep.node.probe.gpu_health import Card, gpu_health
+from hostprep.protocol.snapshot import Snapshot
+
+# Joined to their CPU by other means than PCIe, of which they report a dummy.
+_SUPERCHIP = re.compile(r"\bG[HB]\d+")
+# On a board that wires up all of their NVLinks. A PCIe card has only those that a bridge has been put on.
+_ON_A_BOARD = re.compile(r"SXM|HBM3|\b(H[28]0?0|G?B[23]00)\b(?! (NVL|PCIe))")
+_IDLE_FROM_STATE = 5
+_SMALL_CARD = 32 * 2**30
+_RESEAT = "Reboot. If it stays, have the card and its riser reseated."
+
+
+def pcie(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """No link is narrower than it should be, or replays much. An idle card may slow its link down."""
+    cards = snapshot[gpu_health]["cards"]
+
+    def problem(card: Card, link: dict[str, Any]) -> Problem | None:
+        if _SUPERCHIP.search(card["name"]):
+            return None
+        width, most = link["width"], link["most_width"]
+        alike = [other["width"] for other in of_its_like(card, cards, "pcie")]
+        if width < most and (link["power_state"] or 0) < _IDLE_FROM_STATE:
+            if max(alike) > width and "GeForce" not in card["name"]:
+                return Problem("fail", "a narrow link", f"x{width}, and its like have x{max(alike)}", _RESEAT)
+            # Clouds and desktop boards give small cards eight lanes on purpose.
+            if width <= most // 4 or (card["values"].get("memory") or {}).get("size", 0) > _SMALL_CARD:
+                return Problem("warn", "a narrow link", f"x{width} of x{most}", _RESEAT)
+        if (link["replays"] or 0) >= site["gpu.pcie.replays"]:
+            return Problem("warn", "many replays", f"{link['replays']} since its last reset", _RESEAT)
+        return None
+
+    return judge(cards, "pcie", problem, "no narrow link, and few replays")
+
+
+def nvlink(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """Every NVLink that is wired is up."""
+    cards = snapshot[gpu_health]["cards"]
+    has_company = len(cards) > 1 or any(card["index"] for card in cards)
+
+    def is_wired(card: Card) -> bool:
+        return has_company and bool(_ON_A_BOARD.search(card["name"])) and not card["values"].get("mig")
+
+    def problem(card: Card, links: dict[str, Any]) -> Problem | None:
+        alike = [other["up"] for other in of_its_like(card, cards, "nvlinks")]
+        told = f"{links['up']} up; down: {', '.join(map(str, links['down'])) or 'the others'}"
+        # Four V100s of a board of eight all lack the links to the other four.
+        is_short = (
+            links["up"] < max(alike) or not links["up"] or (links["down"] and "V100" not in card["name"])
+        )
+        if is_wired(card) and is_short:
+            return Problem("fail", "NVLinks are down", told, f"Reboot. If they stay down: {PROVIDER}")
+        if links["up"] < max(alike) and (links["up"] or alike.count(0) * 3 < len(alike)):
+            return Problem("warn", "fewer NVLinks than its like", told, "Have the bridges reseated.")
+        return None
+
+    verdict = judge(cards, "nvlinks", problem, "the NVLinks are up")
+    if verdict.status == "pass" and not any(
+        card["values"]["nvlinks"]["up"] for card in having(cards, "nvlinks")
+    ):
+        raise UnsupportedError("no NVLink is in use here")
+    return verdict
+
+
+def fabric(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """Each GPU has joined the NVSwitch fabric, where it has one and can tell."""
+    remedy = "sudo systemctl restart nvidia-fabricmanager; /var/log/fabricmanager.log says why it failed"
+
+    def problem(_: Card, found: dict[str, Any]) -> Problem | None:
+        told = ", ".join(filter(None, (found["state"], found["problem"])))
+        if told != "completed":
+            return Problem("fail", "not in the fabric", told, remedy)
+        if "unhealthy" in found["faults"]:
+            return Problem("fail", "the fabric is unhealthy", "the driver says so", remedy)
+        return (
+            Problem("warn", "the fabric is degraded", "the driver says so", remedy)
+            if found["faults"]
+            else None
+        )
+
+    return judge(snapshot[gpu_health]["cards"], "fabric", problem, "in the fabric")

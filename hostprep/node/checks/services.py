@@ -1,0 +1,46 @@
+"""systemd's units and hostprep's jobs."""
+
+import shlex
+
+from hostprep.errors import UnsupportedError
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import Verdict
+from hostprep.node.probe.records import jobs
+from hostprep.node.probe.system import failed_units
+from hostprep.protocol.snapshot import Snapshot
+from hostprep.wording import counted
+
+# A failed motd-news.service is worth a word; without one of these, training is at risk.
+_VITAL = ("nvidia-", "hostprep-", "docker", "containerd", "ssh", "ufw", "fail2ban", "chrony", "openibd")
+
+
+def no_failed_units(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """No systemd unit has failed."""
+    failed = [unit for unit in snapshot[failed_units] if not unit.startswith("hostprep-job@")]
+    if not failed:
+        return Verdict("pass", "no unit has failed")
+    vital = [unit for unit in failed if unit.startswith(_VITAL) or unit.endswith(".mount")]
+    first = shlex.quote((vital or failed)[0])
+    remedy = f"see why with `journalctl -u {first}`, then: sudo systemctl restart {first}"
+    return Verdict("fail" if vital else "warn", f"{counted(len(failed), 'unit')} failed", failed, remedy)
+
+
+def no_failed_jobs(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """No job has given up, or waits."""
+    installed = snapshot[jobs]
+    if not installed:
+        raise UnsupportedError("no job is installed")
+    if failed := {name: job["reason"] for name, job in installed.items() if job["state"] == "failed"}:
+        remedy = f"see why with `hostprep job logs {next(iter(failed))}`; `hostprep job start` resumes it"
+        evidence = [f"{name}: {reason}" for name, reason in failed.items()]
+        return Verdict("fail", f"{counted(len(failed), 'job')} failed", evidence, remedy)
+    if waiting := {name: job["reason"] for name, job in installed.items() if job["state"] == "waiting"}:
+        evidence = [f"{name}: {reason}" for name, reason in waiting.items()]
+        remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is mended."
+        return Verdict("warn", f"{counted(len(waiting), 'job')} waiting", evidence, remedy)
+    if hidden := [name for name, job in installed.items() if job["state"] == "unknown"]:
+        evidence = [f"{name}: not running" for name in hidden]
+        return Verdict("unknown", "only root can read how a job has ended", evidence, "Run doctor with sudo.")
+    return Verdict(
+        "pass", "no job has failed", [f"{name}: {job['state']}" for name, job in installed.items()]
+    )

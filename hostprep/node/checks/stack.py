@@ -1,0 +1,155 @@
+"""The software between the GPUs and a job."""
+
+import re
+import shlex
+
+from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.node.checks.cards import having
+from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.findings import Problem, Status, Verdict, worst_of
+from hostprep.node.probe.apt_sources import installed
+from hostprep.node.probe.gpu_health import gpu_health
+from hostprep.node.probe.hardware import has_nvswitch, nvidia_module, pci_gpus
+from hostprep.node.probe.kernels import kernels, refuses_own_modules
+from hostprep.node.probe.nvml import nvml
+from hostprep.node.probe.stack import TorchBuild, stack, torch_builds
+from hostprep.node.probe.system import system
+from hostprep.node.system.dpkg import numbers, upstream
+from hostprep.protocol.snapshot import Snapshot
+from hostprep.wording import counted
+
+# By CUDA's major version: the oldest driver branch that runs it, and the oldest GPU that torch has code for.
+_CUDA_NEEDS = {11: (450, [3, 7]), 12: (525, [5, 0]), 13: (580, [7, 5])}
+_BLACKWELL, _CUDA_FOR_BLACKWELL = [10, 0], [12, 8]
+_APPLY = "hostprep apply --only driver"
+
+
+def _loaded(snapshot: Snapshot, on_the_host: bool = False) -> str:
+    if (version := snapshot[nvidia_module] or snapshot[nvml]["driver"]) is None:
+        raise UnsupportedError("no NVIDIA driver is loaded")
+    if on_the_host and (
+        snapshot[system]["container"] in ("docker", "podman") or not snapshot[system]["systemd"]
+    ):
+        raise UnsupportedError("that is up to this container's host")
+    return version
+
+
+def versions(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """The driver that is installed is the one that is loaded."""
+    loaded, libraries = _loaded(snapshot), snapshot[stack]["libraries"]
+    if not libraries:
+        raise UnreadableError("the driver's libraries are in none of the usual places")
+    if loaded in libraries:
+        return Verdict("pass", f"{loaded} is installed and loaded")
+    evidence = [f"loaded: {loaded}", f"installed: {', '.join(libraries)}"]
+    return Verdict("fail", "new programs cannot use the GPUs until a reboot", evidence, "sudo reboot")
+
+
+def next_boot(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """The newest kernel that is installed has the driver's module."""
+    _loaded(snapshot, on_the_host=True)
+    found = snapshot[kernels]
+    if found["newest"] is None:
+        raise UnsupportedError("the kernel does not come from /boot")
+    if "nvidia" in found["newest_has"]:
+        return Verdict("pass", f"kernel {found['newest']} has the module")
+    evidence = [f"running: {found['running']}", f"newest, without the module: {found['newest']}"]
+    return Verdict(
+        "warn", "a reboot may lose the GPUs", evidence, "See `dkms status`, or: hostprep apply --upgrade"
+    )
+
+
+def secure_boot(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """Secure Boot does not refuse the module that DKMS builds."""
+    if not any(re.fullmatch(r"nvidia.*-dkms.*|amdgpu-dkms", name) for name in snapshot[installed]):
+        raise UnsupportedError("no GPU module is built here")
+    if not snapshot[refuses_own_modules]:
+        return Verdict("pass", "Secure Boot is off, or knows the key that DKMS signs with")
+    evidence = ["Secure Boot is on, and DKMS's key is not enrolled"]
+    remedy = f"{_APPLY} takes Ubuntu's signed modules where there are any; else enrol the key with mokutil."
+    status: Status = "warn" if snapshot[nvidia_module] else "fail"
+    return Verdict(status, "the kernel refuses a module that is built here", evidence, remedy)
+
+
+def fabric_manager(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """On an NVSwitch board, Fabric Manager runs at exactly the driver's version."""
+    if not snapshot[has_nvswitch]:
+        raise UnsupportedError("there is no NVSwitch")
+    loaded = _loaded(snapshot, on_the_host=True)
+    packages = snapshot[installed].items()
+    found = [upstream(at) for name, at in packages if re.fullmatch(r"nvidia-fabricmanager(-\d+)?", name)]
+    evidence = [f"driver: {loaded}", f"Fabric Manager: {', '.join(found) or 'no package'}"]
+    if not snapshot[stack]["fabric_manager_runs"]:
+        return Verdict("fail", "Fabric Manager does not run, so CUDA fails with error 802", evidence, _APPLY)
+    if found and loaded not in found:
+        return Verdict("warn", "Fabric Manager would not start again", evidence, _APPLY)
+    return Verdict("pass", "Fabric Manager runs", evidence)
+
+
+def containers(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """Docker has the toolkit that hands it the GPUs, and its CDI devices are the loaded driver's."""
+    loaded, found = _loaded(snapshot, on_the_host=True), snapshot[stack]
+    if not found["has_docker"]:
+        raise UnsupportedError("Docker is not installed")
+    if not found["has_toolkit"]:
+        evidence = ["neither nvidia-ctk nor nvidia-container-runtime is there"]
+        return Verdict("warn", "containers cannot get the GPUs", evidence, "hostprep apply --only containers")
+    if stale := {path: named for path, named in found["cdi"].items() if named and loaded not in named}:
+        evidence = [
+            f"{path} names {', '.join(named)}, and {loaded} is loaded" for path, named in stale.items()
+        ]
+        remedy = f"sudo nvidia-ctk cdi generate --output={shlex.quote(next(iter(stale)))}"
+        return Verdict("fail", "the CDI devices are another driver's", evidence, remedy)
+    return Verdict("pass", "Docker has the NVIDIA Container Toolkit")
+
+
+def gds(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """Where `driver.gds` asks for GPUDirect Storage, its module is loaded."""
+    modules = snapshot[stack]["modules"]
+    if not site.gds:
+        raise UnsupportedError("GPUDirect Storage is not asked for")
+    if "nvidia_fs" in modules:
+        return Verdict("pass", "nvidia_fs is loaded")
+    remedy = "sudo modprobe nvidia_fs; `gdscheck -p` says what else it needs"
+    return Verdict(
+        "warn", "cuFile falls back to copying through the CPU", ["nvidia_fs is not loaded"], remedy
+    )
+
+
+def torch(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+    """Each job's build of torch suits the driver and the GPUs."""
+    builds = {name: build for name, build in snapshot[torch_builds].items() if build}
+    if not builds:
+        raise UnsupportedError("no job on GPUs has torch in an environment")
+    remedy = "Install a build that suits this node; `requirements:` in the job file chooses one."
+    problems = [
+        Problem("fail", "torch cannot use these GPUs", f"job {name}: torch {build['version']} {told}", remedy)
+        for name, build in builds.items()
+        if (told := _mismatch(snapshot, build))
+    ]
+    return (
+        worst_of(problems, "job")
+        if problems
+        else Verdict("pass", f"it suits in {counted(len(builds), 'job')}")
+    )
+
+
+def _mismatch(snapshot: Snapshot, build: TorchBuild) -> str:
+    driver = snapshot[nvidia_module] or snapshot[nvml]["driver"]
+    if driver is None:
+        if any(gpu["vendor"] == "nvidia" for gpu in snapshot[pci_gpus]):
+            raise UnreadableError("no driver is loaded to compare with", "Mend gpu.driver first.")
+        return "" if build["hip"] else "is not built for ROCm"
+    if build["cuda"] is None:
+        return "is not built for CUDA"
+    cuda = numbers(build["cuda"])
+    if cuda[0] not in _CUDA_NEEDS:
+        raise UnreadableError(f"hostprep does not know what CUDA {build['cuda']} needs")
+    branch, oldest = _CUDA_NEEDS[cuda[0]]
+    if numbers(driver)[0] < branch:
+        return f"is for CUDA {build['cuda']}, which needs driver {branch}; this is {driver}"
+    for card in having(snapshot[gpu_health]["cards"], "capability"):
+        capability = card["values"]["capability"]
+        if capability < oldest or (capability >= _BLACKWELL and cuda < _CUDA_FOR_BLACKWELL):
+            return f"is for CUDA {build['cuda']}, and has no code for the {card['name']}"
+    return ""

@@ -1,0 +1,1 @@
+"""The jobs that are installed on this node, seen from outside their supervisors."""

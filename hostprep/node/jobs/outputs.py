@@ -1,0 +1,183 @@
+"""What a job has written, for `job checkpoints` and `job fetch`.
+
+It is read with the rights of the job's user, who could otherwise plant a link to any of root's files.
+"""
+
+import contextlib
+import hashlib
+import os
+import pwd
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypedDict, TypeVar
+
+from hostprep.errors import HostprepError, RefusalError
+from hostprep.node.system.deadline import within
+from hostprep.node.system.machine import Machine
+from hostprep.protocol import manifest
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, stage_key, step_of
+from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.paths import JobPaths
+
+T = TypeVar("T")
+
+_STAGE = "/run/hostprep-fetch"
+_LARGEST_PIECE = 256 * 2**20
+_ABANDONED_SECONDS = 3600
+_DEADLINE_SECONDS = 600
+_NOT_A_RESULT = re.compile(
+    rf"checkpoint-\d+|{SET_ASIDE}|{STAGES}|\.(checkpoint-\d+\.saving|restoring|universal|hostprep-links-.*)"
+)
+
+
+class Checkpoint(TypedDict):
+    step: int
+    path: str
+    state: str  # sealed, unsealed, unfinished, damaged or set_aside
+    size: int
+    time: float
+    loss: float | None
+    is_finite: bool
+    world_size: int | None
+    run_id: str | None
+    stage: int | None  # among all of the run's; None if it is set aside or another run's
+
+
+class Listing(TypedDict):
+    files: dict[str, tuple[int, int]]  # size, and time of change in nanoseconds
+    piece_size: int
+
+
+class Piece(TypedDict):
+    path: str
+    sha256: str
+    left_out: list[str]  # changed since they were listed, or unreadable; zeros stand in their place
+
+
+Span = tuple[str, int, int, int]  # a file's name, an offset, a length and its listed time of change
+
+
+def checkpoints(machine: Machine, name: str, job: JobStatus) -> list[Checkpoint]:
+    named = [*job["folders"], *filter(None, [job["output_dir"]])]
+
+    def look() -> list[Checkpoint]:
+        folders = dict.fromkeys(machine.path(folder).resolve() for folder in named)
+        stages = [str(machine.path(key).resolve()) for key in job["stages"]]
+        found: list[Checkpoint] = []
+        for folder in folders:
+            for pattern in ("checkpoint-*", f"{STAGES}/*/checkpoint-*", f"{SET_ASIDE}/*"):
+                for path in folder.glob(pattern):
+                    with contextlib.suppress(FileNotFoundError):  # it is being pruned
+                        found += _described(path, folder, stages, job["run_ids"])
+        return sorted(found, key=lambda each: ((each["stage"] or 1), each["step"], each["time"]))
+
+    return _as_user_of(machine, name, look)
+
+
+def _described(path: Path, folder: Path, stages: list[str], run_ids: list[str]) -> Iterator[Checkpoint]:
+    if (step := step_of(Path(path.name.partition(".")[0]))) is None or not path.is_dir():
+        return
+    sizes, sealed = manifest.list_files(path), None
+    try:
+        sealed = manifest.read_manifest(path)
+        is_whole = all(
+            sizes.get(name) == file.size or manifest.is_note(name, file.size)
+            for name, file in sealed.files.items()
+        )
+        state = "sealed" if is_whole else "damaged"
+    except FileNotFoundError:
+        state = "unfinished" if is_unfinished(path.parent, step) else "unsealed"
+    except (ValueError, RefusalError):
+        state = "damaged"
+    key = stage_key(folder, sealed.train_call if sealed else 1)
+    is_own = path.parent.name != SET_ASIDE and (sealed is None or sealed.run_id in ("", *run_ids))
+    if path.parent.name == SET_ASIDE or step_of(path) is not None:
+        yield Checkpoint(
+            step=step,
+            path=str(path),
+            state="set_aside" if path.parent.name == SET_ASIDE else state,
+            size=sum(sizes.values()),
+            time=path.stat().st_mtime,
+            loss=sealed.loss if sealed else None,
+            is_finite=sealed is None or sealed.is_finite,
+            world_size=sealed.world_size if sealed else None,
+            run_id=(sealed.run_id or None) if sealed else None,
+            stage=[*stages, key].index(key) + 1 if is_own else None,
+        )
+
+
+def listing(machine: Machine, name: str, folder: str) -> Listing:
+    """Every file under the folder, but for the checkpoints in it."""
+
+    def look() -> dict[str, tuple[int, int]]:
+        top, files = machine.path(folder), {}
+        for parent, folders, names in os.walk(top, onerror=_raise_unless_gone):
+            folders[:] = [inner for inner in folders if not _NOT_A_RESULT.fullmatch(inner)]
+            for path in (Path(parent, file) for file in names if not _NOT_A_RESULT.fullmatch(file)):
+                if path.is_file():
+                    status = path.stat()
+                    files[str(path.relative_to(top))] = (status.st_size, status.st_mtime_ns)
+        return files
+
+    room = shutil.disk_usage(machine.path("/run")).free // 4
+    return Listing(files=_as_user_of(machine, name, look), piece_size=max(min(_LARGEST_PIECE, room), 2**20))
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+def stage(machine: Machine, name: str, token: str, folder: str, spans: list[Span]) -> Piece:
+    """Lay the spans out in one file, under a name that only the asker knows. No spans clear it away."""
+    stage_folder = machine.path(_STAGE)
+    stage_folder.mkdir(mode=0o711, exist_ok=True)
+    for old in stage_folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if old.name == token or time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                old.unlink()
+    if not spans:
+        return Piece(path="", sha256="", left_out=[])
+
+    with open(stage_folder / token, "xb", buffering=0) as staged:
+
+        def copy() -> Piece:
+            digest, left_out = hashlib.sha256(), []
+            for file, offset, length, listed_time in spans:
+                data = _read(machine.path(folder) / file, offset, length, listed_time)
+                if data is None:
+                    data = bytes(length)
+                    left_out.append(file)
+                digest.update(data)
+                staged.write(data)
+            return Piece(path=str(stage_folder / token), sha256=digest.hexdigest(), left_out=left_out)
+
+        return _as_user_of(machine, name, copy)
+
+
+def _read(path: Path, offset: int, length: int, listed_time: int) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError, PermissionError), open(path, "rb") as file:
+        file.seek(offset)
+        data = file.read(length)
+        if len(data) == length and os.fstat(file.fileno()).st_mtime_ns == listed_time:
+            return data
+    return None
+
+
+def _as_user_of(machine: Machine, name: str, work: Callable[[], T]) -> T:
+    try:
+        user = pwd.getpwuid(machine.path(JobPaths(name).state_dir).stat().st_uid)
+    except KeyError:
+        raise HostprepError(f"the user of job {name} no longer exists") from None
+
+    def call() -> T:
+        if user.pw_uid != os.geteuid():
+            os.initgroups(user.pw_name, user.pw_gid)
+            os.setgid(user.pw_gid)
+            os.setuid(user.pw_uid)
+        return work()
+
+    return within(_DEADLINE_SECONDS, f"the folder of job {name}", call)

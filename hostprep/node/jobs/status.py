@@ -1,0 +1,135 @@
+"""The jobs that are installed on this node: their status, their logs, stopping and pausing them."""
+
+import os
+import time
+from contextlib import suppress
+from typing import cast
+
+from hostprep.errors import HostprepError
+from hostprep.node.system import files
+from hostprep.node.system.machine import Machine
+from hostprep.node.writer.kinds.filesystem import WholeFile
+from hostprep.node.writer.ledger import Ledger
+from hostprep.protocol import job_state, paths
+from hostprep.protocol.changes import State, key
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import ACTIVE, JobState
+from hostprep.protocol.job_status import JobStatus, Place
+from hostprep.protocol.paths import JobPaths
+
+
+def statuses(machine: Machine) -> dict[str, JobStatus]:
+    return {name: status(machine, name) for name in machine.names(paths.JOBS) if is_installed(machine, name)}
+
+
+def is_installed(machine: Machine, name: str) -> bool:
+    job = JobPaths(name)
+    may_enter = os.access(machine.path(job.folder), os.X_OK)
+    return machine.exists(job.start_token if may_enter else job.unit_file)
+
+
+def stored_state(machine: Machine, name: str) -> JobState | None:
+    path = f"{JobPaths(name).state_dir}/{job_state.FILE_NAME}"
+    stored = files.read(machine, path)
+    return JobState.loads(stored.data, path) if stored else None
+
+
+def status(machine: Machine, name: str) -> JobStatus:
+    job = JobPaths(name)
+    token, state, damage, is_hidden = None, None, "", False
+    try:
+        token = machine.text(job.start_token)
+        state = stored_state(machine, name)
+    except PermissionError:
+        is_hidden = True
+    except HostprepError as error:
+        damage = f"{error.message}. {error.remedy}"
+    spec, place = _description(machine, job)
+    phase, reason = _phase(machine, job, state if state and state.start_token == token else None)
+    if is_hidden and phase != "running":
+        phase, reason = "failed" if phase == "failed" else "unknown", "only root and its user can read more"
+    if damage:
+        # Not "pending", or apply would run again a job that may have finished.
+        phase, reason = "running" if phase == "running" else "failed", damage
+    told = state or JobState("stopped", "", "", 0)
+    is_told = bool(reason) and reason == told.reason
+    pace = told.seconds_per_step if phase == "running" else None
+    wall = told.wall_seconds + (max(time.time() - told.updated, 0) if phase in ACTIVE else 0)
+    known = {
+        "state": phase,
+        "start_token": token,
+        "deployed_by": _deployed_by(machine, job, token),
+        "is_paused": phase in ("stopped", "pending") and token in machine.lines(job.paused),
+        "hosts": spec.hosts if spec else [],
+        "rank": spec.rank if spec else None,
+        "place": place,
+        "has_peer_key": bool(spec and spec.peer_key_file) and machine.exists(job.peer_key),
+        "output_dir": spec.output_dir if spec else None,
+        "gpus": spec.gpus if spec else [],
+        "cause": (told.cause or None) if is_told else None,
+        "reason": reason,
+        "remedy": told.remedy if is_told else "",
+        "ended": told.updated if phase == told.phase and phase not in ACTIVE and told.updated else None,
+        "restarts": told.restarts,
+        "history": told.history,
+        "losses": told.losses,
+        "seconds_per_step": pace,
+        "seconds_left": pace * max(told.max_steps - (told.step or 0), 0) if pace and told.max_steps else None,
+        "training_share": min(told.step_seconds / wall, 1) if told.step_seconds and wall else None,
+        "folders": told.folders,
+        "copy_problem": told.copy_problem or None,
+        "last_output": told.last_output if phase == "failed" else [],
+        "run_ids": told.run_ids,
+        "stages": list(told.stages or told.folders),
+        "resume": "hostprep" if told.checkpoint else told.resume or "unknown",
+        "saved": told.saved,
+    }
+    return cast(JobStatus, told.progress() | known)
+
+
+def specs(machine: Machine) -> dict[str, JobSpec]:
+    return {name: spec for name in machine.names(paths.JOBS) if (spec := _spec(machine, JobPaths(name)))}
+
+
+def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
+    """None where only the job's user may read it, or where a hand has broken it and apply is to mend it."""
+    try:
+        return JobSpec.loads(machine.text(job.spec) or "", job.spec)
+    except (PermissionError, HostprepError):
+        return None
+
+
+def _description(machine: Machine, job: JobPaths) -> tuple[JobSpec | None, Place | None]:
+    """The ledger's copy stands in for a file that a hand has broken."""
+    for read in (WholeFile().read, _as_written):
+        with suppress(PermissionError, HostprepError):
+            if file := read(machine, job.spec):
+                spec = JobSpec.loads(file["content"], job.spec)
+                runs_dir = spec.site.get("runs_dir") or os.path.dirname(spec.output_dir)
+                return spec, Place(workdir=spec.workdir, runs_dir=runs_dir, user=file["owner"])
+    return None, None
+
+
+def _deployed_by(machine: Machine, job: JobPaths, token: str | None) -> str:
+    """From the ledger, since resuming a paused job gives it a new token."""
+    with suppress(PermissionError, HostprepError):
+        if written := _as_written(machine, job.start_token):
+            token = written["content"]
+    return (token or "").strip().partition(" ")[0]
+
+
+def _as_written(machine: Machine, path: str) -> State:
+    owned = Ledger.load(machine).owned.get(key("file", path))
+    return owned["written"] if owned else None
+
+
+def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str, str]:
+    """The supervisor's word counts for how a job ended, and systemd's for whether it runs."""
+    unit = machine.unit_properties(job.unit, "ActiveState", "SubState", "Result")
+    if state and state.phase in ("finished", "failed"):
+        return state.phase, state.reason
+    if unit["ActiveState"] == "failed" or (state is None and unit.get("SubState") == "auto-restart"):
+        return "failed", f"its supervisor could not run ({unit['Result']})"
+    if unit["ActiveState"] != "inactive":
+        return "waiting" if state and state.phase == "waiting" else "running", state.reason if state else ""
+    return ("stopped", state.reason) if state else ("pending", "")

@@ -1,0 +1,239 @@
+"""The job's state as the supervisor keeps it: what a start means, and what counts as progress."""
+
+import errno
+import hashlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from hostprep.atomic import replace_on_any_disk
+from hostprep.errors import HostprepError
+from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.output import say
+from hostprep.protocol import job_state
+from hostprep.protocol.channel import Channel
+from hostprep.protocol.checkpoint_folder import step_of
+from hostprep.protocol.heartbeat import Heartbeat, StageLog
+from hostprep.protocol.job_spec import JobSpec, Start
+from hostprep.protocol.job_state import ACTIVE, JobState, Phase, Restart, StageState
+from hostprep.protocol.progress import PROGRESS_FIELDS
+from hostprep.protocol.runtime_config import RuntimeConfig
+
+_REFRESH_SECONDS = 2
+_MOST_RESTARTS = 20
+_MOST_LOSSES = 120
+# What a new start of the same run goes on with.
+_OF_THE_RUN = (
+    *(name for name in PROGRESS_FIELDS if name not in ("copy_problem", "seconds_per_step")),
+    *("losses", "folders"),
+    *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume"),
+    *("began", "ended", "saved", "unprotected"),
+    *("wall_seconds", "step_seconds", "sealed_seconds"),
+)
+
+
+class StateStore:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self._path = Path(spec.state_dir, job_state.FILE_NAME)
+        self._saved: JobState | None = None
+        self._next_refresh = 0.0
+        self._unwritable = False
+        self._earlier_seconds: float | None = None  # of the steps before this launch
+        if self._path.exists():
+            self.state = JobState.loads(self._path.read_bytes(), str(self._path))
+        else:
+            self.state = JobState("stopped", start_token="", boot_id="", updated=0)
+        self._clock_runs = self.state.phase in (*ACTIVE, "interrupted")
+        self.started = time.time()
+        _fill_in_stages(self.state)
+
+    def start(self, token: str, boot_id: str) -> bool:
+        """Apply the start rules, and return whether this start is meant to run the job."""
+        last = self.state
+        if token != last.start_token or not last.boot_id:
+            self.state = JobState("running", token, boot_id, updated=0, is_scanned=True)
+            if last.output_dir in ("", self._spec.output_dir):
+                self.state = replace(self.state, **{name: getattr(last, name) for name in _OF_THE_RUN})
+            else:
+                self.state.unprotected = [
+                    path for path in last.unprotected if not Path(path).is_relative_to(last.output_dir)
+                ]
+            self._order_rewind(Start.of(token).from_step, last)
+            self._clock_runs = False
+        elif last.phase == "finished" or (last.phase in ("stopped", "failed") and last.boot_id != boot_id):
+            last.boot_id = boot_id  # the first start in a boot is systemd's own; the next is a person's
+            return False
+        else:
+            if last.phase == "running":
+                last.failures_in_a_row += 1
+                self.note(Failure.of("supervisor-killed" if last.boot_id == boot_id else "machine-down"))
+            if last.phase in ("stopped", "failed"):
+                last.failures_in_a_row = last.repairs_in_a_row = 0
+                self.note(Failure("", ""))
+            elif last.phase != "waiting" and not self.out_of_retries():
+                self.count_restart()
+            last.phase, last.boot_id = "running", boot_id
+        self.state.output_dir = self._spec.output_dir
+        return True
+
+    def _order_rewind(self, step: int | None, last: JobState) -> None:
+        state = self.state
+        if step is not None:
+            state.from_step, state.stale = step, []
+        elif last.phase not in ("failed", "finished"):
+            state.from_step = last.from_step  # it was cut short
+        elif last.from_step is not None:
+            state.stale = []  # it was refused
+
+    def begin_new_run(self) -> None:
+        """Its id comes from the start, so that it is the same on all nodes."""
+        state, blank = self.state, JobState("running", "", "", 0)
+        for name in _OF_THE_RUN:
+            setattr(state, name, getattr(blank, name))
+        state.run_ids = [hashlib.sha256(state.start_token.encode()).hexdigest()[:12]]
+        state.is_new_run, state.from_step = True, None
+        self.save()
+
+    def out_of_retries(self) -> bool:
+        return self.state.failures_in_a_row > self._spec.retries
+
+    def note(self, failure: Failure) -> None:
+        state = self.state
+        state.cause, state.reason, state.remedy = failure.cause, failure.reason, failure.remedy
+        state.last_output = failure.last_output
+
+    def count_restart(self) -> None:
+        state = self.state
+        restart = Restart(time=time.time(), step=state.step, cause=state.cause, reason=state.reason)
+        state.restarts, state.history = state.restarts + 1, [*state.history, restart][-_MOST_RESTARTS:]
+
+    def enter(self, phase: Phase) -> None:
+        self.state.phase = phase
+        self.state.has_finished |= phase == "finished"
+        self.save()
+
+    def runtime_config(self, has_links: bool) -> RuntimeConfig:
+        """For a new launch, which has none of the steps that no checkpoint holds."""
+        state = self.state
+        self._earlier_seconds = state.step_seconds = state.sealed_seconds
+        state.seconds_per_step = None
+        return RuntimeConfig(self._spec, state, has_links)
+
+    def absorb_channel(self, channel: Channel) -> None:
+        self.absorb_stages(channel.stages())
+        if self.state.phase in ACTIVE and (report := channel.receive()):
+            self.absorb(report)
+
+    def absorb_stages(self, logged: list[StageLog]) -> None:
+        state = self.state
+        for stage in logged:
+            if (known := state.stages.get(stage.key)) is None:
+                state.sound_step = state.copied_step = None
+            elif known["is_sealed"] and not stage.is_sealed:  # it begins again
+                state.checkpoint = state.sound_step = state.copied_step = None
+            # Passing through a stage that had ended does not reopen it.
+            has_ended = stage.has_ended or (
+                known is not None and known["has_ended"] and not stage.has_trained
+            )
+            now = StageState(record=stage.record, is_sealed=stage.is_sealed, has_ended=has_ended)
+            state.stages, state.run_ids = state.stages | {stage.key: now}, stage.run_ids
+            state.folders = list(dict.fromkeys([*state.folders, stage.folder]))
+            state.resume = "hostprep" if stage.saves else state.resume
+
+    def absorb(self, report: Heartbeat) -> None:
+        state = self.state
+        if report.rewound:
+            self._absorb_rewinds(report.rewound)
+        if self._is_passing_through(report.stage_key):
+            return
+        state.sound_step = report.sound_step or state.sound_step
+        if report.step is not None:
+            self._chart(report.step, report.loss_step or report.step, report.loss)
+        if report.checkpoint is not None:
+            self._absorb_checkpoint(Path(report.checkpoint), report.stage_key)
+        if self._earlier_seconds is not None:
+            state.step_seconds = self._earlier_seconds + report.step_seconds
+            state.sealed_seconds = self._earlier_seconds + report.sealed_seconds
+        for name, value in report.progress().items():
+            if value is not None:
+                setattr(state, name, value)
+        if self._earlier_seconds is not None and bool(report.waiting) != (state.phase == "waiting"):
+            self.note(Failure("disk-full", report.waiting) if report.waiting else Failure("", ""))
+            self.enter("waiting" if report.waiting else "running")
+
+    def unsaved_steps(self) -> range:
+        saved = step_of(Path(self.state.checkpoint or "")) or 0
+        return range(saved + 1, (self.state.step or 0) + 1)
+
+    def what_a_stop_kept(self) -> str:
+        if lost := self.unsaved_steps():
+            return f"; steps {lost[0]} to {lost[-1]} were not saved"
+        return f"; saved at step {self.state.step}" if self.state.step else ""
+
+    def save(self) -> None:
+        state, now = self.state, time.time()
+        state.wall_seconds += max(now - state.updated, 0) if self._clock_runs else 0
+        state.updated, self._clock_runs = now, state.phase in (*ACTIVE, "interrupted")
+        self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+        try:
+            replace_on_any_disk(self._path, state.dumps().encode())
+        except OSError as error:
+            # A full system disk must not end a run whose checkpoints go elsewhere.
+            if self._saved is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise HostprepError(f"cannot write {self._path}: {error.strerror}") from error
+            if not self._unwritable:
+                say(f"WARNING: cannot write {self._path}: {error.strerror}")
+            self._unwritable = True
+        else:
+            self._saved, self._unwritable = replace(state), False
+
+    def refresh(self) -> None:
+        if self.state != self._saved and time.monotonic() >= self._next_refresh:
+            self.save()
+
+    def _is_passing_through(self, key: str | None) -> bool:
+        """A stage that had ended is not where the run stands."""
+        stages = self.state.stages
+        return key in list(stages)[:-1] and stages[str(key)]["has_ended"]
+
+    def _absorb_rewinds(self, rewound: list[str]) -> None:
+        state = self.state
+        if state.from_step is not None:
+            keys = list(state.stages)
+            later = keys[keys.index(rewound[0]) :] if rewound[0] in keys else []
+            state.stale = list(dict.fromkeys([*state.stale, *later]))
+            state.from_step = state.checkpoint = state.copied_step = state.sound_step = state.loss = None
+            self._next_refresh = 0
+        state.stale = [key for key in state.stale if key not in rewound]
+
+    def _absorb_checkpoint(self, checkpoint: Path, stage_key: str | None) -> None:
+        state, key, step = self.state, stage_key or str(checkpoint.parent), step_of(checkpoint) or 0
+        if state.checkpoint is None:
+            self._next_refresh = 0  # from now on an empty folder is no fresh start
+        state.resume = "hostprep"
+        # Sealing the same steps again is no progress, or such a job would be restarted for ever.
+        if step > state.furthest.get(key, 0):
+            state.furthest = {**state.furthest, key: step}
+            state.failures_in_a_row = state.repairs_in_a_row = 0
+
+    def _chart(self, step: int, loss_step: int, loss: float | None) -> None:
+        """Later steps are those of a launch that was lost."""
+        state = self.state
+        losses = [point for point in state.losses if point[0] <= step]
+        if loss is not None:
+            losses = [*(point for point in losses if point[0] < loss_step), (loss_step, loss)]
+        if len(losses) > _MOST_LOSSES:  # the one whose neighbours are closest, so that they stay even
+            del losses[min(range(1, _MOST_LOSSES), key=lambda at: losses[at + 1][0] - losses[at - 1][0])]
+        state.losses = losses
+
+
+def _fill_in_stages(state: JobState) -> None:
+    """A state that was stored without them has one stage in each folder."""
+    state.has_finished = state.has_finished or state.phase == "finished"
+    if state.stages:
+        return
+    sealed = str(Path(state.checkpoint or "").parent)
+    for folder in state.folders:
+        has_ended = state.has_finished or folder != state.folders[-1] or state.step == state.max_steps
+        state.stages[folder] = StageState(record=None, is_sealed=folder == sealed, has_ended=has_ended)

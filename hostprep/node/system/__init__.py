@@ -1,0 +1,1 @@
+"""The node's operating system: its files, programs, packages and mounts."""

@@ -1,0 +1,42 @@
+"""The mount table."""
+
+import re
+from typing import TypedDict
+
+from hostprep.node.system.machine import Machine
+
+FSTAB = "/etc/fstab"
+
+
+class Mount(TypedDict):
+    path: str
+    source: str
+    device: str  # major:minor
+    fstype: str
+    options: list[str]
+
+
+def unescape(field: str) -> str:
+    """fstab and mountinfo write a space as \\040."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
+
+
+def mounts(machine: Machine) -> dict[str, Mount]:
+    """By mount point; of several on one point, the one on top."""
+    table: dict[str, Mount] = {}
+    for line in machine.lines("/proc/self/mountinfo"):
+        ours, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        path = unescape(ours[4])
+        table[path] = Mount(
+            path=path,
+            source=unescape(filesystem[1]),
+            device=ours[2],
+            fstype=filesystem[0],
+            options=ours[5].split(","),
+        )
+    return table
+
+
+def holding(table: dict[str, Mount], path: str) -> Mount | None:
+    above = [point for point in table if point == "/" or f"{path}/".startswith(f"{point}/")]
+    return table[max(above, key=len)] if above else None

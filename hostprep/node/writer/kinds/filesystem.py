@@ -1,0 +1,97 @@
+"""Files and folders that hostprep owns whole."""
+
+import grp
+import os
+import pwd
+import tempfile
+from pathlib import Path
+
+from hostprep.errors import HostprepError
+from hostprep.node.system import files
+from hostprep.node.system.machine import Machine
+from hostprep.node.writer.kinds.base import Writable
+from hostprep.protocol.changes import State
+
+
+def _describe(access: files.Permissions) -> dict[str, str]:
+    try:
+        owner = pwd.getpwuid(access.uid).pw_name
+    except KeyError:
+        owner = str(access.uid)
+    try:
+        group = grp.getgrgid(access.gid).gr_name
+    except KeyError:
+        group = str(access.gid)
+    return {"mode": f"{access.mode:04o}", "owner": owner, "group": group}
+
+
+def _access(state: State) -> files.Permissions:
+    owner, group = state["owner"], state["group"]
+    try:
+        uid = int(owner) if owner.isdigit() else pwd.getpwnam(owner).pw_uid
+        gid = int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise HostprepError(f"there is no user and group {owner}:{group} on this host") from None
+    return files.Permissions(int(state["mode"], 8), uid, gid)
+
+
+class WholeFile(Writable):
+    """State: content, mode, owner and group."""
+
+    def read(self, machine: Machine, name: str) -> State:
+        file = files.read(machine, name)
+        return file and {"content": file.text, **_describe(file.access)}
+
+    def write(self, machine: Machine, name: str, state: State) -> None:
+        if state is None:
+            files.remove(machine, name)
+        else:
+            files.write(machine, name, files.File(files.encode(state["content"]), _access(state)))
+
+    def path(self, name: str) -> str:
+        return name
+
+
+class Directory(Writable):
+    """State: mode, owner and group. A folder that holds anything is never removed."""
+
+    def read(self, machine: Machine, name: str) -> State:
+        access = files.folder_access(machine, name)
+        return access and _describe(access)
+
+    def write(self, machine: Machine, name: str, state: State) -> None:
+        if state is None:
+            files.remove_folder_if_empty(machine, name)
+        else:
+            files.write_folder(machine, name, _access(state))
+
+    def path(self, name: str) -> str:
+        return name
+
+
+class PrivateKey(Writable):
+    """An SSH key made on the node, which it never leaves. State: as for a folder."""
+
+    def read(self, machine: Machine, name: str) -> State:
+        try:
+            return _describe(files.Permissions.of(os.lstat(machine.path(name))))
+        except FileNotFoundError:
+            return None
+
+    def write(self, machine: Machine, name: str, state: State) -> None:
+        if state is None:
+            files.remove(machine, name)
+            return
+        existing = files.read(machine, name)
+        files.write(
+            machine, name, files.File(existing.data if existing else _new_key(machine), _access(state))
+        )
+
+    def path(self, name: str) -> str:
+        return name
+
+
+def _new_key(machine: Machine) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        machine.output("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", f"{folder}/key")
+        return Path(folder, "key").read_bytes()

@@ -1,0 +1,1 @@
+"""What crosses a process or a machine. It needs only the standard library."""

@@ -1,0 +1,133 @@
+"""The files through which the supervisor and the ranks on its node talk."""
+
+import contextlib
+import inspect
+import json
+import os
+import shutil
+import signal
+from dataclasses import asdict
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from hostprep.atomic import replace_on_any_disk
+from hostprep.protocol.heartbeat import Heartbeat, RankState, StageLog
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import JobState
+from hostprep.protocol.runtime_config import RuntimeConfig
+from hostprep.protocol.variables import CONFIG_FILE, SAVED_FILE, SIGTERM_FILE
+
+T = TypeVar("T")
+
+VERSION = 1
+# Ignored by a process that has no handler for it.
+STACK_SIGNAL = signal.SIGURG
+
+
+class Channel:
+    def __init__(self, state_dir: Path) -> None:
+        self._config = state_dir / CONFIG_FILE
+        self._report = state_dir / "report.json"
+        self._stop_request = state_dir / "stop-request"
+        self._ranks = state_dir / "ranks"
+        self._stages = state_dir / "stages"
+        self._link_requests = state_dir / "link-requests"
+        self._saved, self._sigterm = state_dir / SAVED_FILE, state_dir / SIGTERM_FILE
+
+    def open(self, config: RuntimeConfig) -> None:
+        self.clear()
+        for folder in (self._ranks, self._stages, self._link_requests):
+            folder.mkdir(exist_ok=True)
+        _write(self._config, config)
+
+    def clear(self) -> None:
+        for folder in (self._ranks, self._stages, self._link_requests):
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in (self._report, self._stop_request, self._saved, self._sigterm):
+            path.unlink(missing_ok=True)
+
+    def runtime_config(self) -> RuntimeConfig:
+        fields = json.loads(self._config.read_bytes())
+        return RuntimeConfig(JobSpec(**fields["job"]), JobState(**fields["state"]), fields["has_links"])
+
+    def opened_at(self) -> float | None:
+        """By the clock that files get their times from."""
+        return self._config.stat().st_mtime if self._config.exists() else None
+
+    def stack_file(self, pid: int) -> Path:
+        return self._ranks / f"{pid}.stack"
+
+    def sign_in(self, pid: int, whereabouts: RankState) -> None:
+        """In a file's name, which takes no room on a full disk."""
+        with contextlib.suppress(OSError):
+            mark = self._ranks / f"{pid}.{whereabouts}.rank"
+            for earlier in self._ranks.glob(f"{pid}.*.rank"):
+                earlier.rename(mark)
+            mark.touch()
+
+    def sign_out_the_dead(self) -> None:
+        """Those of an earlier command in a shell script, whose loss must not be held against later ranks."""
+        for pid in self.ranks():
+            if not os.path.exists(f"/proc/{pid}"):
+                self.sign_in(pid, "outside")
+
+    def ranks(self) -> dict[int, str]:
+        """Their whereabouts, by process id."""
+        names = (path.name.split(".") for path in self._ranks.glob("*.*.rank"))
+        return {int(pid): whereabouts for pid, whereabouts, _ in names}
+
+    def log_stage(self, stage: StageLog) -> None:
+        _write(self._stages / f"{stage.name}.json", stage)
+
+    def stages(self) -> list[StageLog]:
+        """In the order of their beginnings."""
+        found = (_read(path, StageLog) for path in sorted(self._stages.glob("[0-9]*.json")))
+        return [stage for stage in found if stage]
+
+    def ask_for_links(self, action: Literal["restore", "link"], folder: Path) -> Path:
+        """The supervisor deletes the returned symbolic link when it is done."""
+        request = self._link_requests / f"{os.getpid()}.{action}"
+        request.symlink_to(folder)
+        return request
+
+    def link_requests(self) -> list[Path]:
+        return list(self._link_requests.iterdir())
+
+    def saves(self) -> list[tuple[int, Path]]:
+        """The process and the path of each call of torch.save() or safetensors."""
+        lines = os.fsdecode(self._saved.read_bytes()).split("\0") if self._saved.exists() else []
+        return [
+            (int(pid), Path(path))
+            for pid, _, path in (line.partition(" ") for line in lines)
+            if pid.isdecimal()
+        ]
+
+    def got_sigterm(self) -> bool:
+        """Whether a handler of the script's own has caught one."""
+        return self._sigterm.exists()
+
+    def request_stop(self) -> None:
+        self._stop_request.touch()
+
+    def stop_requested(self) -> bool:
+        return self._stop_request.exists()
+
+    def send(self, report: Heartbeat) -> None:
+        _write(self._report, report)
+
+    def receive(self) -> Heartbeat | None:
+        return _read(self._report, Heartbeat)
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    """None if there is no such file, a power cut emptied it or another release wrote it."""
+    try:
+        fields = json.loads(path.read_bytes())
+        known = {name: value for name, value in fields.items() if name in inspect.signature(kind).parameters}
+        return kind(**known) if fields.get("version") == VERSION else None
+    except (AttributeError, OSError, TypeError, ValueError):
+        return None
+
+
+def _write(path: Path, message: RuntimeConfig | Heartbeat | StageLog) -> None:
+    replace_on_any_disk(path, json.dumps({"version": VERSION, **asdict(message)}).encode(), durable=False)

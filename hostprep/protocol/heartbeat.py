@@ -1,0 +1,50 @@
+"""What the ranks tell the supervisor on their node."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hostprep.protocol.progress import Progress
+
+# Only in "training" do the ranks heed a stop request. In "stopped" and "refused" they wait to be killed.
+TrainingPhase = Literal["training", "trained", "stopped", "refused"]
+# Names the deadline that holds. Evaluation, which may be as slow as loading, counts as "start".
+Activity = Literal["start", "step", "save"]
+# Where a process that has loaded Trainer is, seen from train().
+RankState = Literal["outside", "inside", "raised"]
+
+
+@dataclass
+class StageLog:
+    """One train() call of this launch. Unlike the report, it outlasts the process that made the call."""
+
+    key: str
+    folder: str
+    number: int
+    run_ids: list[str]
+    record: dict[str, Any]
+    saves: bool  # without being asked to stop
+    is_sealed: bool = False
+    has_trained: bool = False
+    has_ended: bool = False
+    trained_weights: list[str] = field(default_factory=list)  # digests, once it has ended
+    name: str = field(default_factory=lambda: f"{time.time_ns()}-{os.getpid()}")
+
+
+@dataclass
+class Heartbeat(Progress):
+    """From the node's first rank."""
+
+    stage: TrainingPhase
+    refusal: str = ""  # why training must not go on, and what will help
+    cause: str = ""  # of the refusal
+    activity: Activity | None = None
+    beats: int = 0  # rises for as long as the activity gets on
+    loss_step: int | None = None
+    stage_key: str | None = None
+    waiting: str = ""  # what holds the ranks up
+    rewound: list[str] = field(default_factory=list)  # stages
+    sound_step: int | None = None  # of the newest checkpoint after which the loss was finite
+    step_seconds: float = 0  # spent in steps since the launch
+    sealed_seconds: float = 0  # the part of those that a checkpoint holds

@@ -1,0 +1,83 @@
+"""What the supervisor is told about a job: job.json, written when the job is deployed."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from hostprep.protocol.formats import parse_record
+from hostprep.protocol.job_options import CheckpointOptions, JobOptions
+
+VERSION = 1
+
+# The unit does not restart after this status: the supervisor has already spent the job's retries.
+EXIT_GAVE_UP = 70
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start by a user, and what they asked of it. Its token is kept in the job's `start` file."""
+
+    id: str = ""
+    from_step: int | None = None
+    force: bool = False  # the first launch does not wait for the health checks
+    accept_changes: bool = False  # go on although the settings differ from the run's record
+
+    @property
+    def token(self) -> str:
+        words = [self.id]
+        if self.from_step is not None:
+            words.append(f"from-step={self.from_step}")
+        if self.force:
+            words.append("force")
+        if self.accept_changes:
+            words.append("accept-changes")
+        return " ".join(words)
+
+    @classmethod
+    def of(cls, token: str) -> "Start":
+        found = re.fullmatch(r"(.*?)(?: from-step=(\d+))?( force)?( accept-changes)?", token, re.DOTALL)
+        assert found is not None
+        return cls(found[1], None if found[2] is None else int(found[2]), bool(found[3]), bool(found[4]))
+
+
+@dataclass(kw_only=True)
+class JobSpec(JobOptions, CheckpointOptions):
+    """The job file's options, and what the controller has worked out for one node."""
+
+    name: str
+    command: list[str]
+    env: dict[str, str]
+    python: str  # the job's interpreter; its folder leads PATH
+    workdir: str
+    output_dir: str
+    state_dir: str  # the job's user owns it; it holds state.json and the runtime
+    files: dict[str, str]  # name -> text, written into state_dir before the launch
+    hosts: list[str]  # the job's nodes in rank order
+    deadlines: dict[str, int | None] = field(default_factory=dict)  # activity -> seconds without progress
+    code_archive: str | None = None  # a .tar.gz to unpack into workdir
+    secrets_file: str | None = None  # a JSON object of their values; without one, they are inherited
+    rank: int = 0
+    peer_port: int | None = None  # on the first node, where the supervisors meet
+    gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES would name them, in rank order
+    site: dict[str, Any] = field(default_factory=dict)  # what the checks are to expect and to pass over
+    save_every: int | Literal["auto"] | None = None
+    builders: list[str] = field(default_factory=list)  # of the DeepSpeed operators that it will need
+    datasets: str | None = None  # a folder that a container gets too, if it is there
+    inherited: list[str] = field(default_factory=list)  # the unit's variables that it gets too
+    setup: list[str] = field(default_factory=list)  # a command to run before the first launch
+    requires: dict[str, Any] = field(default_factory=dict)  # of the node
+    peer_key_file: str | None = None  # the secret with which the supervisors sign their messages
+    resumes_itself: bool = False  # `resume: self`
+    can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
+
+    def dumps(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"
+
+    @classmethod
+    def loads(cls, text: str | bytes, source: str) -> "JobSpec":
+        return parse_record(cls, text, source, VERSION)
+
+
+def is_folder(copy_to: str) -> bool:
+    return copy_to.startswith("/")

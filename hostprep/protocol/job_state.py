@@ -1,0 +1,82 @@
+"""What the supervisor says about a job: state.json, which outlives reboots."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypedDict
+
+from hostprep.protocol.formats import parse_record
+from hostprep.protocol.progress import Progress
+
+VERSION = 1
+FILE_NAME = "state.json"
+
+# "interrupted" is a stop that nobody asked of the job, such as a shutdown: it goes on at the next start.
+Phase = Literal["running", "waiting", "interrupted", "stopped", "finished", "failed"]
+# In these the supervisor runs.
+ACTIVE = ("running", "waiting")
+ASKED_TO_STOP = "asked to stop"
+
+
+class StageState(TypedDict):
+    record: dict[str, Any] | None
+    is_sealed: bool  # it has had a checkpoint, so an empty folder is no fresh start
+    has_ended: bool
+
+
+class Restart(TypedDict):
+    time: float
+    step: int | None
+    cause: str
+    reason: str
+
+
+@dataclass
+class JobState(Progress):
+    phase: Phase
+    start_token: str  # names the `job start` that this state answers
+    boot_id: str
+    updated: float
+    reason: str = ""  # why the last attempt ended, unless it finished; or what it waits for
+    restarts: int = 0
+    failures_in_a_row: int = 0
+    last_output: list[str] = field(default_factory=list)  # of a failed attempt
+    output_dir: str = ""  # the job's setting when `checkpoint` was written
+    furthest: dict[str, int] = field(default_factory=dict)  # folder -> highest step sealed since the start
+    cause: str = ""
+    remedy: str = ""
+    repairs_in_a_row: int = 0
+    history: list[Restart] = field(default_factory=list)  # the latest restarts
+    losses: list[tuple[int, float]] = field(default_factory=list)  # by step, thinned out
+    wall_seconds: float = 0  # up to `updated`, without the time that it was stopped or had failed
+    step_seconds: float = 0  # spent on steps that have not been lost
+    sealed_seconds: float = 0  # the part of those that a checkpoint holds
+    folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
+    from_step: int | None = None  # until the ranks have gone back to it
+    stale: list[str] = field(default_factory=list)  # later stages that are yet to begin again
+    sound_step: int | None = None
+    run_ids: list[str] = field(default_factory=list)  # the run's own, then those of runs that it took over
+    stages: dict[str, StageState] = field(default_factory=dict)  # in the order of their first training
+    is_new_run: bool = False  # it began with --from-step 0
+    has_finished: bool = False  # whatever later starts came to
+    resume: str = ""  # hostprep, self, no or unknown
+    began: float | None = None  # files that changed between these two times are the run's
+    ended: float | None = None
+    is_scanned: bool = False  # whether the next two hold the last attempt's files
+    saved: list[str] = field(default_factory=list)  # besides logs and checkpoints
+    unprotected: list[str] = field(default_factory=list)  # those that a relaunch would overwrite
+
+    def dumps(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"
+
+    @classmethod
+    def loads(cls, text: str | bytes, source: str) -> "JobState":
+        return parse_record(cls, text, source, VERSION)
+
+
+# By a job's `resume`.
+RESUME_TEXTS = {
+    "hostprep": "hostprep resumes it from its newest checkpoint",
+    "self": "the command resumes by itself (`resume: self`)",
+    "no": "hostprep cannot resume it, and will not relaunch it once it has saved more than logs",
+    "unknown": "not known yet; hostprep can resume it once it trains with a Trainer or a Loop",
+}

@@ -1,0 +1,63 @@
+"""What a node tells the controller about a job that it has, or once had."""
+
+from typing import TypedDict
+
+from hostprep.protocol.job_state import Restart
+
+
+class Place(TypedDict):
+    """What a job's first start took from the configuration, and every later one keeps."""
+
+    workdir: str
+    runs_dir: str  # holds its output folder, unless the job file names one
+    user: str
+
+
+class JobStatus(TypedDict):
+    """It holds every field of `Progress`; those that the controller's code reads are named here too."""
+
+    # pending (deployed, yet to start), running, waiting, stopped, finished or failed;
+    # unknown to a user who may not read its state
+    state: str
+    start_token: str | None
+    deployed_by: str  # the id of that run; ids sort by time
+    is_paused: bool  # stopped by an apply, which owes it a resume
+    hosts: list[str]
+    rank: int | None
+    place: Place | None
+    has_peer_key: bool
+    output_dir: str | None
+    gpus: list[str]
+    cause: str | None
+    reason: str
+    remedy: str
+    ended: float | None
+    restarts: int
+    history: list[Restart]
+    step: int | None
+    max_steps: int | None
+    loss: float | None
+    losses: list[tuple[int, float]]
+    seconds_per_step: float | None
+    seconds_left: float | None
+    training_share: float | None  # of the time since its start, in steps that were not lost
+    checkpoint: str | None
+    folders: list[str]  # of its checkpoints
+    copied_step: int | None
+    copy_problem: str | None
+    last_output: list[str]
+    run_ids: list[str]
+    stages: list[str]
+    resume: str  # hostprep, self, no or unknown
+    saved: list[str]  # files besides logs and checkpoints
+
+
+class LastDeployment(TypedDict):
+    place: Place | None
+    hosts: list[str]  # where the job was last deployed, as far as this node has been told
+    rank: int | None  # None if that was elsewhere
+    deployed_by: str
+
+
+class RemovedJob(LastDeployment):
+    has_finished: bool

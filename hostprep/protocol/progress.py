@@ -1,0 +1,25 @@
+"""How far a job has come, on its way from a rank to `job status`.
+
+A line here is all that a new figure needs. Once the runtime sets it in its heartbeat, the supervisor keeps
+the latest value that is not None in state.json, and `job status --json` shows it.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(kw_only=True)
+class Progress:
+    step: int | None = None
+    max_steps: int | None = None
+    loss: float | None = None
+    checkpoint: str | None = None  # the newest sealed one
+    copied_step: int | None = None
+    copy_problem: str = ""
+    seconds_per_step: float | None = None
+
+    def progress(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in PROGRESS_FIELDS}
+
+
+PROGRESS_FIELDS = tuple(field.name for field in fields(Progress))

@@ -1,0 +1,45 @@
+"""Claims on this node's GPUs and folders, which end with the process that made them.
+
+Each is the name of an abstract socket: it needs no file that all users may write, and is never stale.
+"""
+
+import errno
+import hashlib
+import os
+import re
+import socket
+from pathlib import Path
+
+
+class TakenError(Exception):
+    def __init__(self, holder: str) -> None:
+        self.holder = holder
+
+
+def folder_key(kind: str, folder: str | Path) -> str:
+    return f"{kind}/{os.path.realpath(folder)}"
+
+
+class ResourceLocks:
+    def __init__(self, job: str) -> None:
+        self._job = job
+        self._sockets: list[socket.socket] = []
+
+    def take(self, key: str) -> None:
+        name = f"hostprep/{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}"
+        try:
+            self._bind(name)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            found = re.search(rf"@{name}/(\S+)", Path("/proc/net/unix").read_text(errors="replace"))
+            raise TakenError(f"job {found[1]}" if found else "another job") from None
+        self._bind(f"{name}/{self._job}")
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+    def _bind(self, name: str) -> None:
+        self._sockets.append(socket.socket(socket.AF_UNIX))
+        self._sockets[-1].bind(f"\0{name}")

@@ -1,0 +1,1 @@
+"""From a configuration to prepared hosts: topics, the planner, convergence and history."""

@@ -1,0 +1,84 @@
+"""A virtual environment on a node, built from requirements."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hostprep.config.catalog import Catalog
+from hostprep.config.schema import HostConfig
+from hostprep.node.probe.hardware import pci_gpus
+from hostprep.node.probe.nvml import nvml
+from hostprep.node.probe.system import system
+from hostprep.protocol import paths
+from hostprep.protocol.snapshot import Snapshot
+from hostprep.provision.host import Host
+from hostprep.provision.resources import Item, Resource, keys, package
+
+_TOOLS = ("python3-venv", "python3-packaging")
+ENVIRONMENT_READS = [*keys("package", *_TOOLS), "environment:*"]
+
+
+def environment_for(
+    host: Host, requirements: list[str], locks: Mapping[str, str], why: str
+) -> tuple[str, list[Item]]:
+    """Its interpreter, and what makes it. `locks` are of the environments that other nodes have built."""
+    build = EnvironmentBuild.of(requirements, host.snapshot, host.config.catalog)
+    folder = f"{paths.ENVIRONMENTS}/{build.name(host.snapshot[system]['python'])}"
+    details = {
+        "requirements": build.listed,
+        "torch": build.torch,
+        # Constraints take no part in a resolution by hashes, which pins everything anyway.
+        "constraints": "" if "--hash" in build.listed else locks.get(folder, ""),
+        "lock": paths.ENVIRONMENT_LOCK,
+        "marker": paths.ENVIRONMENT_MARKER,
+        "variables": _proxy_variables(host.config),
+    }
+    tools = [package(name, "builds the job's environment") for name in _TOOLS]
+    return f"{folder}/bin/python", [*tools, Resource("environment", folder, "built", why, details=details)]
+
+
+def _proxy_variables(config: HostConfig) -> dict[str, str]:
+    proxy, direct = config.packages.proxy, ",".join(config.packages.no_proxy)
+    return {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": direct} if proxy else {}
+
+
+_TORCH = re.compile(r"torch(vision|audio)?(?![\w.-])", re.IGNORECASE)
+_CHOOSES_ITS_SOURCE = re.compile(r"-[if]\b|--(index-url|extra-index-url|find-links|no-index)|torch\b.*[+@]")
+
+
+@dataclass(frozen=True)
+class EnvironmentBuild:
+    requirements: list[str]
+    torch: list[str]  # pip's arguments for a build that comes first, where PyPI's does not suit the node
+
+    @classmethod
+    def of(cls, requirements: list[str], snapshot: Snapshot, catalog: Catalog) -> "EnvironmentBuild":
+        named = [line.partition(" --")[0] for line in requirements if _TORCH.match(line)]
+        needs_torch = named or any(line.startswith(("accelerate", "deepspeed")) for line in requirements)
+        is_open = needs_torch and not any(map(_CHOOSES_ITS_SOURCE.match, requirements))
+        if is_open and (build := _torch_build(snapshot, catalog)):
+            return cls(requirements, [f"--index-url={catalog.torch.url}/{build}", *(named or ["torch"])])
+        return cls(requirements, [])
+
+    @property
+    def listed(self) -> str:
+        return "".join(f"{line}\n" for line in self.requirements)
+
+    def name(self, python_version: str) -> str:
+        """Jobs with the same build share an environment, and a changed build never alters one."""
+        digest = hashlib.sha256("\n".join(self.requirements + self.torch).encode()).hexdigest()
+        return f"py{python_version}-{digest[:12]}"
+
+
+def _torch_build(snapshot: Snapshot, catalog: Catalog) -> str:
+    gpus, driver = snapshot[pci_gpus], snapshot[nvml]["driver"]
+    if driver is None:
+        is_rocm = any(gpu["vendor"] == "amd" and gpu["device"][2:] in catalog.amd for gpu in gpus)
+        return catalog.torch.rocm if is_rocm else ""
+    names = (catalog.generation_of(gpu["device"]) for gpu in gpus if gpu["vendor"] == "nvidia")
+    cards = [card for name in names if name and (card := catalog.generations[name]).torch]
+    is_new_enough = int(driver.partition(".")[0]) >= catalog.torch.driver
+    if not cards or (is_new_enough and all(card.cuda >= catalog.torch.cuda for card in cards)):
+        return ""
+    return max(cards, key=lambda card: card.oldest).torch

@@ -1,0 +1,48 @@
+"""fail2ban for sshd, set up so that it starts on every supported release and spares the fleet's own."""
+
+from collections.abc import Iterator
+
+from hostprep.assets import render
+from hostprep.node.probe.ssh import SSHD_JOURNAL_MATCH, sshd
+from hostprep.provision.host import Host, Part, service
+from hostprep.provision.resources import Item, file, keys, package, unit_keys
+from hostprep.provision.topics.access.firewall import require_packet_filter, ssh_ports
+
+_JAIL = "/etc/fail2ban/jail.d/90-hostprep.local"
+_UNIT = "fail2ban.service"
+# fail2ban only recommends the other two, and without them it finds no log and has nothing to ban with.
+_PACKAGES = ("fail2ban", "python3-systemd", "iptables")
+
+
+def _fail2ban(host: Host) -> Iterator[Item]:
+    require_packet_filter(host)
+    host.snapshot[sshd]  # raises where there is none to protect
+    why = "addresses that keep failing to log in are banned"
+    units = list(service(host, _UNIT, why, comes_with=("package:fail2ban",)))
+    peers = []
+    if host.has_peers:
+        host.cluster.require_network()
+        peers = host.cluster.sources
+    settings = host.config.access.fail2ban
+    spared = dict.fromkeys(["127.0.0.0/8", "::1", *host.controllers, *peers, *settings.ignore])
+    jail = render(
+        "fail2ban.local.j2",
+        spared=list(spared),
+        ports=ssh_ports(host),
+        settings=settings,
+        journal_match=SSHD_JOURNAL_MATCH,
+    )
+    yield from (package(name, why) for name in _PACKAGES)
+    # Before the package, which starts the service at once.
+    yield file(
+        _JAIL, jail, "the controller and the peers are never banned", stage="early", reloads=("fail2ban",)
+    )
+    yield from units
+
+
+PART = Part(
+    "access.fail2ban",
+    lambda config: config.access.enabled and config.access.fail2ban.enabled,
+    lambda _: [*keys("package", *_PACKAGES), f"file:{_JAIL}", *unit_keys(_UNIT)],
+    _fail2ban,
+)

@@ -1,0 +1,202 @@
+"""Choosing packages from what apt offers, and the repositories that it takes.
+
+Until this run has fetched the lists, a choice is a forecast: it is shown, then made again.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hostprep.assets import render
+from hostprep.config.schema import HostConfig
+from hostprep.fleet.support import ARCHITECTURES
+from hostprep.node.probe.apt_sources import installed, offers, sources, unsettled
+from hostprep.node.probe.system import system
+from hostprep.node.system import apt
+from hostprep.node.system.dpkg import upstream
+from hostprep.node.writer.kinds.repository import KEYRINGS
+from hostprep.protocol.changes import State, key
+from hostprep.provision.host import Host
+from hostprep.provision.resources import CannotError, Item, Resource, file, keys, package
+
+REFRESH = Resource(
+    "refresh", "apt's lists", "fetched", "packages are chosen from them", "sources", found="old"
+)
+
+_COMPONENTS = "components"
+_PLATFORMS = {"x86_64": "x86_64", "aarch64": "sbsa"}
+_RESTRICTED = {
+    "ubuntu": ("restricted", "universe", "multiverse"),
+    "debian": ("contrib", "non-free", "non-free-firmware"),
+}
+
+
+def _list_file(repository: str) -> str:
+    return f"{apt.FOLDER}/hostprep-{repository}.sources"
+
+
+def _pin_file(repository: str) -> str:
+    return f"/etc/apt/preferences.d/hostprep-{repository}.pref"
+
+
+def archive_reads(config: HostConfig) -> list[str]:
+    repositories = [*config.catalog.repositories, _COMPONENTS]
+    names = [
+        name for group in config.catalog.packages.values() for entry in group for name in entry.split(" | ")
+    ]
+    return [
+        "package:ca-certificates",
+        *keys("repository", *map(_list_file, repositories)),
+        *keys("file", *map(_pin_file, ("cuda", "rocm"))),
+        *keys("offer", *(re.sub(r"\{(?!flavour)\w+\}", "*", name) for name in names)),
+    ]
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    version: str | None  # None: whichever apt takes
+
+
+class Archive:
+    """For one part. Say which repositories it uses before choosing from them."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._setup: list[Resource] = []
+        self.installed = host.snapshot[installed]
+        self.on_disk = host.snapshot[unsettled] | self.installed
+        self.offers = host.snapshot.get(offers, {})
+        about = host.snapshot[system]
+        self.blanks = {
+            "distribution": about["distribution"],
+            "release": about["release"],
+            "digits": about["release"].replace(".", ""),
+            "codename": about["codename"],
+            "architecture": ARCHITECTURES[about["architecture"]],
+            "platform": _PLATFORMS[about["architecture"]],
+        }
+
+    @property
+    def is_current(self) -> bool:
+        is_fetched = self._host.snapshot[sources]["refreshed_by"] == self._host.intent.run
+        return is_fetched and all(self._state(resource.key) == resource.state for resource in self._setup)
+
+    def has_added(self, repository: str) -> bool:
+        return self._state(key("repository", _list_file(repository))) is not None
+
+    def use(self, name: str, pin: tuple[str, int] | None = None) -> None:
+        """A vendor's repository, unless the host has it already. `pin` is a release and its priority."""
+        repository = self._host.config.catalog.repositories[name]
+        path, suite = self.fill(repository.path), self.fill(repository.suite)
+        uri = f"{repository.url}/{path}".rstrip("/")
+        for source in self._host.snapshot[sources]["entries"]:
+            theirs = source["uri"].replace("$(ARCH)", self.blanks["architecture"])
+            if theirs == uri and source["suite"] == suite and not apt.is_ours(source):
+                return
+        places = [self.fill(place, path=path) for place in repository.key]
+        urls = [place if ":" in place else f"{repository.url}/{place}" for place in places]
+        digest = hashlib.sha256(" ".join(urls).encode()).hexdigest()[:8]
+        options = {
+            "Architectures": self.blanks["architecture"],
+            "Signed-By": f"{KEYRINGS}/hostprep-{name}-{digest}.gpg",
+        }
+        entry = {
+            "uri": uri,
+            "suite": suite,
+            "components": self.fill(repository.component).split(),
+            "options": options,
+        }
+        if pin:
+            text = render("apt-pin.pref.j2", release=pin[0], priority=pin[1])
+            self._setup.append(
+                file(
+                    _pin_file(name), text, "which repository wins where both have a package", stage="sources"
+                )
+            )
+        self._add(name, [entry], urls, "its key vouches for this repository alone")
+
+    def use_restricted(self) -> None:
+        """The distribution's components that hold GPU software, from the host's own mirrors."""
+        suites = [self.blanks["codename"] + pocket for pocket in ("", "-updates", "-security")]
+        theirs = [
+            s
+            for s in self._host.snapshot[sources]["entries"]
+            if apt.is_distributions(s) and not apt.is_ours(s)
+        ]
+        entries = []
+        for suite in suites:
+            alike = [source for source in theirs if source["suite"] == suite]
+            present = {component for source in alike for component in source["components"]}
+            missing = [name for name in _RESTRICTED[self.blanks["distribution"]] if name not in present]
+            main = next((s for s in alike if "main" in s["components"] and not s["has_password"]), None)
+            if main and missing:
+                options = {name.title(): value for name, value in main["options"].items()}
+                entries.append({**main, "components": missing, "options": options})
+        if entries:
+            self._add(_COMPONENTS, entries, [], "the distribution keeps GPU software in these components")
+
+    def _add(self, name: str, entries: list[dict[str, Any]], key_urls: list[str], why: str) -> None:
+        text = render("apt.sources.j2", entries=entries, key_urls=key_urls)
+        self._setup.append(Resource("repository", _list_file(name), text, why, "sources"))
+
+    def _state(self, resource: str) -> State:
+        return self._host.snapshot.state_of(resource)
+
+    def fill(self, template: str, **more: object) -> str:
+        values = self.blanks | more
+        return re.sub(r"\{(\w+)\}", lambda blank: str(values.get(blank[1], "")), template)
+
+    def entries(self, group: str, **more: object) -> list[str]:
+        return [self.fill(entry, **more) for entry in self._host.config.catalog.packages.get(group, ())]
+
+    def find(self, entry: str, accept: Callable[[str], bool] = lambda _: True) -> Choice | None:
+        for name in entry.split(" | "):
+            is_offered = name in self.offers and not self.offers[name]["redirect"]
+            if is_offered and (version := next(filter(accept, self.offers[name]["versions"]), None)):
+                return Choice(name, version)
+        return None
+
+    def require(self, entry: str, version: str | None = None, remedy: str = "") -> Choice:
+        """`version` is an upstream one, which the choice must have exactly."""
+        if found := self.find(entry, lambda offered: version in (None, upstream(offered))):
+            return found
+        if self.is_current:
+            raise self.missing(f"{entry.replace(' | ', ' or ')}{f' at {version}' if version else ''}", remedy)
+        return Choice(entry.split(" | ")[0], None)
+
+    def missing(self, what: str, remedy: str = "") -> CannotError:
+        unfetched = "".join(f"; {line}" for line in self._host.snapshot[sources]["complaints"][:1])
+        remedy = remedy or "Check the host's mirror, or correct the name in catalog.packages."
+        return CannotError(f"apt offers no {what}{unfetched}", remedy)
+
+    def absent(self, group: str, **more: object) -> list[Choice]:
+        """The group's packages that are yet to be installed."""
+        entries = self.entries(group, **more)
+        return [self.require(entry) for entry in entries if not self.installed.keys() & entry.split(" | ")]
+
+    def installing(self, choices: Sequence[Choice], why: str, needs: str = "") -> list[Resource]:
+        return [
+            self.moving(choice.name, choice.version or "installed", why, needs)
+            for choice in choices
+            if choice.name not in self.installed or choice.version not in (None, self.installed[choice.name])
+        ]
+
+    def moving(self, name: str, version: str | None, why: str, needs: str = "") -> Resource:
+        """To None removes it."""
+        found = (self.on_disk if version is None else self.installed).get(name)
+        return Resource("package", name, version, why, "stack", needs=needs, found=found)
+
+    def with_sources(self, packages: Sequence[Resource]) -> Iterator[Item]:
+        """A repository is added only to install from, and then stays for updates."""
+        is_added = any(self._state(resource.key) for resource in self._setup if resource.kind == "repository")
+        yield from (
+            r for r in self._setup if packages or (self._state(r.key) if r.kind == "repository" else is_added)
+        )
+        if packages and not self.is_current:
+            if any("https://" in str(resource.state) for resource in self._setup):
+                yield package("ca-certificates", "repositories are reached over HTTPS")
+            yield REFRESH
+        yield from packages

@@ -1,0 +1,74 @@
+"""Whether what is installed is what is loaded, and whether the GPUs would survive a reboot."""
+
+from collections.abc import Iterator
+
+from hostprep.node.probe import nvml as codes
+from hostprep.node.probe.apt_sources import installed
+from hostprep.node.probe.hardware import driver_signs, nvidia_module
+from hostprep.node.probe.kernels import kernels
+from hostprep.node.probe.nvml import nvml
+from hostprep.node.system.dpkg import upstream
+from hostprep.provision.host import Host, Part
+from hostprep.provision.resources import Item, Note, NoteKind
+from hostprep.provision.topics.driver.cards import is_guest, on_bus
+from hostprep.provision.topics.driver.present import Packaged, is_working, loaded_version
+
+_IF_REBOOTED = (
+    "If the host has been rebooted since, `hostprep doctor` and `dkms status` say what keeps it out."
+)
+
+
+def _next_boot(host: Host) -> Iterator[Item]:
+    if is_guest(host):
+        return
+    found = host.snapshot[kernels]
+    present = Packaged.among(host.snapshot[installed]) if on_bus(host, "nvidia") else None
+    amdgpu = host.snapshot[installed].get("amdgpu-dkms") if on_bus(host, "amd") else None
+    has_nvidia = present or (on_bus(host, "nvidia") and host.snapshot[driver_signs]["runfile"])
+    needed = "nvidia" if has_nvidia else "amdgpu" if amdgpu else None
+
+    is_proven = found["newest"] in (None, found["running"] if is_working(host) else None)
+    if needed and needed not in found["newest_has"] and not is_proven:
+        # Until a reboot is at hand it is a warning: the boot loader may be set to an older kernel.
+        is_at_hand = host.intent.reboot or (needed == "nvidia" and not is_working(host))
+        kind: NoteKind = "error" if is_at_hand else "warning"
+        reason = f"kernel {found['newest']}, the newest that is installed, has no {needed} module"
+        yield Note(kind, "next boot", reason, "See `dkms status`, or run `hostprep apply --upgrade`.")
+    elif found["newest_is_unbooted"]:
+        yield Note("reboot", "kernel", f"{found['newest']} is installed, and {found['running']} still runs")
+    if has_nvidia:
+        yield from _nvidia(host, present)
+    loaded = host.snapshot[driver_signs]["amdgpu"]
+    if (
+        amdgpu
+        and not f"{upstream(amdgpu)}.".startswith(f"{loaded}.")
+        and (loaded or host.config.driver.enabled)
+    ):
+        yield _unloaded("AMD driver", upstream(amdgpu), loaded)
+
+
+def _nvidia(host: Host, present: Packaged | None) -> Iterator[Note]:
+    loaded, fault, settings = loaded_version(host), host.snapshot[nvml]["fault"], host.config.driver
+    others = "proprietary" if host.snapshot[driver_signs]["open_module"] else "open"
+    if present and loaded != present.version and (loaded or settings.enabled):
+        yield _unloaded("NVIDIA driver", present.version, loaded)
+    elif present and host.snapshot[nvidia_module] and present.modules == settings.modules == others:
+        yield Note("reboot", "NVIDIA driver", f"the {others} modules are installed, and not yet loaded")
+    elif (
+        loaded
+        and fault
+        and settings.enabled
+        and fault["code"] not in (codes.NO_PERMISSION, codes.LIBRARY_NOT_FOUND)
+    ):
+        yield Note(
+            "unknown", "NVIDIA driver", f"it does not answer: {fault['message']}", "See `hostprep doctor`."
+        )
+
+
+def _unloaded(subject: str, version: str, loaded: str | None) -> Note:
+    state = f"{loaded} is still" if loaded else "not yet"
+    return Note("reboot", subject, f"{version} is installed, and {state} loaded", _IF_REBOOTED)
+
+
+# Whatever the configuration says, since it changes nothing and keeps --reboot and --upgrade from doing harm.
+PART = Part("driver.boot", lambda _: True, lambda _: (), _next_boot)

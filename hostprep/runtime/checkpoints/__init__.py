@@ -1,0 +1,1 @@
+"""Sealing, verifying, resuming, pruning and copying checkpoints."""

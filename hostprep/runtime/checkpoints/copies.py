@@ -1,0 +1,192 @@
+"""Sealed checkpoints in a second place, from which a node that has lost its own can get them back.
+
+As at home, the manifest is written last, and a folder without one does not count. All ranks call `by_leader`
+and `in_turns`; the other methods are for the first of the ranks that share a folder.
+"""
+
+import contextlib
+import errno
+import posixpath
+import re
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from hostprep.atomic import sync
+from hostprep.errors import RefusalError
+from hostprep.protocol import manifest
+from hostprep.protocol.checkpoint_folder import aside_name, set_aside, steps_in
+from hostprep.protocol.manifest import FILE_NAME, Manifest
+from hostprep.protocol.runtime_config import RuntimeConfig
+from hostprep.runtime.checkpoints.folder import Checkpoints, surplus
+from hostprep.runtime.checkpoints.remotes import remote_at
+
+_NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+)?")
+
+T = TypeVar("T")
+
+Parts = dict[str, Manifest]  # by their folders' paths
+# Gives the content of one of a checkpoint's files, or None.
+Reader = Callable[[str], bytes | None]
+
+
+def place_of(folder: Path, output_dir: Path, workdir: Path) -> str:
+    """A relative path that is the same on a replacement node, and another for each of a job's folders."""
+    for top, prefix in ((output_dir, ""), (workdir, "_workdir")):
+        if folder.is_relative_to(top):
+            return posixpath.join(prefix, *folder.relative_to(top).parts)
+    return posixpath.join("_root", *folder.parts[1:])
+
+
+class Copies:
+    def __init__(self, config: RuntimeConfig, checkpoints: Checkpoints) -> None:
+        assert config.job.copy_to is not None
+        self.where = config.job.copy_to
+        self._checkpoints = checkpoints
+        self._folder = folder = checkpoints.folder
+        output = Path(config.job.output_dir).resolve()
+        self._place = place_of(folder, output, Path(config.job.workdir).resolve())
+        self._is_outside = not folder.is_relative_to(output)
+        if Path(config.job.copy_to, config.job.name, self._place).resolve() == folder:
+            raise RefusalError(f"checkpoints.copy_to would copy {folder} onto itself. Name another volume.")
+        self._remote = remote_at(config.job.copy_to, config.job.name)
+        sharers = checkpoints.sharers
+        self._ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        try:
+            return self._checkpoints.by_leader(work)
+        except OSError as error:
+            cause = "disk-full" if error.errno == errno.ENOSPC else "copy-unreachable"
+            raise RefusalError(f"cannot use the copies in {self.where}: {error}", cause) from error
+
+    def in_turns(self, work: Callable[[], None]) -> None:
+        """For a change, since the nodes may or may not see the same copies."""
+        ranks = self._checkpoints.ranks
+        for leader in sorted(set(ranks.gather(self._checkpoints.sharers[0]))):
+            self.by_leader(work if leader == ranks.rank else lambda: None)
+
+    def all_parts(self) -> Parts:
+        """The complete ones, of any stage and run."""
+        return {name: part for name in self._listing() if (part := self._manifest(name))}
+
+    def steps(self) -> list[int]:
+        """Those of which some part is complete."""
+        return sorted({part.step for part in self._own_parts().values()})
+
+    def reader(self, name: str) -> Reader:
+        return lambda file: self._remote.read(f"{name}/{file}")
+
+    def migrate(self, is_of_this_folder: Callable[[Reader], bool]) -> None:
+        """Copies without a run id lie under the folder's last name, which other folders may have too."""
+        if not self._is_outside:
+            return
+        for name in self._listing(self._folder.name):
+            part, target = self._manifest(name), posixpath.join(self._place, posixpath.basename(name))
+            if (
+                part
+                and not part.run_id
+                and is_of_this_folder(self.reader(name))
+                and not self._manifest(target)
+            ):
+                self._remote.move(name, target)
+
+    def upload(self, step: int) -> None:
+        source, name = self._folder / f"checkpoint-{step}", self._own_name(step)
+        sealed = manifest.read_manifest(source)
+        if name in self._listing():
+            there = self._manifest(name)
+            if there and there.save_id == sealed.save_id:
+                if there != sealed and there.files == sealed.files:  # it has been adopted since
+                    self._remote.upload(source, [FILE_NAME], name)
+                return
+            if there and there.run_id not in ("", sealed.run_id):
+                raise RefusalError(f"{name} there belongs to another run ({there.run_id})")
+            if there and there.train_call != sealed.train_call:
+                self.set_aside([name])
+            else:
+                self._remote.delete(name)
+        needed = [file for file, each in sealed.files.items() if not manifest.is_note(file, each.size)]
+        notes = [file for file in sealed.files.keys() - needed if (source / file).exists()]
+        self._remote.upload(source, [*needed, *notes], name)
+        if missing := [file for file in needed if not (source / file).exists()]:
+            raise FileNotFoundError(f"{source / missing[0]} is gone")  # which rclone passes over
+        self._remote.upload(source, [FILE_NAME], name)
+
+    def prune(self, limit: int, copied: int) -> None:
+        """Once `copied` is there from every node. What this node still has stays there too."""
+        own = sorted(step for name, step in self._listing().items() if name == self._own_name(step))
+        keep = {copied, *steps_in(self._folder)}
+        for step in surplus([step for step in own if step <= copied], limit, keep):
+            part = self._manifest(self._own_name(step))
+            if part is None or self._checkpoints.owner.owns(part):
+                self._remote.delete(self._own_name(step))
+
+    def set_aside(self, names: Collection[str]) -> None:
+        for name in names:
+            if name in self._listing():  # another node may see the same copies
+                self._remote.move(name, posixpath.join(self._place, aside_name(posixpath.basename(name))))
+
+    def set_aside_after(self, last: int) -> None:
+        self.set_aside([name for name, part in self._own_parts().items() if part.step > last])
+
+    def parts_for(self, step: int, needed_ranks: Callable[[Manifest], Collection[int]]) -> Parts:
+        """The parts of one save that hold all that is needed here, or none."""
+        names = sorted(name for name, found in self._listing().items() if found == step)
+        names.sort(key=lambda name: name != self._own_name(step))
+        found = {
+            name: part
+            for name in names
+            if (part := self._manifest(name)) and self._checkpoints.owner.owns(part)
+        }
+        for first, leading in found.items():
+            parts, lacking = {first: leading}, set(needed_ranks(leading)) - set(leading.ranks)
+            for name, part in found.items():
+                if part.save_id == leading.save_id and lacking & set(part.ranks):
+                    parts[name], lacking = part, lacking - set(part.ranks)
+            if not lacking:
+                return parts
+        return {}
+
+    def restore(self, step: int, parts: Parts) -> str | None:
+        """Returns what is wrong with the copy, in which case the checkpoint here is left as it is."""
+        draft, whole = self._folder / ".restoring", manifest.joined(list(parts.values()))
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            wanted = set(whole.files)
+            for name, part in parts.items():
+                self._remote.download(name, sorted(wanted & part.files.keys()), draft)
+                wanted -= part.files.keys()
+            for name, expected in whole.files.items():
+                if damage := manifest.damage(draft, name, expected):
+                    return damage
+                if (draft / name).exists():
+                    sync(draft / name)
+            manifest.write_manifest(draft, whole)
+            set_aside(self._folder, step)
+            draft.rename(self._folder / f"checkpoint-{step}")
+            sync(self._folder)
+            return None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _own_name(self, step: int) -> str:
+        stage = self._checkpoints.owner.stage
+        prefix = "" if stage == 1 else f"stage-{stage}."
+        return posixpath.join(self._place, f"{prefix}checkpoint-{step}{self._ending}")
+
+    def _own_parts(self) -> Parts:
+        return {name: part for name, part in self.all_parts().items() if self._checkpoints.owner.owns(part)}
+
+    def _listing(self, place: str | None = None) -> dict[str, int]:
+        place = self._place if place is None else place
+        found = filter(None, map(_NAME.fullmatch, self._remote.folders(place)))
+        return {posixpath.join(place, match[0]): int(match[1]) for match in found}
+
+    def _manifest(self, name: str) -> Manifest | None:
+        with contextlib.suppress(ValueError):
+            text = self._remote.read(f"{name}/{FILE_NAME}")
+            return manifest.parse_manifest(text, f"{name} in {self.where}") if text else None
+        return None

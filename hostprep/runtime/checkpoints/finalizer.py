@@ -1,0 +1,135 @@
+"""What becomes of a saved checkpoint while training goes on: it is sealed, copied, and older ones go."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from hostprep.errors import RefusalError
+from hostprep.protocol.manifest import read_manifest
+from hostprep.runtime.checkpoints.copies import Copies
+from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
+from hostprep.runtime.ranks import StoreRanks
+from hostprep.runtime.reporter import Reporter
+
+
+class _Worker:
+    """Does its tasks in order, and none after one has failed. Unlike a pool's, it never holds up an exit."""
+
+    def __init__(self, name: str) -> None:
+        self.error: Exception | None = None
+        self._tasks: queue.SimpleQueue[Callable[[], None] | threading.Event] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        self._tasks.put(task)
+
+    def done(self) -> threading.Event:
+        """Set once the tasks that have been submitted so far have ended."""
+        self._tasks.put(event := threading.Event())
+        return event
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            if isinstance(task, threading.Event):
+                task.set()
+            elif self.error is None:
+                try:
+                    task()
+                except Exception as error:
+                    self.error = error
+
+
+class Finalizer:
+    """Every rank makes the same calls, and their threads then meet in the same order."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        ranks: StoreRanks,
+        copies: Copies | None,
+        limit: int | None,
+        reporter: Reporter,
+    ) -> None:
+        self.last_size = 0  # of this node's part of the newest checkpoint
+        self._sealing = checkpoints.through(ranks.subtopic("sealing"))
+        self._copying = checkpoints.through(ranks.subtopic("copying"))
+        self._sealer, self._copier = _Worker("hostprep-sealer"), _Worker("hostprep-copier")
+        self._copies = copies
+        self._limit = limit
+        self._reporter = reporter
+        self._sealed_step = self._copied_step = 0
+        self._kept: set[int] | None = None
+        self._being_copied: int | None = None
+
+    def work_for(self, owner: Owner) -> None:
+        self._sealing.owner = self._copying.owner = owner
+
+    def take_over(self, step: int) -> None:
+        """One that an earlier launch has sealed, and may not have lived to copy."""
+        sealed = self._sealing.by_leader(lambda: read_manifest(self._sealing.path(step)))
+        self._note_sealed(step, sealed.size if sealed.world_size == self._sealing.ranks.size else 0)
+
+    def seal(self, step: int, **facts: Any) -> None:
+        report = self._reporter.report
+        loss, seconds = report.loss, report.step_seconds
+
+        def work() -> None:
+            sealed = self._sealing.seal(step, loss=loss, **facts)
+            report.sealed_seconds = seconds
+            self._note_sealed(step, sealed.size)
+
+        self._sealer.submit(work)
+
+    def prune(self, keep: set[int]) -> None:
+        """It queues behind the seal, so nothing goes unless that has succeeded on every node."""
+        self._kept = keep
+        if limit := self._limit:
+            self._sealer.submit(lambda: self._sealing.prune(limit, keep, self._being_copied))
+
+    def finish_pruning(self) -> None:
+        """The last pruning may have spared a checkpoint that was being copied."""
+        if self._copies and self._kept is not None:
+            self.prune(self._kept)
+            self.sealed().wait()
+
+    def raise_failure(self) -> None:
+        if self._sealer.error:
+            raise self._sealer.error
+
+    def sealed(self) -> threading.Event:
+        return self._sealer.done()
+
+    def copied(self) -> threading.Event:
+        return self._copier.done()
+
+    def _note_sealed(self, step: int, size: int) -> None:
+        self._sealed_step, self.last_size = step, size
+        self._reporter.report.checkpoint = str(self._sealing.path(step))
+        self._reporter.send()
+        if self._copies:
+            self._copier.submit(self._copy_newest)
+
+    def _copy_newest(self) -> None:
+        """A slow copy passes over the checkpoints that were sealed meanwhile, on all nodes alike."""
+        copies, checkpoints, report = self._copies, self._copying, self._reporter.report
+        assert copies is not None
+        step = min(checkpoints.ranks.gather(self._sealed_step))
+        if step == self._copied_step:
+            return
+        self._being_copied = step
+
+        def prune() -> None:
+            if self._limit and read_manifest(checkpoints.path(step)).is_finite:
+                copies.prune(self._limit, step)
+
+        try:
+            checkpoints.by_leader(lambda: copies.upload(step))
+            self._copied_step = report.copied_step = step
+            report.copy_problem = ""
+            checkpoints.by_leader(prune)
+        except (OSError, RefusalError, ValueError) as error:
+            report.copy_problem = f"copying checkpoint-{step} to {copies.where} failed: {error}"
+            self._reporter.say(f"WARNING: {report.copy_problem}")
+        self._being_copied = None
+        self._reporter.send()

@@ -1,0 +1,185 @@
+"""A Trainer's folder of checkpoints, as all ranks work on it together.
+
+Every rank calls each method of `Checkpoints` at the same point. Ranks that see the same folder share the
+reading, and the first of them does the renaming and deleting.
+"""
+
+import copy
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, cast
+
+from hostprep.atomic import sync
+from hostprep.errors import RefusalError
+from hostprep.protocol import manifest
+from hostprep.protocol.checkpoint_folder import saving_mark, set_aside, steps_in
+from hostprep.protocol.manifest import Fingerprint, Manifest
+
+T = TypeVar("T")
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, value: T) -> list[T]:
+        """Wait for all ranks, and return the value of each in rank order."""
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The stage and run that work in a folder."""
+
+    stage: int = 1
+    run_id: str = ""
+    job: str = ""
+    start_id: str = ""
+
+    def owns(self, sealed: Manifest) -> bool:
+        return sealed.train_call == self.stage and sealed.run_id in ("", self.run_id)
+
+    def label(self, sealed: Manifest) -> Manifest:
+        return replace(
+            sealed, train_call=self.stage, run_id=self.run_id, job=self.job, start_id=self.start_id
+        )
+
+
+def surplus(steps: list[int], limit: int, keep: set[int]) -> list[int]:
+    """The oldest of the sorted `steps` beyond `limit`, as with save_total_limit, but none of `keep`."""
+    return [step for step in steps if step not in keep][: max(len(steps) - limit, 0)]
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.folder = folder
+        self.ranks = ranks
+        self.owner = Owner()
+        folder.mkdir(parents=True, exist_ok=True)
+        self.sharers = self._find_sharers()
+        self._leads = self.sharers[0] == ranks.rank
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.sharers) == self.ranks.size
+
+    def through(self, ranks: Ranks) -> "Checkpoints":
+        """The same folder, for a thread that talks to the other ranks by itself."""
+        twin = copy.copy(self)
+        twin.ranks = ranks
+        return twin
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Have the first sharer do it, and give its result to the others. A failure reaches every rank."""
+        outcome: object = None
+        if self._leads:
+            try:
+                outcome = work()
+            except Exception as error:
+                outcome = error
+        outcomes = self.ranks.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, Exception):
+                raise each
+        return cast(T, outcomes[self.sharers[0]])
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step}"
+
+    def begin_save(self, step: int) -> None:
+        """Mark the save, so that what a kill leaves of it is never taken for a checkpoint to adopt."""
+        if (there := manifest.manifest_if_any(self.path(step))) and not self.owner.owns(there):
+            raise RefusalError(
+                f"job {there.job} has saved {self.path(step)} meanwhile. Give each job its own folder.",
+                "taken",
+            )
+        saving_mark(self.folder, step).touch()
+        (self.path(step) / manifest.FILE_NAME).unlink(missing_ok=True)
+        if self._leads:
+            sync(self.folder)
+
+    def seal(self, step: int, world_size: int | None = None, **facts: Any) -> Manifest:
+        """Returns once it is sealed on every node. `world_size` is for one that other ranks have saved."""
+        checkpoint = self.path(step)
+
+        def sync_and_read(name: str) -> Fingerprint | None:
+            try:
+                sync(checkpoint / name)
+                return manifest.fingerprint(checkpoint / name)
+            except FileNotFoundError:
+                if manifest.is_note(name, sizes[name]):
+                    return None
+                raise
+
+        save_id = self.ranks.gather(uuid.uuid4().hex)[0]  # and by now every rank has saved
+        # NFS may not list another node's new files yet, so all sharers' listings are joined.
+        sizes = self._join(manifest.list_files(checkpoint))
+        found = self._each_file(sizes, sync_and_read)
+        files = {name: file for name, file in found.items() if file}
+        ranks = list(range(world_size)) if world_size else self.sharers
+        sealed = Manifest(step, world_size or self.ranks.size, 1, files, ranks, save_id, **facts)
+        # Without a record it is nobody's, until it has been compared and adopted.
+        sealed = self.owner.label(sealed) if sealed.record else replace(sealed, train_call=self.owner.stage)
+        self.by_leader(lambda: manifest.write_manifest(checkpoint, sealed))
+        if self._leads:
+            saving_mark(self.folder, step).unlink(missing_ok=True)
+        return sealed
+
+    def adopt(self, step: int, record: dict[str, Any]) -> None:
+        """Make a sealed checkpoint this run's, under these settings."""
+
+        def rewrite() -> None:
+            sealed = self.owner.label(manifest.read_manifest(self.path(step)))
+            manifest.write_manifest(self.path(step), replace(sealed, record=record))
+
+        self.by_leader(rewrite)
+
+    def damage(self, step: int, files: dict[str, Fingerprint]) -> str | None:
+        sizes = {name: expected.size for name, expected in files.items()}
+        found = self._each_file(sizes, lambda name: manifest.damage(self.path(step), name, files[name]))
+        return next((found[name] for name in sorted(found) if found[name]), None)
+
+    def set_aside(self, step: int) -> None:
+        self.by_leader(lambda: set_aside(self.folder, step))
+
+    def prune(self, limit: int, keep: set[int], busy: int | None = None) -> None:
+        """`busy` is being read; it is spared for now, and no newer one goes in its place."""
+
+        def delete() -> None:
+            found = {step: manifest.manifest_if_any(self.path(step)) for step in steps_in(self.folder)}
+            own = [step for step, sealed in found.items() if sealed is None or self.owner.owns(sealed)]
+            finite = [step for step in own if (sealed := found[step]) and sealed.is_finite]
+            for step in set(surplus(own, limit, {*keep, *finite[-1:]})) - {busy}:
+                shutil.rmtree(self.path(step), ignore_errors=True)
+
+        self.by_leader(delete)
+
+    def _find_sharers(self) -> list[int]:
+        """The ranks that see this same folder, found by whose files show up in it."""
+        tokens = self.ranks.gather(uuid.uuid4().hex)
+        probes = [self.folder / f".hostprep-probe-{token}" for token in tokens]
+        probes[self.ranks.rank].touch()
+        self.ranks.gather("written")
+        seen = [rank for rank, probe in enumerate(probes) if probe.exists()]
+        views = self.ranks.gather(seen)
+        probes[self.ranks.rank].unlink()
+        if any(views[other] != view for view in views for other in view):
+            raise RefusalError(
+                f"some nodes see each other's new files in {self.folder} only later. "
+                "Use a local folder, or a shared file system that shows a file once it is closed."
+            )
+        return seen
+
+    def _each_file(self, sizes: dict[str, int], work: Callable[[str], T]) -> dict[str, T]:
+        largest_first = sorted(sizes, key=lambda name: (-sizes[name], name))
+        mine = largest_first[self.sharers.index(self.ranks.rank) :: len(self.sharers)]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            return self._join(dict(zip(mine, pool.map(work, mine), strict=True)))
+
+    def _join(self, part: dict[str, T]) -> dict[str, T]:
+        parts = self.ranks.gather(part)
+        return {name: value for rank in self.sharers for name, value in parts[rank].items()}

@@ -1,0 +1,153 @@
+"""The data sets for training and evaluation, read and checked before the model loads."""
+
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from hostprep.errors import RefusalError
+from hostprep.protocol.recipe_settings import RAY_CLUSTER_VARIABLE, DataSettings, is_file_name, share_of
+from hostprep.runtime.recipe.chat import Chat
+from hostprep.runtime.recipe.data_sets import load_split
+from hostprep.runtime.recipe.digests import DataFile, content_of
+from hostprep.runtime.recipe.files import Row, find_files, rows_of_file
+from hostprep.runtime.recipe.ray_files import RayFiles
+from hostprep.runtime.recipe.rows import Example, Reader
+from hostprep.runtime.reporter import this_rank
+
+_STREAM_ROWS_CHECKED = _STREAM_ROWS_EVALUATED = 1000
+_SHUFFLE_BUFFER = 10_000
+
+
+class Source:
+    """Files, or one split of a data set that the datasets library knows."""
+
+    def __init__(self, data: DataSettings, paths: list[str], split: str) -> None:
+        self.name = ", ".join(paths)
+        self._path = paths[0]
+        self._split: Any = None
+        are_files = is_file_name(paths[0])
+        self._on_ray = RayFiles(paths) if are_files and RAY_CLUSTER_VARIABLE in os.environ else None
+        self._files = find_files(paths, Path()) if are_files and not self._on_ray else []
+        if self._on_ray:
+            stored = self._on_ray.files
+        elif self._files:
+            stored = [DataFile.at(path) for path in self._files]
+        else:
+            self.name += f" ({split})"
+            self._split, stored = load_split(data, split)
+        self._stored = stored
+
+    @functools.cached_property
+    def content(self) -> str:
+        """For the run's record. A hub data set's commit is recorded beside it."""
+        return content_of(self._stored) if self._stored else self._path
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """For the cache. A file's name says how it is read, and a folder's card which columns it has."""
+        places = [file.place for file in self._stored]
+        return self.name, self.content, places, getattr(self._split, "_fingerprint", "")
+
+    def rows(self) -> Iterator[Row]:
+        if self._on_ray:
+            return self._on_ray.rows()
+        if self._files:
+            return (row for path in self._files for row in rows_of_file(path))
+        return (Row(f"{self.name}, row {number}", row) for number, row in enumerate(self._split, start=1))
+
+
+def training_and_evaluation(source: Source, data: DataSettings, chat: Chat, seed: int) -> tuple[Any, Any]:
+    training = _stream(source, data, chat, seed) if data.streaming else _prepared(source, data, chat)
+    if share := share_of(data.eval):
+        if len(training) < 2:
+            raise RefusalError(f"recipe.data.eval: {source.name} has too few rows to hold any out")
+        parts = training.train_test_split(
+            min(len(training) - 1, max(1, round(share * len(training)))), seed=seed
+        )
+        return parts["train"], parts["test"]
+    if data.eval is None:
+        return training, None
+    if is_file_name(data.eval):
+        return training, _prepared(Source(data, [data.eval], ""), data, chat)
+    held_out = Source(data, data.path, data.eval)
+    if not data.streaming:
+        return training, _prepared(held_out, data, chat)
+    examples = _first_examples(held_out, data, chat, _STREAM_ROWS_EVALUATED)
+    return training, datasets.Dataset.from_list(examples, features=_features(examples[0]))
+
+
+def has_messages(rows: Any) -> bool:
+    return any(isinstance(kind, datasets.List) for kind in rows.features.values())
+
+
+def _reader(data: DataSettings, chat: Chat) -> Reader:
+    return Reader(data, chat.template is not None, chat.check)
+
+
+def _checked(source: Source, data: DataSettings, chat: Chat, most: int | None = None) -> Iterator[Example]:
+    reader = _reader(data, chat)
+    yield from itertools.islice(reader.examples(source.rows()), most)
+    reader.insist(source.name)
+    if reader.bad:
+        this_rank().say(f"WARNING: training goes on without them, but {reader.report()}")
+
+
+def _first_examples(source: Source, data: DataSettings, chat: Chat, most: int) -> list[Example]:
+    return list(_checked(source, data, chat, most))
+
+
+def _features(example: Example) -> Any:
+    """Messages differ in their keys, so Arrow must not make columns of them."""
+    kinds: dict[type, Any] = {
+        str: datasets.Value("large_string"),
+        list: datasets.List(datasets.Json()),
+        dict: datasets.Json(),
+    }
+    return datasets.Features({name: kinds[type(value)] for name, value in example.items()})
+
+
+def _prepared(source: Source, data: DataSettings, chat: Chat) -> Any:
+    """On disk, where the other ranks and later launches find it."""
+    first = next(_reader(data, chat).examples(source.rows()), None) or next(_checked(source, data, chat))
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    fingerprint = hashlib.sha256(
+        repr((source.identity, data, chat.template, chat.needs_turns, code)).encode()
+    ).hexdigest()[:32]
+    try:
+        return datasets.Dataset.from_generator(
+            lambda: _checked(source, data, chat), _features(first), fingerprint=fingerprint
+        )
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ or error from None
+
+
+def _stream(source: Source, data: DataSettings, chat: Chat, seed: int) -> Any:
+    told = 0  # in any pass over the data
+
+    def tell(reader: Reader) -> None:
+        nonlocal told
+        for problem in reader.problems[told:]:
+            this_rank().say(f"WARNING: left out {problem}")
+        if reader.bad > max(told, len(reader.problems)):
+            this_rank().say(f"WARNING: left out {reader.bad} of the first {reader.good + reader.bad} rows")
+        told = max(told, reader.bad)
+
+    def examples() -> Iterator[Example]:
+        # Days into a run, one bad row is no reason to end it.
+        reader = _reader(data, chat)
+        for example in reader.examples(source.rows()):
+            if len(reader.problems) > told or reader.bad > 2 * told:
+                tell(reader)
+            yield example
+        tell(reader)
+
+    features = _features(_first_examples(source, data, chat, _STREAM_ROWS_CHECKED)[0])
+    return datasets.IterableDataset.from_generator(examples, features).shuffle(
+        seed, buffer_size=_SHUFFLE_BUFFER
+    )

@@ -1,0 +1,195 @@
+"""Data files as editors and spreadsheets save them, row by row, each with its line."""
+
+import codecs
+import csv
+import glob
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+from hostprep.errors import RefusalError
+
+_LONGEST_FIELD = 2**31 - 1
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # "train.jsonl:12"
+    values: Any = None
+    problem: str | None = None  # why it could not be read
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """A file that something else has read, and unpacked."""
+
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+File = Path | RemoteFile
+
+
+def find_files(patterns: list[str], folder: Path) -> list[Path]:
+    found = []
+    for pattern in map(os.path.expanduser, patterns):
+        is_plain = (folder / pattern).is_file()
+        names = [pattern] if is_plain else sorted(glob.glob(pattern, root_dir=folder, recursive=True))
+        if not names:
+            raise RefusalError(f"recipe.data: there is no file {(folder / pattern).absolute()}")
+        found += [folder / name for name in names]
+    return found
+
+
+def rows_of_file(path: File) -> Iterator[Row]:
+    kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
+    try:
+        if kind == "parquet":
+            yield from _parquet(path)
+            return
+        with _open(path) as stream:
+            if kind == "txt":
+                yield from (_row(path, n, line, {"text": line.rstrip()}) for n, line in _lines(stream))
+            elif kind in ("csv", "tsv"):
+                yield from _table(path, stream)
+            else:
+                yield from _json(path, stream)
+    except (EOFError, OSError, ValueError, zlib.error) as error:
+        raise RefusalError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _open(path: File) -> IO[str]:
+    raw: IO[bytes]
+    if isinstance(path, RemoteFile):
+        raw = io.BytesIO(path.content)
+    else:
+        raw = cast(IO[bytes], gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb"))  # noqa: SIM115
+    start = raw.read(2)
+    raw.seek(0)
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return io.TextIOWrapper(raw, "utf-16")
+    if 0 in start:
+        return io.TextIOWrapper(raw, "utf-16-le" if start[0] else "utf-16-be")
+    return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape")
+
+
+def _lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
+    # Files that were joined with cat have a byte-order mark at each joint.
+    lines = enumerate((line.removeprefix("\ufeff") for line in stream), start=1)
+    return ((number, line) for number, line in lines if line.strip())
+
+
+def _row(path: File, line: int, text: str, values: Any) -> Row:
+    problem = "this is not UTF-8 text; save the file as UTF-8" if _UNDECODED.search(text) else None
+    return Row(f"{path}:{line}", values, problem)
+
+
+def _json(path: File, stream: IO[str]) -> Iterator[Row]:
+    """By its content, since JSON Lines are often called .json."""
+    first = next(_lines(stream), (0, ""))[1].strip()
+    stream.seek(0)
+    is_named_json = path.name.lower().removesuffix(".gz").endswith(".json")
+    if first in ("{", "[") or (first.startswith("[") and is_named_json):
+        yield from _json_document(path, stream.read())
+        return
+    for number, line in _lines(stream):
+        try:
+            yield _row(path, number, line, json.loads(line.rstrip()))
+        except (RecursionError, ValueError) as error:
+            yield Row(f"{path}:{number}", problem=_not_json(error))
+
+
+def _json_document(path: File, text: str) -> Iterator[Row]:
+    """A list of rows, or rows that each span several lines."""
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+
+    def after_space(position: int) -> int:
+        return cast(re.Match[str], _SPACE.match(text, position)).end()
+
+    start = after_space(0)
+    is_list = text.startswith("[", start)
+    start = after_space(start + is_list)
+    while text[start : start + 1] not in ("", "]"):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            values, end = decoder.raw_decode(text, start)
+        except (RecursionError, ValueError) as error:
+            # There is no telling where the next row begins.
+            raise RefusalError(f"{path}:{getattr(error, 'lineno', line)}: {_not_json(error)}") from None
+        yield _row(path, line, text[start:end], values)
+        end = after_space(end)
+        start = after_space(end + text.startswith(",", end))
+    if text[start:].strip() != "]" * is_list:
+        line += text.count("\n", counted, start)
+        raise RefusalError(f"{path}:{line}: the list of rows is cut short, or something follows it")
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"this is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    return "this JSON is nested too deeply, or has a number that is too long"
+
+
+def _table(path: File, stream: IO[str]) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_FIELD)
+    first = next(_lines(stream), (0, ""))[1]
+    stream.seek(0)
+    # Spreadsheets in much of Europe write semicolons.
+    delimiter = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=first.count)
+    header = None
+    for line, last_line, cells in _records(stream, delimiter):
+        if cells is None:
+            yield Row(f"{path}:{line}", problem='a quote is not closed; inside a cell, write it twice ("")')
+        elif not any(cell.strip() for cell in cells):
+            continue
+        elif header is None:
+            header = [cell.strip() for cell in cells]
+        elif len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+            span = f"; by its quotes it runs to line {last_line}" * (last_line > line)
+            problem = f"the header has {len(header)} cells, and it has {len(cells)}{span}"
+            yield Row(f"{path}:{line}", problem=problem)
+        else:
+            yield _row(path, line, "".join(cells), dict(zip(header, map(str.rstrip, cells), strict=False)))
+
+
+def _records(stream: IO[str], delimiter: str) -> Iterator[tuple[int, int, list[str] | None]]:
+    """First line, last line and cells. A stray quote spoils its own line; those after it are read again."""
+    lines, again, taken = enumerate(stream, start=1), deque[tuple[int, str]](), []
+
+    def feed() -> Iterator[str]:
+        while numbered := again.popleft() if again else next(lines, None):
+            taken.append(numbered)
+            yield re.sub(r'"[ ]+$', '"', numbered[1])  # strict parsing allows nothing after a closing quote
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=delimiter, strict=True):
+                yield taken[0][0], taken[-1][0], cells
+                taken.clear()
+            return
+        except csv.Error:
+            (line, text), *swallowed = taken
+            again.extendleft(reversed(swallowed))
+            taken.clear()
+            # Many programs that write tabs know no quoting.
+            yield line, line, text.rstrip("\n").split("\t") if delimiter == "\t" else None
+
+
+def _parquet(path: File) -> Iterator[Row]:
+    from pyarrow import parquet
+
+    rows = (row for batch in parquet.ParquetFile(path).iter_batches(1000) for row in batch.to_pylist())
+    return (Row(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))

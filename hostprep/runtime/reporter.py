@@ -1,0 +1,112 @@
+"""A rank's voice: lines for the log, and reports for its node's supervisor."""
+
+import contextlib
+import faulthandler
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from hostprep.errors import RefusalError
+from hostprep.protocol.channel import STACK_SIGNAL, Channel
+from hostprep.protocol.heartbeat import Activity, Heartbeat, RankState, TrainingPhase
+from hostprep.protocol.variables import STATE_DIR_VARIABLE
+
+_WAIT_TO_BE_KILLED_SECONDS = 60
+_BEAT_SECONDS = 0.5
+_LAUNCHERS = ("accelerate.commands.launch", "torch.distributed.run", "accelerate", "torchrun", "deepspeed")
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.channel = Channel(Path(os.environ[STATE_DIR_VARIABLE]))
+        self.report = Heartbeat("training")
+        self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
+        self._last_beat = self._next_send = 0.0
+        self._sending = threading.Lock()
+        self._warned: set[str] = set()
+
+    def say(self, message: str) -> None:
+        if self.is_first_on_node:
+            # In one piece, or the other ranks' output could split the line.
+            print(f"hostprep: {message}\n", end="", flush=True)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.say(f"WARNING: {message}")
+
+    def sign_in(self, whereabouts: RankState) -> None:
+        if _may_be_a_rank():
+            self.channel.sign_in(os.getpid(), whereabouts)
+
+    def beat(self, activity: Activity | None = None) -> None:
+        """A sign of life, in the same activity unless one is given. Cheap enough for every batch."""
+        report, now = self.report, time.monotonic()
+        if report.activity == "step":
+            report.step_seconds += now - self._last_beat
+        is_new = activity not in (None, report.activity)
+        report.activity, report.beats, self._last_beat = activity or report.activity, report.beats + 1, now
+        if is_new or now >= self._next_send:
+            self._next_send = now + _BEAT_SECONDS
+            self.send()
+
+    @contextlib.contextmanager
+    def during(self, activity: Activity) -> Iterator[None]:
+        before = self.report.activity
+        self.beat(activity)
+        try:
+            yield
+        finally:
+            self.beat(before)
+
+    def send(self) -> None:
+        if self.is_first_on_node:
+            # A full system disk must not end a run whose checkpoints go elsewhere.
+            with self._sending, contextlib.suppress(OSError):
+                self.channel.send(self.report)
+
+    def refuse(self, refusal: RefusalError) -> NoReturn:
+        self.report.refusal, self.report.cause = str(refusal), refusal.cause
+        self.end("refused")
+
+    def end(self, stage: TrainingPhase) -> NoReturn:
+        """Have the supervisor kill the job.
+
+        An exception would run the script's `finally` blocks, and exit status 0 the rest of a shell script;
+        either may publish a half-trained model as the result.
+        """
+        self.report.stage = stage
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.send()
+        time.sleep(_WAIT_TO_BE_KILLED_SECONDS)
+        os._exit(128 + signal.SIGTERM)
+
+
+@functools.cache
+def this_rank() -> Reporter:
+    return Reporter()
+
+
+def offer_stacks(_torch: object = None) -> None:
+    """faulthandler writes them even while the interpreter is stuck in a collective."""
+    if not _may_be_a_rank():
+        return
+    with contextlib.suppress(OSError):
+        path = Channel(Path(os.environ[STATE_DIR_VARIABLE])).stack_file(os.getpid())
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+        os.write(descriptor, f"rank {os.environ.get('RANK', 0)}\n".encode())
+
+
+def _may_be_a_rank() -> bool:
+    """Launchers and data loaders' workers import torch too."""
+    is_launcher = any(os.path.basename(word) in _LAUNCHERS for word in sys.orig_argv[1:3])
+    return not is_launcher and multiprocessing.parent_process() is None
