@@ -14,6 +14,10 @@ class InputError(HostprepError):
     """A file, flag or inventory is wrong. Raised before anything is changed."""
 
 
+class NewerFormatError(HostprepError):
+    """A later release has written the file."""
+
+
 class UnreachableError(HostprepError):
     """The command cannot go on without a host that does not answer."""
 

@@ -1,5 +1,6 @@
 ---
 # Carries a plan out and decides nothing. From a saved plan's folder: ansible-playbook -i INVENTORY apply.yml
+# hostprep shows a task as progress where the plan has a change of the kind or stage in its `shown_for`.
 - name: Prepare the hosts
   hosts: all
   gather_facts: false
@@ -26,14 +27,17 @@
           ansible.builtin.import_tasks: tasks/packages.yml
 
         - name: Write files and settings
+          vars: {shown_for: main}
           hostprep_node: {request: "{{ host_file }}", step: main}
           when: "'main' in host_stages"
 
         - name: Change the firewall and sshd
+          vars: {shown_for: guarded}
           hostprep_node: {request: "{{ host_file }}", step: guarded}
           when: "'guarded' in host_stages"
 
         - name: Confirm access over a new login
+          vars: {shown_for: guarded}
           hostprep_node: {request: "{{ host_file }}", step: confirm}
           when: "'guarded' in host_stages"
 
@@ -75,5 +79,6 @@
   vars_files: vars/plan.yml
   tasks:
     - name: Start the jobs
+      vars: {shown_for: start}
       hostprep_node: {request: "{{ host_file }}", step: start}
       when: host_file is file and 'start' in host_stages

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.lab import missing_requirements
+from tests.stand_ins.fleet import StandInFleet, pretend_to_chown
 from tests.stand_ins.machine import StandInMachine
 
 settings.register_profile(
@@ -53,6 +54,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def machine(tmp_path):
     return StandInMachine(tmp_path / "root")
+
+
+@pytest.fixture
+def fleet(tmp_path, monkeypatch):
+    """Three stand-in nodes behind the in-process transport."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    pretend_to_chown(monkeypatch)
+    return StandInFleet(tmp_path, 3)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """bench across hosts: each by itself, then in pairs, and once more wherever something looks slow."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -11,12 +12,12 @@ from hostprep.config.schema import HostConfig
 from hostprep.errors import HostprepError
 from hostprep.fleet.cluster import Cluster
 from hostprep.fleet.failures import HostFailure
-from hostprep.fleet.fleet import Fleet, Progress
-from hostprep.node.bench.measuring import measure
+from hostprep.fleet.fleet import Fleet, ProgressDisplay
+from hostprep.fleet.transport.local import LocalTransport
 from hostprep.node.checks import silenced
 from hostprep.node.checks.findings import Findings
-from hostprep.node.system.machine import Machine
 from hostprep.protocol.bench import BenchError, BenchRequest, BenchResults
+from hostprep.protocol.requests import HostRequest
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 from hostprep.provision.host import hosts_of
 from hostprep.provision.topics.network import NAME_THE_NETWORK
@@ -24,12 +25,12 @@ from hostprep.provision.topics.network import NAME_THE_NETWORK
 # Below a job's usual port. Each round takes the next, so that none waits for the last one's sockets.
 _FIRST_PORT = 28500
 
-# Has hosts carry out their orders at the same time. Those that give no answer end up among the failures.
+# Has hosts answer their requests at the same time. Those that give no answer end up among the failures.
 Ask = Callable[[Mapping[str, BenchRequest], str], dict[str, BenchResults]]
 
 
 @dataclass(frozen=True)
-class Wish:
+class BenchOptions:
     tests: list[str]
     seconds: float
     python: str | None
@@ -37,7 +38,7 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Endpoint:
     """Where a host meets the others."""
 
     address: str
@@ -46,7 +47,7 @@ class Seat:
 
 @dataclass
 class Bench:
-    wish: Wish
+    options: BenchOptions
     configs: Mapping[str, HostConfig]
     ask: Ask
     failures: dict[str, HostFailure]
@@ -55,26 +56,28 @@ class Bench:
     _medians: dict[str, dict[tuple[str, str], float]] = field(default_factory=dict)
     _port: int = _FIRST_PORT
 
-    def run(self, seats: Mapping[str, Seat | BenchError], at_once: int) -> dict[str, Findings]:
+    def run(self, endpoints: Mapping[str, Endpoint | BenchError], at_once: int) -> dict[str, Findings]:
         # Even with no test of its own, a host says which GPUs it has.
-        orders = {
-            name: self._order(name, self.wish.tests) for name in self.configs if name not in self.failures
+        requests = {
+            name: self._request_for(name, self.options.tests)
+            for name in self.configs
+            if name not in self.failures
         }
-        self.results = self.ask(orders, "Measuring")
-        seated = self._seated(seats) if NETWORK in self.wish.tests else {}
-        self._meet(_merged([rounds_for(names) for names in self._alike(list(seated))]), seated, at_once)
+        self.results = self.ask(requests, "Measuring")
+        paired = self._pairable(endpoints) if NETWORK in self.options.tests else {}
+        self._meet(_merged([rounds_for(names) for names in self._alike(list(paired))]), paired, at_once)
         # Fixed now: a second measurement, with the others at rest, would raise the bar for them.
         self._medians = fleet_medians(self.results)
         self._measure_again()
-        self._meet(in_rounds(Links(self._judges()).second_opinions()), seated, at_once)
-        return self._findings(seated)
+        self._meet(in_rounds(Links(self._judges()).second_opinions()), paired, at_once)
+        return self._findings(paired)
 
-    def _findings(self, seated: Collection[str]) -> dict[str, Findings]:
+    def _findings(self, paired: Collection[str]) -> dict[str, Findings]:
         judges = self._judges()
-        links, lacking, findings = Links(judges), short_of_gpus(self.results, self.wish.earlier), {}
+        links, lacking, findings = Links(judges), short_of_gpus(self.results, self.options.earlier), {}
         for name, config in self.configs.items():
-            found = judges[name].findings(self.wish.tests) if name in judges else {}
-            if name in seated:
+            found = judges[name].findings(self.options.tests) if name in judges else {}
+            if name in paired:
                 found[f"bench.{NETWORK}"] = links.verdict(name)
             if name in lacking:
                 found["fleet.gpus"] = lacking[name]
@@ -83,12 +86,14 @@ class Bench:
             findings[name] = silenced(found, config.site)
         return findings
 
-    def _order(self, name: str, tests: list[str], meeting: dict[str, Any] | None = None) -> BenchRequest:
+    def _request_for(
+        self, name: str, tests: list[str], meeting: dict[str, Any] | None = None
+    ) -> BenchRequest:
         config, training = self.configs[name], self.configs[name].training
         return BenchRequest(
             tests,
-            self.wish.seconds,
-            self.wish.python,
+            self.options.seconds,
+            self.options.python,
             training.user,
             {variable: value for variable, value in training.env.items() if value is not None},
             [training.runs, training.datasets],
@@ -101,7 +106,7 @@ class Bench:
             name: Judge(
                 results,
                 self._medians[name],
-                self.wish.earlier.get(name),
+                self.options.earlier.get(name),
                 self.configs[name].site,
                 self._failed_pairs.get(name, {}),
             )
@@ -110,7 +115,7 @@ class Bench:
 
     def _measure_again(self) -> None:
         """The better figure stands, so that a passing disturbance names no host."""
-        orders = {}
+        requests = {}
         for name, judge in self._judges().items():
             slow = [
                 test
@@ -119,8 +124,8 @@ class Bench:
                 and judge.verdict(test, values).status != "pass"
             ]
             if slow and name not in self.failures:
-                orders[name] = self._order(name, slow)
-        for name, again in self.ask(orders, "Measuring again what looked slow").items():
+                requests[name] = self._request_for(name, slow)
+        for name, again in self.ask(requests, "Measuring again what looked slow").items():
             first = self.results[name]
             first["troubles"] |= {
                 test: told for test, told in again["troubles"].items() if told["status"] == "fail"
@@ -129,19 +134,21 @@ class Bench:
                 for label, value in values.items():
                     first["values"][test][label] = max(value, first["values"][test].get(label, 0))
 
-    def _seated(self, seats: Mapping[str, Seat | BenchError]) -> dict[str, Seat]:
+    def _pairable(self, endpoints: Mapping[str, Endpoint | BenchError]) -> dict[str, Endpoint]:
         """The others are told why not."""
         able = {
-            name: seats[name] for name, results in self.results.items() if NETWORK not in results["troubles"]
+            name: endpoints[name]
+            for name, results in self.results.items()
+            if NETWORK not in results["troubles"]
         }
-        seated = {name: seat for name, seat in able.items() if isinstance(seat, Seat)}
-        for names in self._alike(list(seated)):
+        paired = {name: endpoint for name, endpoint in able.items() if isinstance(endpoint, Endpoint)}
+        for names in self._alike(list(paired)):
             if len(names) == 1:
-                del seated[names[0]]
+                del paired[names[0]]
                 able[names[0]] = _skipped("no other host with such GPUs is there to pair it with")
-        for name, seat in able.items():
-            self.results[name]["troubles"] |= {} if isinstance(seat, Seat) else {NETWORK: seat}
-        return seated
+        for name, endpoint in able.items():
+            self.results[name]["troubles"] |= {} if isinstance(endpoint, Endpoint) else {NETWORK: endpoint}
+        return paired
 
     def _alike(self, names: list[str]) -> list[list[str]]:
         groups: dict[tuple[str, int], list[str]] = {}
@@ -149,7 +156,7 @@ class Bench:
             groups.setdefault(gpus_of(self.results[name]), []).append(name)
         return list(groups.values())
 
-    def _meet(self, rounds: list[list[Pair]], seats: Mapping[str, Seat], at_once: int) -> None:
+    def _meet(self, rounds: list[list[Pair]], endpoints: Mapping[str, Endpoint], at_once: int) -> None:
         for number, pairs in enumerate(rounds, start=1):
             self._port += 1
             # Both of a pair must be asked at the same moment, and Ansible asks only so many.
@@ -159,21 +166,23 @@ class Bench:
                     for pair in pairs[start : start + at_once // 2]
                     if self.failures.keys().isdisjoint(pair)
                 ]
-                orders = {name: self._pair_order(pair, name, seats) for pair in batch for name in pair}
-                replies = self.ask(orders, f"Measuring in pairs, round {number} of {len(rounds)}")
+                requests = {
+                    name: self._pair_request(pair, name, endpoints) for pair in batch for name in pair
+                }
+                replies = self.ask(requests, f"Measuring in pairs, round {number} of {len(rounds)}")
                 for pair in (pair for pair in batch if all(name in replies for name in pair)):
                     self._note(pair, {name: replies[name] for name in pair})
 
-    def _pair_order(self, pair: Pair, name: str, seats: Mapping[str, Seat]) -> BenchRequest:
-        ranks, address = self.results[name]["count"], seats[pair[0]].address
+    def _pair_request(self, pair: Pair, name: str, endpoints: Mapping[str, Endpoint]) -> BenchRequest:
+        ranks, address = self.results[name]["count"], endpoints[pair[0]].address
         meeting = {
             "url": f"tcp://{f'[{address}]' if ':' in address else address}:{self._port}",
-            "interface": seats[name].interface,
+            "interface": endpoints[name].interface,
             "ranks": ranks,
             "first_rank": pair.index(name) * ranks,
             "world_size": 2 * ranks,
         }
-        return self._order(name, [NETWORK], meeting)
+        return self._request_for(name, [NETWORK], meeting)
 
     def _note(self, pair: Pair, replies: Mapping[str, BenchResults]) -> None:
         """The better of two figures stands, but an error in either attempt outranks both."""
@@ -202,39 +211,46 @@ def _skipped(why: str) -> BenchError:
     return BenchError(status="skip", summary=why, evidence=[], remedy="")
 
 
-def bench_fleet(fleet: Fleet, wish: Wish, forks: int) -> tuple[dict[str, Findings], dict[str, BenchResults]]:
-    def ask(orders: Mapping[str, BenchRequest], activity: str) -> dict[str, BenchResults]:
-        replies = fleet.ask(
-            {name: {"action": "bench", "order": asdict(order)} for name, order in orders.items()}, activity
-        )
+def _to_node(request: BenchRequest) -> HostRequest:
+    return {"action": "bench", "arguments": asdict(request)}
+
+
+def bench_fleet(
+    fleet: Fleet, options: BenchOptions, forks: int
+) -> tuple[dict[str, Findings], dict[str, BenchResults]]:
+    def ask(requests: Mapping[str, BenchRequest], activity: str) -> dict[str, BenchResults]:
+        replies = fleet.ask({name: _to_node(request) for name, request in requests.items()}, activity)
         bench.failures |= fleet.failures
         return replies
 
-    seats = _seats(fleet) if NETWORK in wish.tests else {}
+    endpoints = _endpoints(fleet) if NETWORK in options.tests else {}
     bench = Bench(
-        wish, {name: fleet.inventory.hosts[name].config for name in fleet.selected}, ask, dict(fleet.failures)
+        options,
+        {name: fleet.inventory.hosts[name].config for name in fleet.selected},
+        ask,
+        dict(fleet.failures),
     )
-    return bench.run(seats, forks), bench.results
+    return bench.run(endpoints, forks), bench.results
 
 
-def _seats(fleet: Fleet) -> dict[str, Seat | BenchError]:
+def _endpoints(fleet: Fleet) -> dict[str, Endpoint | BenchError]:
     alone = _skipped("it has no peers among these hosts")
-    seats: dict[str, Seat | BenchError] = dict.fromkeys(fleet.selected, alone)
-    if len(seats) < 2:
-        return seats
+    endpoints: dict[str, Endpoint | BenchError] = dict.fromkeys(fleet.selected, alone)
+    if len(endpoints) < 2:
+        return endpoints
     fleet.probe(fleet.with_peers, lambda _: ProbeRequest())
     for name, host in hosts_of(fleet, only_looking=True).items():
         host.cluster.require_network()
         if name in host.cluster.members:
-            seats[name] = seat_of(name, host.cluster, host.snapshot)
-    return seats
+            endpoints[name] = endpoint_of(name, host.cluster, host.snapshot)
+    return endpoints
 
 
-def seat_of(name: str, cluster: Cluster, snapshot: Snapshot) -> Seat | BenchError:
+def endpoint_of(name: str, cluster: Cluster, snapshot: Snapshot) -> Endpoint | BenchError:
     why, remedy = cluster.no_network, NAME_THE_NETWORK
     try:
         if interface := cluster.interface_of(name, snapshot):
-            return Seat(cluster.peers[name]["address"], interface)
+            return Endpoint(cluster.peers[name]["address"], interface)
     except HostprepError as error:
         why, remedy = error.message, error.remedy
     summary = "its address for training is not known"
@@ -242,20 +258,16 @@ def seat_of(name: str, cluster: Cluster, snapshot: Snapshot) -> Seat | BenchErro
 
 
 def bench_here(
-    name: str, config: HostConfig, wish: Wish, progress: Progress
+    name: str, config: HostConfig, options: BenchOptions, progress: ProgressDisplay
 ) -> tuple[dict[str, Findings], dict[str, BenchResults]]:
     """Needs neither root nor Ansible."""
 
-    def ask(orders: Mapping[str, BenchRequest], activity: str) -> dict[str, BenchResults]:
-        try:
-            for order in orders.values():
-                progress.working(name, activity)
-                return {name: measure(Machine(), order)}
-        except HostprepError as error:
-            bench.failures[name] = HostFailure(error.message, error.remedy)
-        finally:
-            progress.idle()
-        return {}
+    def ask(requests: Mapping[str, BenchRequest], activity: str) -> dict[str, BenchResults]:
+        asked = {host: _to_node(request) for host, request in requests.items()}
+        with closing(progress):
+            outcome = LocalTransport().run(asked, lambda host, _: progress.working(host, activity))
+        bench.failures |= outcome.failures
+        return outcome.replies
 
-    bench = Bench(wish, {name: config}, ask, {})
+    bench = Bench(options, {name: config}, ask, {})
     return bench.run({name: _skipped("it takes several hosts, with -i")}, 2), bench.results

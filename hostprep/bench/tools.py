@@ -14,4 +14,10 @@ def bench_part(needs_torch: bool) -> Part:
         if needs_torch:
             yield from environment_for(host, ["torch", "numpy"], {}, "bench's own torch")[1]
 
-    return Part("bench", lambda _: True, lambda _: [key("package", "fio"), *ENVIRONMENT_READS], wants)
+    return Part(
+        "bench",
+        lambda _: True,
+        lambda _: [key("package", "fio"), *ENVIRONMENT_READS],
+        wants,
+        is_workload=True,
+    )

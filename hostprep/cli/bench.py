@@ -43,7 +43,7 @@ def bench(
 ) -> None:
     """Measure GPUs, links and disks, here or on an inventory, and name what is slow. Refuses busy hosts."""
     from hostprep.bench import results_file
-    from hostprep.bench.rounds import Wish, bench_fleet, bench_here
+    from hostprep.bench.rounds import BenchOptions, bench_fleet, bench_here
     from hostprep.cli import bench_text, findings_text
     from hostprep.cli.progress import HostProgress
     from hostprep.protocol.bench import no_results
@@ -51,10 +51,10 @@ def bench(
     if hosts.limit and not hosts.inventory:
         raise InputError("--limit chooses among an inventory's hosts", "Name one with -i.")
     settings = hosts.settings()
-    wish = Wish(_tests(only), seconds, python, results_file.read_run(earlier) if earlier else {})
+    options = BenchOptions(_tests(only), seconds, python, results_file.read_run(earlier) if earlier else {})
     if save_to:
         results_file.require_savable(save_to)
-    if hosts.forks < 2 and "network" in wish.tests and hosts.inventory:
+    if hosts.forks < 2 and "network" in options.tests and hosts.inventory:
         raise InputError("two hosts must be asked at once to measure their link", "Raise --forks.")
     unreachable: set[str] = set()
     if install or hosts.inventory:
@@ -62,10 +62,10 @@ def bench(
             if install:
                 _install(fleet, needs_torch=python is None)
             if hosts.inventory or fleet.failures:
-                findings, results = bench_fleet(fleet, wish, hosts.forks)
+                findings, results = bench_fleet(fleet, options, hosts.forks)
             unreachable = {name for name, failure in fleet.failures.items() if failure.unreachable}
     if not (hosts.inventory or (install and fleet.failures)):
-        findings, results = bench_here(socket.gethostname(), settings.config, wish, HostProgress())
+        findings, results = bench_here(socket.gethostname(), settings.config, options, HostProgress())
 
     if as_json:
         print_json(
@@ -79,8 +79,8 @@ def bench(
             ]
         )
     else:
-        bench_text.show(findings, results, wish.earlier)
-    if earlier and not wish.earlier.keys() & results.keys():
+        bench_text.show(findings, results, options.earlier)
+    if earlier and not options.earlier.keys() & results.keys():
         say((f"{earlier} has none of these hosts, so nothing was compared with it.", "yellow"), to=err)
     is_measured = any(each["values"] for each in results.values())
     if save_to and is_measured:
@@ -113,6 +113,6 @@ def _install(fleet: "Fleet", needs_torch: bool) -> None:
     from hostprep.bench.tools import bench_part
     from hostprep.provision.convergence import Convergence
 
-    work = Convergence(fleet, [bench_part(needs_torch)], [])
+    work = Convergence(fleet, [bench_part(needs_torch)], is_apply=False)
     work.look()
     work.apply()

@@ -37,7 +37,7 @@ def doctor(
 ) -> None:
     """Find what is sick, here or on an inventory. Changes nothing; here it needs neither root nor Ansible."""
     from hostprep.cli import findings_page, findings_text
-    from hostprep.doctor.hosts import examine_fleet, examine_this_machine
+    from hostprep.doctor.hosts import check_fleet, check_this_machine
     from hostprep.node.system.machine import Machine
 
     if more_sources and not sources:
@@ -57,11 +57,11 @@ def doctor(
         report(examined)
     elif hosts.inventory:
         with hosts.reach("doctor", settings) as fleet:
-            report(examined := examine_fleet(fleet, parts, save_to))
+            report(examined := check_fleet(fleet, parts, save_to))
             unreachable = {name for name, failure in fleet.failures.items() if failure.unreachable}
             unreachable &= examined.keys()
     else:
-        report(examined := examine_this_machine(settings, parts, Machine(), save_to))
+        report(examined := check_this_machine(settings, parts, Machine(), save_to))
     if page:
         findings_page.write(page, examined)
     for error in errors:

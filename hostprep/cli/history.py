@@ -96,10 +96,11 @@ def rollback(
 ) -> None:
     """Put files, kernel values, units and firewall rules back. Packages, users, jobs and data stay."""
     from hostprep.cli.reports import print_outcome, print_plan, print_reports_json
+    from hostprep.jobs.rollback import spare_jobs
     from hostprep.provision.history import Rollback
 
     with hosts.reach("rollback", hosts.settings()) as fleet:
-        work = Rollback.plan(fleet, to)
+        work = Rollback.plan(fleet, to, spare_jobs)
         reports = list(work.reports.values())
         undone = sorted({run["id"] for runs in work.runs.values() for run in runs})
         shown = [note for report in reports for note in report.notes]
@@ -114,7 +115,7 @@ def rollback(
             raise typer.Exit(Exit.PENDING)
         work.apply()
         if as_json:
-            print_reports_json(reports, planned=False, run=fleet.run.id, undoes=undone)
+            print_reports_json(reports, planned=False, run=fleet.invocation.id, undoes=undone)
         elif work.has_work or fleet.failures:
             print_outcome(reports, shown)
     leave({report.status for report in reports})

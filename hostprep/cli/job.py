@@ -15,7 +15,7 @@ from hostprep.protocol.job_spec import Start
 if TYPE_CHECKING:
     from hostprep.fleet.fleet import Fleet
     from hostprep.jobs.control import Statuses
-    from hostprep.jobs.targets.systemd import Command
+    from hostprep.jobs.targets.systemd.deployment import Command
 
 app = typer.Typer(help="Run training jobs that resume by themselves.", no_args_is_help=True)
 
@@ -85,7 +85,7 @@ def restart(
     )
 
 
-def _deploy(hosts: Hosts, job_file: Path, command: "Command", orders: Start, as_json: bool) -> None:
+def _deploy(hosts: Hosts, job_file: Path, command: "Command", asked: Start, as_json: bool) -> None:
     from hostprep.cli.job_reports import report_statuses
     from hostprep.cli.reports import print_notes
     from hostprep.fleet.failures import HostFailure
@@ -95,7 +95,7 @@ def _deploy(hosts: Hosts, job_file: Path, command: "Command", orders: Start, as_
 
     job = load_job(job_file)
     with hosts.reach(f"job {command}", hosts.settings()) as fleet:
-        reports, statuses = control.start(fleet, job, command, orders)
+        reports, statuses = control.start(fleet, job, command, asked)
         print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
         failures = {report.name: report.failure for report in reports if report.failure}
         for report in reports:
@@ -161,7 +161,7 @@ def _watch(fleet: "Fleet", name: str | None, statuses: "Statuses") -> "Statuses"
     while busy := control.busy_hosts(statuses) | (busy & fleet.failures.keys()):
         time.sleep(_WATCH_EVERY_SECONDS)
         fleet.failures.clear()
-        statuses = control.statuses(fleet, name, activity=None)
+        statuses = control.statuses(fleet, name, is_quiet=True)
         with out:  # in one piece, or it would flicker
             out.clear()
             say((time.strftime("\n%H:%M:%S"), "dim"))

@@ -82,8 +82,8 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
         yield "step", f"{job['step']}{done}"
     if job["loss"] is not None:
         yield "loss", f"{job['loss']:.4g}  {sparkline([loss for _, loss in job['losses']], out.encoding)}"
-    if pace := job["seconds_per_step"]:
-        speed = f"{pace:.3g} s a step" if pace >= 1 else f"{1 / pace:.3g} steps a second"
+    if seconds := job["seconds_per_step"]:
+        speed = f"{seconds:.3g} s a step" if seconds >= 1 else f"{1 / seconds:.3g} steps a second"
         yield "speed", speed + (f", {duration_text(job['seconds_left'])} left" if job["seconds_left"] else "")
     if job["training_share"] is not None:
         yield "training", f"{job['training_share']:.0%} of the time"

@@ -25,17 +25,22 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first. Only a terminal is ever asked.")]
 
 
-def _topics() -> list[str]:
-    from hostprep.provision.planner import TOPICS
+def _all_parts() -> list["Part"]:
+    from hostprep.jobs.targets.systemd.starting import STARTED_JOBS
+    from hostprep.provision.planner import PARTS
 
-    return list(TOPICS)
+    return [*PARTS, STARTED_JOBS]
+
+
+def all_topics() -> list[str]:
+    return list(dict.fromkeys(part.topic for part in _all_parts()))
 
 
 Only = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TOPIC",
-        autocompletion=_topics,
+        autocompletion=all_topics,
         help="One of packages, kernel, storage, network, training, access, driver, containers, "
         "monitoring or job.",
     ),
@@ -106,21 +111,31 @@ class Hosts:
     def reach(self, command: str, settings: "Settings") -> Iterator["Fleet"]:
         from hostprep.cli.progress import HostProgress
         from hostprep.fleet.fleet import Fleet
+        from hostprep.fleet.inventory import read_inventory
         from hostprep.fleet.invocation import new_invocation
+        from hostprep.fleet.transport.ansible import AnsibleTransport
 
         connection = self._connection()
-        with new_invocation(command) as run:
-            fleet = Fleet(connection, settings, run, HostProgress())
+        with new_invocation(command) as invocation:
+            transport = AnsibleTransport(connection, invocation)
+            fleet = Fleet(
+                connection,
+                settings,
+                invocation,
+                read_inventory(transport, settings),
+                transport,
+                HostProgress(),
+            )
             try:
                 yield fleet
             except KeyboardInterrupt:
-                if run.changes_hosts:
+                if invocation.changes_hosts:
                     say("\nInterrupted. Nothing is half-written; run the command again to finish.", to=err)
                 raise
             finally:
                 if fleet.failures.keys() & fleet.selected:
-                    run.keep_log = True
-                    say(("Ansible's full log: ", "dim"), str(run.log), to=err, wrap=False)
+                    invocation.keep_log = True
+                    say(("Ansible's full log: ", "dim"), str(invocation.log), to=err, wrap=False)
 
     def _connection(self) -> "Connection":
         from hostprep.fleet.connection import Connection
@@ -187,11 +202,11 @@ def on_hosts(command: Callable[..., None]) -> Callable[..., None]:
 
 def chosen_parts(only: list[str] | None) -> list["Part"]:
     from hostprep.config.textfile import did_you_mean
-    from hostprep.provision.planner import PARTS, TOPICS
 
-    topics = [topic.strip() for named in only or TOPICS for topic in named.split(",")]
+    known = all_topics()
+    topics = [topic.strip() for named in only or known for topic in named.split(",")]
     for topic in topics:
-        if topic not in TOPICS:
-            remedy = did_you_mean(topic, TOPICS) or f"The topics are {', '.join(TOPICS)}."
+        if topic not in known:
+            remedy = did_you_mean(topic, known) or f"The topics are {', '.join(known)}."
             raise InputError(f"--only: there is no topic {topic!r}", remedy)
-    return [part for part in PARTS if part.topic in topics]
+    return [part for part in _all_parts() if part.topic in topics]

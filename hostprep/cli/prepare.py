@@ -14,7 +14,7 @@ from hostprep.errors import InputError
 
 if TYPE_CHECKING:
     from hostprep.fleet.fleet import Fleet
-    from hostprep.provision.convergence import Convergence
+    from hostprep.jobs.convergence import JobConvergence
 
 Upgrade = Annotated[
     bool,
@@ -41,19 +41,24 @@ def _fleet(hosts: Hosts, snapshots: list[Path] | None = None) -> Iterator["Fleet
                 raise InputError(f"a snapshot is incomplete ({error!r})", "Save it again.") from error
 
 
-def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool) -> "Convergence":
-    from hostprep.jobs.deploying import JobConvergence
+def _look(fleet: "Fleet", only: list[str] | None, upgrade: bool, **allowed: bool) -> "JobConvergence":
+    from hostprep.jobs.convergence import JobConvergence
     from hostprep.jobs.file.loading import listed_jobs
     from hostprep.jobs.placement import deployment_of
-    from hostprep.jobs.targets import systemd as job_topic
+    from hostprep.jobs.targets.systemd.starting import STARTED_JOBS
     from hostprep.provision.topics import upgrade as upgrade_topic
     from hostprep.provision.topics.driver import next_boot
 
     parts = chosen_parts(only)
-    jobs = listed_jobs(fleet.settings) if any(part.topic == "job" for part in parts) else []
+    jobs = listed_jobs(fleet.settings) if STARTED_JOBS in parts else []
     # What a flag entails is planned whatever --only says.
-    parts += [upgrade_topic.PART] * upgrade + [next_boot.PART] * (upgrade or allowed.get("reboot", False))
-    parts = list(dict.fromkeys(parts + job_topic.PARTS * allowed.get("pause_jobs", False)))
+    if upgrade:
+        parts.append(upgrade_topic.PART)
+    if upgrade or allowed.get("reboot"):
+        parts.append(next_boot.PART)
+    if allowed.get("pause_jobs"):
+        parts.append(STARTED_JOBS)
+    parts = list(dict.fromkeys(parts))
     work = JobConvergence(fleet, parts, [deployment_of(fleet, job, "apply") for job in jobs], **allowed)
     work.look()
     return work
@@ -78,10 +83,10 @@ def plan(
 ) -> None:
     """Show what apply would change, and why. Changes nothing."""
     from hostprep.cli.reports import print_plan, print_reports_json
-    from hostprep.fleet.transport.plan_folder import require_room_for_plan
+    from hostprep.fleet.transport.plan_folder import require_plan_folder
 
     if save_to:
-        require_room_for_plan(save_to)
+        require_plan_folder(save_to)
     if snapshots and upgrade:
         raise InputError("a snapshot does not hold what an upgrade would do", "Use --upgrade with -i.")
     with _fleet(hosts, snapshots) as fleet:
@@ -139,7 +144,7 @@ def apply(
         if has_changes and (not as_json or (is_interactive() and not yes)):
             print_plan(reports, err if as_json else out, with_diffs=is_interactive() and not yes)
         if has_changes and not (
-            yes or confirmed(f"Apply these changes{', and reboot where needed' * reboot}?")
+            yes or confirmed(f"Apply these changes{', and reboot where needed' if reboot else ''}?")
         ):
             say("Nothing was changed.", to=err)
             raise typer.Exit(Exit.PENDING)
@@ -150,7 +155,7 @@ def apply(
                 report.notes.extend(
                     note for note in noted[report.name] if note.kind == "warning" and note not in report.notes
                 )
-            print_reports_json(reports, planned=False, run=work.fleet.run.id)
+            print_reports_json(reports, planned=False, run=work.fleet.invocation.id)
         else:
             print_outcome(reports, [note for notes in noted.values() for note in notes if has_changes])
     leave({report.status for report in reports})

@@ -20,17 +20,17 @@ class HostProgress:
         self._spinner = Spinner("dots")
         self._live: Live | None = None
 
-    def working(self, host: str, activity: str) -> None:
+    def working(self, host: str, activity: str, is_brief: bool = False) -> None:
         self._doing = self._doing | {host: (activity, time.monotonic())}
         if not err.is_terminal:
             # A look takes a second or two, and a line for each would bury the report.
-            if activity != "Looking":
+            if not is_brief:
                 say(f"{host}: {activity}", to=err)
         elif self._live is None:
             self._live = Live(console=err, get_renderable=self._table, transient=True, refresh_per_second=8)
             self._live.start()
 
-    def idle(self) -> None:
+    def close(self) -> None:
         if self._live:
             self._live.stop()
         self._live, self._doing = None, {}

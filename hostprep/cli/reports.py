@@ -1,16 +1,16 @@
 """Plans and their outcomes, for people and as JSON. What several hosts have in common is said once."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from rich.console import Console
 
+from hostprep.cli.options import all_topics
 from hostprep.cli.terminal import out, print_json, say
 from hostprep.fleet.failures import HostFailure
 from hostprep.protocol.changes import REBOOT, Change
 from hostprep.provision import describe
-from hostprep.provision.planner import TOPICS
 from hostprep.provision.reports import HostReport
 from hostprep.provision.resources import Note
 from hostprep.wording import counted, some_of
@@ -33,6 +33,7 @@ _STATUS_STYLES = {
     "pending": "yellow",
 }
 _DIFF_STYLES = {"+": "green", "-": "red"}
+_NOTE_FIELDS = ("kind", "subject", "reason", "remedy", "topic")
 _MOST_ALIKE = 4
 
 
@@ -58,7 +59,7 @@ def _fold(reports: Sequence[HostReport], with_changes: bool = True) -> dict[tupl
 def print_plan(reports: Sequence[HostReport], to: Console, with_diffs: bool = True) -> None:
     for names, shared in _fold(reports).items():
         say((some_of(names, 12), "bold"), to=to)
-        topics: dict[str, dict[str, list[Change]]] = {topic: {} for topic in TOPICS}
+        topics: dict[str, dict[str, list[Change]]] = {topic: {} for topic in all_topics()}
         for change in shared.changes:
             topics.setdefault(change.topic, {}).setdefault(change.why, []).append(change)
         for topic, reasons in topics.items():
@@ -108,7 +109,7 @@ def _print_packages(alike: list[Change], to: Console) -> None:
     if after is None:
         say("remove ", names, indent=4, to=to)
     elif before is None:
-        say("install ", names, (f" ({after})" * (after != "installed"), "dim"), indent=4, to=to)
+        say("install ", names, ("" if after == "installed" else f" ({after})", "dim"), indent=4, to=to)
     else:
         say(f"{names}: {before} -> {'the newest' if after == 'installed' else after}", indent=4, to=to)
 
@@ -158,8 +159,11 @@ def print_outcome(reports: Sequence[HostReport], shown: Sequence[Note]) -> None:
     outcomes: dict[tuple[str, str], list[str]] = {}
     for report in reports:
         made, left = len(report.made), len(report.plan.changes)
-        counts = [f"{counted(made, 'change')} made"] * bool(made) + [f"{left} not made"] * bool(left)
-        counts += ["a reboot is needed"] * (report.status == "pending" and report.needs_reboot)
+        counts = [f"{counted(made, 'change')} made"] if made else []
+        if left:
+            counts.append(f"{left} not made")
+        if report.status == "pending" and report.needs_reboot:
+            counts.append("a reboot is needed")
         text = {"unchanged": "nothing to change", "changed": f"{counted(made, 'change')} made and verified"}
         detail = text.get(report.status) or ", ".join([report.status, *counts])
         outcomes.setdefault((report.status, detail), []).append(report.name)
@@ -188,7 +192,7 @@ def print_reports_json(reports: Sequence[HostReport], planned: bool, **more: obj
             "needs_reboot": report.needs_reboot,
             "changes": [change_json(change) for change in (report.plan.changes if planned else report.made)],
             **({} if planned else {"not_made": [change_json(change) for change in report.plan.changes]}),
-            "notes": [{k: v for k, v in asdict(note).items() if k != "keeps"} for note in report.notes],
+            "notes": [{name: getattr(note, name) for name in _NOTE_FIELDS} for note in report.notes],
             "error": failure_json(report.failure),
         }
         for report in reports

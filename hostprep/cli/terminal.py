@@ -35,7 +35,7 @@ def say(*pieces: Piece, indent: int = 0, to: Console = out, wrap: bool = True, h
     )
     for number, line in enumerate(lines):
         line.rstrip()
-        to.print(Text(" " * (indent + hang * bool(number)) if line else "") + line, soft_wrap=True)
+        to.print(Text(" " * (indent + hang if number else indent) if line else "") + line, soft_wrap=True)
 
 
 def print_error(message: str, remedy: str = "") -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hostprep.errors import HostprepError, InputError
-from hostprep.fleet.support import require_supported
+from hostprep.fleet.support import SUPPORTED, why_unsupported
 from hostprep.node.checks.findings import Findings, Verdict
 from hostprep.node.probe.system import system
 from hostprep.provision.describe import diff, one_line
@@ -15,19 +15,20 @@ from hostprep.wording import counted
 _MOST_DIFF_LINES = 6
 
 
-def drift(host: Host, parts: Sequence[Part], mend: str) -> Findings:
-    """A finding for each topic. `mend` is the apply command for this host."""
+def drift(host: Host, parts: Sequence[Part], apply_command: str) -> Findings:
+    """A finding for each topic."""
     try:
-        require_supported(host.snapshot[system])
+        if problem := why_unsupported(host.snapshot[system]):
+            return {"drift": Verdict("skip", problem, [], SUPPORTED)}
     except HostprepError as error:
-        return {"drift": Verdict("skip", error.message.partition(";")[0], [], error.remedy)}
+        return {"drift": Verdict("skip", error.message, [], error.remedy)}
     findings = {}
     for topic in dict.fromkeys(part.topic for part in parts):
         try:
             plan = compare(host, [part for part in parts if part.topic == topic])
             if not host.snapshot[system]["systemd"]:
                 hold_what_cannot_be_confirmed(host, plan)
-            verdict = _verdict(plan, mend)
+            verdict = _verdict(plan, apply_command)
         except InputError as error:
             verdict = Verdict("unknown", "there is no plan to compare with", [error.message], error.remedy)
         findings[f"drift.{topic}"] = verdict
@@ -35,12 +36,12 @@ def drift(host: Host, parts: Sequence[Part], mend: str) -> Findings:
     finish_earlier_runs(host, leftovers)
     is_tidy = not (leftovers.changes or leftovers.notes)
     findings["drift.unfinished"] = (
-        Verdict("pass", "no run left work behind") if is_tidy else _verdict(leftovers, mend)
+        Verdict("pass", "no run left work behind") if is_tidy else _verdict(leftovers, apply_command)
     )
     return findings
 
 
-def _verdict(plan: Plan, mend: str) -> Verdict:
+def _verdict(plan: Plan, apply_command: str) -> Verdict:
     def notes(*kinds: str) -> list[Note]:
         return [note for note in plan.notes if note.kind in kinds]
 
@@ -53,7 +54,7 @@ def _verdict(plan: Plan, mend: str) -> Verdict:
         return Verdict("fail", "the plan cannot be met", _told(errors) + differences, errors[0].remedy)
     if plan.changes:
         summary = f"{counted(len(plan.changes), 'difference')} from the plan"
-        return Verdict("warn", summary, differences + _told(notes("unknown")), mend)
+        return Verdict("warn", summary, differences + _told(notes("unknown")), apply_command)
     if unknown := notes("unknown"):
         remedy = unknown[0].remedy or ("Run doctor with sudo." if "only root" in unknown[0].reason else "")
         return Verdict("unknown", "could not be compared with the plan", _told(unknown), remedy)

@@ -20,7 +20,8 @@ from hostprep.fleet.saved import save_snapshots
 from hostprep.jobs.control import split_jobs
 from hostprep.jobs.file.loading import listed_jobs
 from hostprep.jobs.pausing import jobs_on
-from hostprep.jobs.targets.systemd import Deployment, job_part
+from hostprep.jobs.targets.systemd.deployment import Deployment
+from hostprep.jobs.targets.systemd.starting import job_part
 from hostprep.node.checks import STATES, run_checks, silenced
 from hostprep.node.checks.findings import Findings, Verdict
 from hostprep.node.checks.fleet import Member, compare
@@ -28,6 +29,7 @@ from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer import applied
 from hostprep.protocol import paths
+from hostprep.protocol.requests import HostRequest
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.provision.host import Host, Part, hosts_of
 from hostprep.provision.planner import request_for
@@ -45,18 +47,18 @@ def _request(
     return lambda config: ProbeRequest([*request_for(config, wanted).keys, *STATES], health=True)
 
 
-def examine_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> dict[str, Findings]:
+def check_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> dict[str, Findings]:
     fleet.probe(fleet.with_peers, _request(fleet.settings, parts, bool(save_to)))
     if save_to:
         save_snapshots(save_to, fleet.inventory, fleet.snapshots, is_local=False)
     hosts, findings = hosts_of(fleet, only_looking=True), {}
     flags = [word for source in fleet.connection.inventories for word in ("-i", source)]
-    mend = _apply_command(flags, fleet.settings)
+    apply_command = _apply_command(flags, fleet.settings)
     for name in fleet.selected:
         if failure := fleet.failures.get(name):
             findings[name] = {"host.access": failure.as_verdict("the host could not be looked at")}
         else:
-            findings[name] = _of_host(hosts[name], parts, mend)
+            findings[name] = _of_host(hosts[name], parts, apply_command)
     statuses = {name: jobs_on(host.snapshot) for name, host in hosts.items()}
     for job, problem in split_jobs(statuses).items():
         for name in (name for name in statuses if job in statuses[name]):
@@ -70,15 +72,17 @@ def examine_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> 
     }
 
 
-def _of_host(host: Host, parts: Sequence[Part], mend: str) -> Findings:
-    return run_checks(host.snapshot, host.config.site) | silenced(drift(host, parts, mend), host.config.site)
+def _of_host(host: Host, parts: Sequence[Part], apply_command: str) -> Findings:
+    return run_checks(host.snapshot, host.config.site) | silenced(
+        drift(host, parts, apply_command), host.config.site
+    )
 
 
 def _members(fleet: Fleet, hosts: dict[str, Host]) -> dict[str, Member]:
     """A second question, now that the peers' addresses are known."""
     if len(hosts) < 2:
         return {}
-    requests = {name: {"action": "reach", "peers": _to_try(host, fleet)} for name, host in hosts.items()}
+    requests = {name: HostRequest(action="reach", arguments=_to_try(hosts[name], fleet)) for name in hosts}
     replies, members = fleet.ask(requests, "Trying its peers"), {}
     for name, host in hosts.items():
         members[name] = Member(host.snapshot, host.config.site)
@@ -100,7 +104,7 @@ def _to_try(host: Host, fleet: Fleet) -> dict[str, str]:
     return {name: host.cluster.peers[name]["address"] for name in (ring[at + 1 :] + ring[:at])[:_MOST_PEERS]}
 
 
-def examine_this_machine(
+def check_this_machine(
     settings: Settings, parts: Sequence[Part], machine: Machine, save_to: Path | None
 ) -> dict[str, Findings]:
     """Needs neither root nor Ansible. Without a hostprep.yaml, it expects what was last applied here."""
@@ -109,17 +113,19 @@ def examine_this_machine(
         last = applied.load_whole(machine)
     except (HostprepError, OSError):
         last = None  # the snapshot will have the reason, and the findings will give it
-    mend = _apply_command(["--local"], settings)
+    apply_command = _apply_command(["--local"], settings)
     if last and settings.path is None:
         config = validate(HostConfig, last["config"], lambda _: paths.APPLIED)
-        mend = "hostprep apply, as it was last run" if last["config"] or last["controllers"] else mend
+        apply_command = (
+            "hostprep apply, as it was last run" if last["config"] or last["controllers"] else apply_command
+        )
     snapshot = take_snapshot(machine, _request(settings, parts, bool(save_to))(config))
     if save_to:
         alone = Inventory({"localhost": InventoryHost(config, {}, True, False)}, ["localhost"], {})
         save_snapshots(save_to, alone, {"localhost": snapshot}, is_local=True)
     name, cluster = remembered_cluster(socket.gethostname(), snapshot)
     host = Host(name, config, snapshot, cluster, is_local=True, only_looking=True)
-    return {socket.gethostname(): _of_host(host, parts, mend)}
+    return {socket.gethostname(): _of_host(host, parts, apply_command)}
 
 
 def _apply_command(flags: list[str], settings: Settings) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hostprep.errors import HostprepError, UnreachableError
 from hostprep.fleet.support import SUPPORTED
 from hostprep.node.checks.findings import Verdict
 from hostprep.node.system.dpkg import WAIT_FOR_APT
@@ -16,6 +17,10 @@ class HostFailure:
     message: str
     remedy: str = ""
     unreachable: bool = False
+
+    @classmethod
+    def of(cls, error: HostprepError) -> "HostFailure":
+        return cls(error.message, error.remedy, isinstance(error, UnreachableError))
 
     @property
     def status(self) -> str:
@@ -125,7 +130,7 @@ _KNOWN = [
     (
         r"((?:.*\n){0,3})dpkg: error processing package (\S+)",
         r"the package \2 failed to set itself up:\n\1",
-        "Mend the cause and apply again. For a driver, another driver.branch also replaces it.",
+        "Fix the cause and apply again. For a driver, another driver.branch also replaces it.",
     ),
     (
         r"No matching distribution found for (.+)",

@@ -9,7 +9,7 @@ from hostprep.config.schema import HostConfig
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
 from hostprep.fleet.inventory_files import check_source, origin_of, unreadable, vault_remedy
-from hostprep.fleet.transport.ansible import Ansible
+from hostprep.fleet.transport.ansible import AnsibleTransport
 from hostprep.wording import some_of
 
 
@@ -28,8 +28,8 @@ class Inventory:
     groups: dict[str, list[str]]
 
 
-def read_inventory(ansible: Ansible, settings: Settings) -> Inventory:
-    connection, folder = ansible.connection, ansible.run.scratch
+def read_inventory(ansible: AnsibleTransport, settings: Settings) -> Inventory:
+    connection, folder = ansible.connection, ansible.invocation.scratch
     for source in connection.inventories:
         check_source(source)
     pattern = "all" if connection.is_local else settings.config.hosts

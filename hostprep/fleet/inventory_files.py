@@ -8,7 +8,7 @@ from pathlib import Path
 from hostprep.config.textfile import encoding_of, suggest_file
 from hostprep.config.yamlfile import compose
 from hostprep.errors import InputError
-from hostprep.fleet.transport.ansible import Ansible
+from hostprep.fleet.transport.ansible import AnsibleTransport
 
 
 def files_of(sources: Sequence[str]) -> Iterator[Path]:
@@ -41,7 +41,7 @@ def check_source(source: str) -> None:
         raise InputError(f"cannot read the inventory {source}: Permission denied")
 
 
-def unreadable(ansible: Ansible) -> InputError:
+def unreadable(ansible: AnsibleTransport) -> InputError:
     output = ansible.last_output()
     attempts = re.findall(
         r"Failed to parse inventory with '(\w+)' plugin: (.*)(?:(?!\[WARNING)(?s:.))*?Origin: (.*)", output
@@ -59,9 +59,9 @@ def unreadable(ansible: Ansible) -> InputError:
         return placed
     origin = re.search(r"^Origin: (.*)", output, re.MULTILINE)
     place = f"{origin[1]}: " if origin and "/playbooks/" not in origin[1] else ""
-    ansible.run.keep_log = True
+    ansible.invocation.keep_log = True
     return InputError(
-        f"{place}{error}", vault_remedy(error) or f"Ansible's whole output is in {ansible.run.log}."
+        f"{place}{error}", vault_remedy(error) or f"Ansible's whole output is in {ansible.invocation.log}."
     )
 
 

@@ -61,20 +61,24 @@ def new_invocation(command: str) -> Iterator[Invocation]:
     identity = (
         f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03d}{secrets.token_hex(1)}"
     )
-    run = Invocation(identity, command, user_folder("XDG_STATE_HOME", ".local/state") / "runs" / identity)
+    invocation = Invocation(
+        identity, command, user_folder("XDG_STATE_HOME", ".local/state") / "runs" / identity
+    )
     try:
-        run.folder.mkdir(mode=0o700, parents=True)
+        invocation.folder.mkdir(mode=0o700, parents=True)
     except OSError as error:
         remedy = "Set XDG_STATE_HOME to a folder that you can write to."
-        raise HostprepError(f"cannot keep a log in {run.folder.parent}: {error.strerror}", remedy) from None
-    lock = os.open(run.folder, os.O_RDONLY)
+        raise HostprepError(
+            f"cannot keep a log in {invocation.folder.parent}: {error.strerror}", remedy
+        ) from None
+    lock = os.open(invocation.folder, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    run.scratch.mkdir()
+    invocation.scratch.mkdir()
     try:
-        yield run
+        yield invocation
     finally:
-        shutil.rmtree(run.scratch if run.keep_log else run.folder, ignore_errors=True)
-        for old in sorted(run.folder.parent.iterdir())[:-_LOGS_KEPT]:
+        shutil.rmtree(invocation.scratch if invocation.keep_log else invocation.folder, ignore_errors=True)
+        for old in sorted(invocation.folder.parent.iterdir())[:-_LOGS_KEPT]:
             if not _is_locked(old):
                 shutil.rmtree(old, ignore_errors=True)
         os.close(lock)

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
 from hostprep.config.text_stream import TextStream
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError, InputError, NewerFormatError
 from hostprep.fleet.connection import Connection
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
@@ -21,6 +21,7 @@ from hostprep.fleet.redaction import redacted
 from hostprep.protocol.formats import parse_versioned
 from hostprep.protocol.snapshot import VERSION, ProbeRequest, Snapshot
 
+_WRITES_THEM = "`hostprep doctor --save DIR` writes snapshots."
 _HOST = {"name": str, "position": int, "groups": list, "variables": dict} | dict.fromkeys(
     ("is_local", "uses_password", "has_inventory"), bool
 )
@@ -55,12 +56,14 @@ def _write_private(path: Path, document: dict[str, Any]) -> None:
 
 
 class SavedFleet(Fleet):
-    def __init__(self, sources: Sequence[Path], settings: Settings, run: Invocation) -> None:
+    def __init__(self, sources: Sequence[Path], settings: Settings, invocation: Invocation) -> None:
         documents = sorted(
             map(read_snapshot, _files(sources)), key=lambda document: document["host"]["position"]
         )
-        self.settings, self.run, self.failures = settings, run, dict[str, HostFailure]()
-        self.connection = Connection([os.devnull] * any(d["host"]["has_inventory"] for d in documents))
+        self.settings, self.invocation, self.failures = settings, invocation, dict[str, HostFailure]()
+        self.connection = Connection(
+            [os.devnull] if any(d["host"]["has_inventory"] for d in documents) else []
+        )
         self.snapshots, hosts, groups = {}, {}, dict[str, list[str]]()
         for document in documents:
             host, name = document["host"], document["host"]["name"]
@@ -88,7 +91,7 @@ def _files(sources: Sequence[Path]) -> Iterator[Path]:
     for source in sources:
         found = sorted(source.glob("*.json")) if source.is_dir() else [source]
         if not found:
-            raise InputError(f"{source} holds no snapshot", "`hostprep doctor --save DIR` writes them.")
+            raise InputError(f"{source} holds no snapshot", _WRITES_THEM)
         yield from found
 
 
@@ -96,12 +99,11 @@ def read_snapshot(path: Path) -> dict[str, Any]:
     text = "".join(TextStream(path).blocks())
     try:
         document = parse_versioned(text.encode(), str(path), VERSION)
+    except NewerFormatError as error:
+        raise InputError(error.message, error.remedy) from None
     except HostprepError as error:
-        remedy = (
-            error.remedy if "Upgrade" in error.remedy else "`hostprep doctor --save DIR` writes snapshots."
-        )
-        raise InputError(error.message, remedy) from None
+        raise InputError(error.message, _WRITES_THEM) from None
     has_parts = all(isinstance(document.get(part), dict) for part in ("host", "sections", "states"))
     if not (has_parts and all(isinstance(document["host"].get(name), kind) for name, kind in _HOST.items())):
-        raise InputError(f"{path} is not a snapshot", "`hostprep doctor --save DIR` writes them.")
+        raise InputError(f"{path} is not a snapshot", _WRITES_THEM)
     return document

@@ -13,10 +13,13 @@ SUPPORTED = (
 )
 
 
-def require_supported(system: System) -> None:
+def why_unsupported(system: System) -> str | None:
     known_release = system["release"] in RELEASES.get(system["distribution"], ())
     if not known_release or system["architecture"] not in ARCHITECTURES:
-        raise HostprepError(
-            f"{system['description']} on {system['architecture']} is not supported; nothing was changed",
-            SUPPORTED,
-        )
+        return f"{system['description']} on {system['architecture']} is not supported"
+    return None
+
+
+def require_supported(system: System) -> None:
+    if problem := why_unsupported(system):
+        raise HostprepError(f"{problem}; nothing was changed", SUPPORTED)

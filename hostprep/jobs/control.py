@@ -1,35 +1,33 @@
 """The job commands, across an inventory."""
 
 from collections.abc import Iterator, Sequence
-from time import sleep
 
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
 from hostprep.fleet.fleet import Fleet
-from hostprep.jobs.deploying import JobConvergence
+from hostprep.jobs.convergence import JobConvergence
 from hostprep.jobs.environment import require_runtime, require_secrets
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.pausing import jobs_on
 from hostprep.jobs.placement import deployment_of, nodes_of
-from hostprep.jobs.targets.systemd import Command, NodeLayout
+from hostprep.jobs.targets.systemd.deployment import Command, NodeLayout
 from hostprep.node.jobs.outputs import Checkpoint
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.requests import JobRequest, LogRequest
 from hostprep.provision.reports import HostReport
 from hostprep.wording import some_of
-
-_FOLLOW_INTERVAL = 2.0
 
 # host -> job -> status
 Statuses = dict[str, dict[str, JobStatus]]
 
 
-def start(fleet: Fleet, job: Job, command: Command, orders: Start) -> tuple[list[HostReport], Statuses]:
-    from_step, force = orders.from_step, orders.force
+def start(fleet: Fleet, job: Job, command: Command, asked: Start) -> tuple[list[HostReport], Statuses]:
+    from_step, force = asked.from_step, asked.force
     require_runtime(job, from_step)
-    name, deployment = job.settings.name, deployment_of(fleet, job, command, orders)
+    name, deployment = job.settings.name, deployment_of(fleet, job, command, asked)
     work = JobConvergence(fleet, [], [deployment])
     work.look()
     nodes = nodes_of(fleet, deployment)
@@ -42,7 +40,7 @@ def start(fleet: Fleet, job: Job, command: Command, orders: Start) -> tuple[list
     installed = {host: found[name] for host, found in _installed(fleet, name).items()}
     can_go_on = all(report.status not in ("failed", "unreachable") for report in work.reports.values())
     if command == "restart" and from_step != 0:
-        _require_unfinished(job, installed, orders)
+        _require_unfinished(job, installed, asked)
     if from_step and can_go_on:
         _require_step(fleet, job, [host for host in nodes if host in installed], from_step)
     if can_go_on and (to_stop := _in_the_way(installed, nodes, command, force)):
@@ -66,14 +64,14 @@ def _in_the_way(
     active = [host for host, job in installed.items() if job["state"] in ACTIVE]
     if command == "restart" or not set(nodes) <= set(active):
         return active
-    # Ranks that wait for room hold steps that are not saved.
+    # Ranks that wait for disk space hold steps that are not saved.
     held = [job for job in installed.values() if job["state"] == "waiting" and job["cause"] != "disk-full"]
     return active if force and held else []
 
 
-def _require_unfinished(job: Job, installed: dict[str, JobStatus], orders: Start) -> None:
+def _require_unfinished(job: Job, installed: dict[str, JobStatus], asked: Start) -> None:
     """The supervisor would refuse too, but the job would then show as failed."""
-    if job.settings.resume == "self" and orders.accept_changes:
+    if job.settings.resume == "self" and asked.accept_changes:
         return
     for status in installed.values():
         is_moved = status["place"] and NodeLayout.of(job, status["place"]).output_dir != status["output_dir"]
@@ -97,7 +95,7 @@ def _require_step(fleet: Fleet, job: Job, hosts: list[str], step: int) -> None:
 
 
 def checkpoints(fleet: Fleet, name: str, hosts: Sequence[str]) -> dict[str, list[Checkpoint]]:
-    replies = fleet.ask({host: {"action": "checkpoints", "job": name} for host in hosts}, "Looking")
+    replies = fleet.look({host: {"action": "checkpoints", "job": name} for host in hosts})
     return {host: reply[name] for host, reply in replies.items() if reply}
 
 
@@ -106,11 +104,9 @@ def _installed(fleet: Fleet, name: str) -> Statuses:
     return {host: {name: found[name]} for host, found in answered.items() if name in found}
 
 
-def statuses(
-    fleet: Fleet, name: str | None, activity: str | None = "Looking", but_busy: bool = False
-) -> Statuses:
+def statuses(fleet: Fleet, name: str | None, is_quiet: bool = False, but_busy: bool = False) -> Statuses:
     """Of the hosts that each job was last deployed to. `but_busy` adds dropped ones that still run it."""
-    found = without_leftovers(_all_statuses(fleet, name, activity), but_busy)
+    found = without_leftovers(_all_statuses(fleet, name, is_quiet), but_busy)
     return {host: installed for host, installed in found.items() if installed or name is None}
 
 
@@ -141,10 +137,9 @@ def _names(statuses: Statuses) -> list[str]:
     return sorted({name for installed in statuses.values() for name in installed})
 
 
-def _all_statuses(fleet: Fleet, name: str | None, activity: str | None = "Looking") -> Statuses:
-    everywhere: Statuses = fleet.ask(
-        {host: {"action": "status", "job": None} for host in fleet.selected}, activity
-    )
+def _all_statuses(fleet: Fleet, name: str | None, is_quiet: bool = False) -> Statuses:
+    requests = dict.fromkeys(fleet.selected, JobRequest(action="status", job=None))
+    everywhere: Statuses = fleet.ask(requests, None) if is_quiet else fleet.look(requests)
     if name is None:
         return everywhere
     found = {host: {name: installed[name]} for host, installed in everywhere.items() if name in installed}
@@ -169,14 +164,16 @@ def split_jobs(statuses: Statuses) -> dict[str, str]:
         waiting = [host for host, job in found.items() if job["state"] in ACTIVE]
         peers = {peer for host in waiting for peer in found[host]["hosts"]}
         # Nodes finish a moment apart, while the last of them still shows as running.
-        ended = ("stopped", "failed", *["finished"] * any(found[at]["state"] == "waiting" for at in waiting))
+        ended = ["stopped", "failed"]
+        if any(found[host]["state"] == "waiting" for host in waiting):
+            ended.append("finished")
         if down := [host for host, job in found.items() if host in peers and job["state"] in ended]:
             split[name] = f"job {name} waits on {some_of(waiting)} for {some_of(down)}, where it does not run"
     return split
 
 
 def stop(fleet: Fleet, name: str, remove: bool = False) -> Statuses:
-    request = {"action": "remove" if remove else "stop", "job": name}
+    request = JobRequest(action="remove" if remove else "stop", job=name)
     hosts = _all_statuses(fleet, name) if remove else statuses(fleet, name, but_busy=True)
     return fleet.ask(dict.fromkeys(hosts, request), "Saving and stopping")
 
@@ -184,18 +181,10 @@ def stop(fleet: Fleet, name: str, remove: bool = False) -> Statuses:
 def log_lines(
     fleet: Fleet, name: str, hosts: Sequence[str], lines: int, follow: bool
 ) -> Iterator[tuple[str, str]]:
-    cursors: dict[str, str | None] = dict.fromkeys(hosts)
-    while cursors:
-        requests = {
-            host: {"action": "logs", "job": name, "lines": lines, "cursor": at}
-            for host, at in cursors.items()
-        }
-        replies = {host: reply[name] for host, reply in fleet.ask(requests, None).items() if reply}
-        for host, reply in replies.items():
-            yield from ((host, line) for line in reply["lines"])
+    request = LogRequest(action="logs", job=name, lines=lines, cursor=None)
+    for outcome in fleet.transport.stream(dict.fromkeys(hosts, request)):
+        for host, reply in outcome.replies.items():
+            yield from ((host, line) for log in reply.values() for line in log["lines"])
         if not follow:
+            fleet.note(outcome)
             return
-        # A node that is rebooting is asked again; one that no longer has the job is not.
-        cursors = {host: at for host, at in cursors.items() if fleet.failures.pop(host, None)}
-        cursors |= {host: reply["cursor"] for host, reply in replies.items()}
-        sleep(_FOLLOW_INTERVAL)

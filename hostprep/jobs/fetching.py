@@ -7,16 +7,18 @@ import posixpath
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet.fleet import Fleet
 from hostprep.jobs import control
-from hostprep.node.jobs.outputs import Listing, Span
+from hostprep.node.jobs.outputs import Listing
 from hostprep.protocol import manifest, paths
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.requests import PieceRequest, Span
 from hostprep.wording import size_text, some_of
 
 # Marks a folder as one that a fetch may write into again, and holds the files that are on their way.
@@ -99,8 +101,10 @@ def _fetch_folder(
     fleet: Fleet, name: str, folders: dict[str, str], inner: str, fetched: dict[str, Fetched]
 ) -> list[manifest.Manifest]:
     """Into `inner`, adding to `fetched`. Returns the nodes' manifests, if the folder is a checkpoint."""
-    requests = {host: {"action": "files", "job": name, "folder": folder} for host, folder in folders.items()}
-    listings, taken, parts = fleet.ask(requests, "Looking"), set[str](), []
+    listings = fleet.look(
+        {host: {"action": "files", "job": name, "folder": folders[host]} for host in folders}
+    )
+    taken, parts = set[str](), []
     for host, folder in folders.items():
         if fleet.failures.keys() & folders:
             break
@@ -191,16 +195,17 @@ class _Download:
             raise HostprepError(
                 f"{size_text(total)} are to come, and {self.destination} has {size_text(free)} free"
             )
-        request = {"action": "piece", "job": self.job, "token": token, "folder": self.source}
+        clear = PieceRequest(action="piece", job=self.job, folder=self.source, token=token, spans=[])
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
             batch = pieces[start : start + _PIECES_AT_ONCE]
             targets = [self.work.absolute() / f"piece-{index}" for index in range(len(batch))]
-            orders = [
-                {"request": request | {"spans": spans}, "target": path and str(path)}
-                for spans, path in zip([*batch, []], [*targets, None], strict=True)
-            ]
-            activity = f"Fetching {size_text(total - self._result.size)}"
-            replies = self.fleet.ask({self.host: {"action": "fetch", "pieces": orders}}, activity)
+            requests: list[PieceRequest] = [{**clear, "spans": spans} for spans in batch]
+            with closing(self.fleet.progress) as progress:
+                progress.working(self.host, f"Fetching {size_text(total - self._result.size)}")
+                outcome = self.fleet.transport.get(
+                    self.host, [*zip(requests, targets, strict=True), (clear, None)]
+                )
+            replies = self.fleet.note(outcome).replies
             if self.host not in replies:
                 return
             for spans, path, reply in zip(batch, targets, replies[self.host], strict=False):
@@ -211,7 +216,7 @@ class _Download:
 
     def _pieces(self, piece_size: int) -> Iterator[list[Span]]:
         piece: list[Span] = []
-        room = piece_size
+        space = piece_size
         for name, (size, changed) in self._files.items():
             draft = self._draft(name)
             offset, is_owed = (
@@ -219,12 +224,12 @@ class _Download:
                 not self._is_here(name),
             )
             while is_owed:
-                length = min(size - offset, room)
+                length = min(size - offset, space)
                 piece.append((name, offset, length, changed))
-                offset, room, is_owed = offset + length, room - length, offset + length < size
-                if not room or len(piece) == _MOST_SPANS:
+                offset, space, is_owed = offset + length, space - length, offset + length < size
+                if not space or len(piece) == _MOST_SPANS:
                     yield piece
-                    piece, room = [], piece_size
+                    piece, space = [], piece_size
         if piece:
             yield piece
 

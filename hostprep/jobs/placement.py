@@ -16,7 +16,8 @@ from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import Node
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.location import JobLocation
-from hostprep.jobs.targets.systemd import STARTS_FROM, Command, Deployment, configured_place, job_part
+from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment, configured_place
+from hostprep.jobs.targets.systemd.starting import job_part
 from hostprep.node.probe.records import environment_locks
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.job_state import ACTIVE
@@ -30,7 +31,7 @@ FOR_A_NEW_RUN = "`hostprep job restart JOBFILE --from-step 0` begins a new run."
 IF_SILENT = "Try again once it answers. If it is gone for good, take it out of the inventory."
 
 
-def deployment_of(fleet: Fleet, job: Job, command: Command, orders: Start | None = None) -> Deployment:
+def deployment_of(fleet: Fleet, job: Job, command: Command, asked: Start | None = None) -> Deployment:
     _require_enough_nodes(fleet, job)
     refuse_urls(job)
     check_rows(job, is_here=False)
@@ -38,7 +39,7 @@ def deployment_of(fleet: Fleet, job: Job, command: Command, orders: Start | None
     # Inventories and the files that flags name hold keys and passwords.
     named = [Path(option.partition("=")[2].rpartition("@")[2]) for option in connection.options]
     private = [*files_of(connection.inventories), *filter(_is_file, named)]
-    token = replace(orders or Start(), id=fleet.run.id).token
+    token = replace(asked or Start(), id=fleet.invocation.id).token
     return Deployment(job, pack(job, private), node_program(), command, token)
 
 
@@ -105,7 +106,7 @@ def _is_free_for(user: str, folder: str, snapshot: Snapshot) -> bool:
 
 def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployment:
     """Once for all its nodes, which must agree."""
-    job, subject, hosts = deployment.job, f"job {deployment.name}", hosts_of(fleet)
+    job, subject, hosts = deployment.job, deployment.subject, hosts_of(fleet)
     seen = [host for host in hosts.values() if host.name in nodes]
     if not seen:
         return deployment
@@ -123,11 +124,9 @@ def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployme
     except HostprepError as error:
         return replace(deployment, remarks=[Note("error", subject, error.message, error.remedy)])
     remarks = [Note("warning", subject, warning) for warning in settled.warnings]
-    return replace(
-        deployment,
-        job=settled.job,
-        remarks=remarks + [Note("chosen", subject, settled.choice)] * bool(settled.choice),
-    )
+    if settled.choice:
+        remarks.append(Note("chosen", subject, settled.choice))
+    return replace(deployment, job=settled.job, remarks=remarks)
 
 
 def _locks(fleet: Fleet, nodes: list[str]) -> dict[str, str]:
@@ -142,7 +141,7 @@ def _out_of_reach(
     fleet: Fleet, deployment: Deployment, nodes: list[str], found: JobLocation
 ) -> Iterator[Note]:
     """Hosts that a start would have to stop the job on, or start it on, and cannot."""
-    subject = f"job {deployment.name}"
+    subject = deployment.subject
     if fleet.connection.is_local:
         if others := [host for host in found.hosts if host not in nodes]:
             reason = f"it was last started on {some_of(others)}, and may be running there"
@@ -167,7 +166,7 @@ def _running_elsewhere(deployment: Deployment, nodes: list[str], found: JobLocat
         host for host, record in found.records.items() if record.is_active and host not in nodes
     ]:
         reason = f"it is still running on {some_of(elsewhere)}"
-        yield Note("error", f"job {deployment.name}", reason, "`hostprep job stop` it first.")
+        yield Note("error", deployment.subject, reason, "`hostprep job stop` it first.")
 
 
 def _left_as_they_are(deployment: Deployment, found: JobLocation) -> dict[str, JobStatus]:
@@ -191,7 +190,7 @@ def _key_holder(deployment: Deployment, nodes: list[str], found: JobLocation) ->
 
 def _why_held(deployment: Deployment, nodes: list[str], found: JobLocation) -> Note | None:
     """A node that lacks the job must not take that to mean that the job has never run."""
-    subject, staying = f"job {deployment.name}", _left_as_they_are(deployment, found)
+    subject, staying = deployment.subject, _left_as_they_are(deployment, found)
     earlier = (r for r in found.members if r.status is None or r.host in staying)
     if deployment.command != "restart" and (finished := [r for r in earlier if r.has_finished]):
         reason = f"it has finished on {some_of([record.host for record in finished])}"

@@ -10,73 +10,78 @@ from hostprep.errors import HostprepError
 from hostprep.node.checks.launch_health import health
 from hostprep.node.checks.metrics import publish
 from hostprep.node.jobs import outputs, removal
-from hostprep.node.jobs import status as jobs
+from hostprep.node.jobs.status import status, statuses
 from hostprep.node.jobs.units import log, pause, stop
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.reach import reach
 from hostprep.node.system.machine import Machine, describe
 from hostprep.node.writer import guard, steps
+from hostprep.protocol.bench import BenchRequest
 from hostprep.protocol.host_plan import HostPlan
 from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec
 from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.requests import FilesRequest, JobRequest, LogRequest, Request
 from hostprep.protocol.snapshot import ProbeRequest
 
 # Login scripts may print too, so the reply is the line that starts with this.
 REPLY_MARK = "hostprep-reply "
 
 
-def serve(request: dict[str, Any], program: bytes) -> None:
+def serve(request: Request, program: bytes) -> None:
     """Answer one request. `program` is this very code, which the guard needs to leave on the node."""
     # A dropped link must not end a step halfway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.umask(0o022)
     reply: dict[str, Any]
     try:
+        if os.geteuid() != 0:
+            raise HostprepError(
+                "hostprep needs root on the host", "Log in as root, or as a user who has sudo."
+            )
         reply = {"result": answer(Machine(), request, program)}
     except (HostprepError, OSError) as error:
         reply = {"error": describe(error), "remedy": error.remedy if isinstance(error, HostprepError) else ""}
     print(f"\n{REPLY_MARK}{json.dumps(reply)}", flush=True)
 
 
-def answer(machine: Machine, request: dict[str, Any], program: bytes) -> object:
-    if os.geteuid() != 0:
-        raise HostprepError("hostprep needs root on the host", "Log in as root, or as a user who has sudo.")
-    if request["action"] == "probe":
-        return take_snapshot(
-            machine, ProbeRequest(request["keys"], request["journal"], request["health"])
-        ).to_json()
-    if request["action"] == "reach":
-        return reach(request["peers"])
-    if request["action"] == "bench":
-        from hostprep.node.bench import measuring
-        from hostprep.protocol import bench
+def answer(machine: Machine, request: Request, program: bytes = b"") -> object:
+    match request["action"]:
+        case "probe":
+            return take_snapshot(machine, ProbeRequest(**request["arguments"])).to_json()
+        case "reach":
+            return reach(request["arguments"])
+        case "bench":
+            from hostprep.node.bench.measuring import measure
 
-        return measuring.measure(machine, bench.BenchRequest(**request["order"]))
-    if request["action"] == "write":
-        steps.perform(machine, HostPlan.from_json(request["order"]), request["step"], program)
-        return None
-    if request["action"] == "piece":
-        return outputs.stage(machine, request["job"], request["token"], request["folder"], request["spans"])
-    if request["action"] == "leave":
-        removal.leave(machine, request["job"], request["hosts"], request["deployed_by"])
-        return None
-    return _answer_about_job(machine, request)
+            return measure(machine, BenchRequest(**request["arguments"]))
+        case "write":
+            steps.perform(machine, HostPlan.from_json(request["plan"]), request["step"], program)
+        case "piece":
+            return outputs.stage(
+                machine, request["job"], request["token"], request["folder"], request["spans"]
+            )
+        case "leave":
+            removal.leave(machine, request["job"], request["hosts"], request["deployed_by"])
+        case _:
+            return _answer_about_job(machine, request)
+    return None
 
 
-def _answer_about_job(machine: Machine, request: dict[str, Any]) -> object:
-    action, name = request["action"], request["job"]
-    found = {job: status for job, status in jobs.statuses(machine).items() if name in (None, job)}
-    if action == "status" or not found:
+def _answer_about_job(machine: Machine, request: JobRequest | LogRequest | FilesRequest) -> object:
+    """By the job's name, which is left out where it is not installed."""
+    found = {name: job for name, job in statuses(machine).items() if request["job"] in (None, name)}
+    if request["action"] == "status" or not found:
         return found
-    if action == "logs":
+    (name,) = found
+    if request["action"] == "logs":
         return {name: log(machine, name, request["lines"], request["cursor"])}
-    if action == "checkpoints":
+    if request["action"] == "checkpoints":
         return {name: outputs.checkpoints(machine, name, found[name])}
-    if action == "files":
+    if request["action"] == "files":
         return {name: outputs.listing(machine, name, request["folder"])}
-    (pause if action == "pause" else stop)(machine, name)
-    found[name] = jobs.status(machine, name)
-    if action == "remove":
+    (pause if request["action"] == "pause" else stop)(machine, name)
+    found[name] = status(machine, name)
+    if request["action"] == "remove":
         removal.remove(machine, name)
     return found
 

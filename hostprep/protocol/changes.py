@@ -55,6 +55,11 @@ class Change:
         return self.part.partition(".")[0]
 
     @property
+    def is_workload(self) -> bool:
+        """It belongs to something that runs on the host, and not to the host's preparation."""
+        return self.topic == "job"
+
+    @property
     def is_switch(self) -> bool:
         return self.kind in _ON
 

@@ -4,7 +4,7 @@ import inspect
 import json
 from typing import Any, TypeVar
 
-from hostprep.errors import HostprepError
+from hostprep.errors import HostprepError, NewerFormatError
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def require_known_version(document: object, source: str, newest: int) -> None:
     if not isinstance(version, int):
         raise HostprepError(f"{source} has no format version", "Restore it, or move it aside.")
     if version > newest:
-        raise HostprepError(
+        raise NewerFormatError(
             f"{source} has format version {version}, and this hostprep reads up to {newest}",
             "Upgrade hostprep.",
         )

@@ -13,11 +13,6 @@ from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.support import require_supported
 from hostprep.fleet.transport.plan_folder import save_plan
-from hostprep.jobs import pausing
-from hostprep.jobs.environment import require_secrets
-from hostprep.jobs.folder import left_behind
-from hostprep.jobs.placement import job_parts
-from hostprep.jobs.targets.systemd import Deployment, job_part
 from hostprep.node.probe.records import applied
 from hostprep.node.probe.system import system
 from hostprep.node.writer.applied import Applied, is_exposed
@@ -25,7 +20,7 @@ from hostprep.protocol.changes import Change
 from hostprep.protocol.host_plan import HostPlan
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.provision.host import Host, Intent, Part, hosts_of
-from hostprep.provision.host_plans import carry_out, order_for
+from hostprep.provision.host_plans import host_plan_for
 from hostprep.provision.planner import plan_host, request_for
 from hostprep.provision.reports import HostReport
 from hostprep.provision.resources import Note, Plan
@@ -40,26 +35,27 @@ _REBOOTS_AT_ONCE = 8
 
 
 class Convergence:
+    """Whoever runs work on the hosts extends the methods whose docstrings say so."""
+
     def __init__(
         self,
         fleet: Fleet,
         parts: Sequence[Part],
-        deployments: Sequence[Deployment],
+        is_apply: bool,
         reboot: bool = False,
         pause_jobs: bool = False,
     ) -> None:
-        self.intent = Intent(fleet.run.id, reboot, pause_jobs)
+        """Only an apply records its configuration on the hosts."""
+        self.intent = Intent(fleet.invocation.id, reboot, pause_jobs)
         self.fleet = fleet
         self.parts = parts
-        self.deployments = deployments
         self.reports = {name: HostReport(name) for name in fleet.selected}
         self._hosts: dict[str, Host] = {}
-        self._remarks: dict[str, dict[str, Note]] = {name: {} for name in fleet.selected}
-        self._left_behind = {deployment.name: left_behind(deployment.job) for deployment in deployments}
-        self._is_apply = any(part.topic != "bench" for part in parts)
+        self._is_apply = is_apply
 
     def request(self, config: HostConfig) -> ProbeRequest:
-        return request_for(config, [*self.parts, *(job_part(job, [], []) for job in self.deployments)])
+        """To extend: what a probe reads."""
+        return request_for(config, self.parts)
 
     def look(self) -> None:
         """Probe and plan. Nothing is changed."""
@@ -71,24 +67,9 @@ class Convergence:
         """Leave the other hosts out from here on; what they answered still counts for the peers."""
         self.reports = {name: self.reports[name] for name in names}
 
-    def require_secrets(self) -> None:
-        """Only of the jobs that are about to be deployed."""
-        needed = {
-            c.part for report in self.reports.values() for c in report.plan.changes if c.kind == "secrets"
-        }
-        deferred = {
-            note.subject
-            for report in self.reports.values()
-            for note in report.notes
-            if note.kind == "deferred"
-        }
-        for deployment in self.deployments:
-            if f"job.{deployment.name}" in needed or f"job {deployment.name}" in deferred:
-                require_secrets(deployment.job)
-
     def save(self, folder: Path) -> None:
         """Without a second look, packages cannot be chosen from a repository that is yet to be added."""
-        orders = {}
+        host_plans = {}
         for name in self._unfinished():
             plan = self.reports[name].plan
             if plan.has("repository") and plan.has("refresh"):
@@ -97,8 +78,8 @@ class Convergence:
                 self.reports[name].notes.append(
                     Note("deferred", "the saved plan", reason, "Run it, then save another.")
                 )
-            orders[name] = self._order(name, plan).to_json()
-        save_plan(folder, orders, self._uploads())
+            host_plans[name] = self._host_plan(name, plan).to_json()
+        save_plan(folder, host_plans, self._uploads())
 
     def apply(self, serial: int | None = None) -> None:
         """With `serial`, a batch is finished, its reboots included, before the next one is touched."""
@@ -113,10 +94,10 @@ class Convergence:
         self._hide_what_is_exposed()
 
     def _hide_what_is_exposed(self) -> None:
-        """Any order rewrites applied.json, but a host with nothing to change has had none."""
+        """Any plan rewrites applied.json, but a host with nothing to change has had none."""
         names = [name for name, report in self.reports.items() if not (report.failure or report.skipped)]
         if self._is_apply and (exposed := [name for name in names if _is_exposed(self._hosts[name])]):
-            carry_out(self.fleet, {name: self._order(name, Plan()) for name in exposed}, {})
+            self.fleet.carry_out({name: self._host_plan(name, Plan()) for name in exposed}, {})
             for name in exposed:
                 self.reports[name].failure = self.fleet.failures.get(name)
 
@@ -153,14 +134,9 @@ class Convergence:
             self.fleet.probe(names, self.request)
             self._plan()
 
-    def _pause_on_all_nodes(self, plans: Mapping[str, Plan]) -> set[str]:
-        """At one moment, or a rank would lose its peer before it has saved. Returns those nodes."""
-        groups: dict[str, list[str]] = {}
-        for name in (name for name, plan in plans.items() if plan.has("pause")):
-            groups |= pausing.to_pause(name, self.reports, self.fleet.snapshots)
-        for job, nodes in groups.items():
-            self.fleet.ask({node: {"action": "pause", "job": job} for node in nodes}, "Saving and pausing")
-        return {node for nodes in groups.values() for node in nodes}
+    def _pause_work(self, plans: Mapping[str, Plan]) -> set[str]:
+        """To extend: pause what must stop on several hosts at one moment. Returns those hosts."""
+        return set()
 
     def _reboot_reasons(self, name: str) -> set[str]:
         return {
@@ -187,49 +163,32 @@ class Convergence:
 
     def _plan(self) -> None:
         self._hosts = {name: replace(host, intent=self.intent) for name, host in hosts_of(self.fleet).items()}
-        parts = [*self.parts, *job_parts(self.fleet, self.deployments)]
-        names = [name for name in self.reports if name in self._hosts]
-        self._plan_each({name: self._hosts[name] for name in names}, parts)
-        # Then what a host's plan owes to the other nodes of its jobs.
-        known = (self.reports, self.fleet.snapshots)
-        stuck = {name: pausing.why_not_pause(name, *known) for name in names}
-        self._plan_each(
-            {n: replace(self._hosts[n], cannot_pause=why) for n, why in stuck.items() if why}, parts
-        )
-        awaited = {name: some_of(pausing.awaited_nodes(name, *known)) for name in names}
-        self._plan_each(
-            {n: replace(self._hosts[n], awaits=f"the work on {on}") for n, on in awaited.items() if on}, parts
-        )
+        self._plan_hosts([name for name in self.reports if name in self._hosts])
+
+    def _plan_hosts(self, names: list[str]) -> None:
+        """To extend: with parts that depend on what the hosts have answered."""
+        self._plan_each({name: self._hosts[name] for name in names}, self.parts)
 
     def _plan_each(self, hosts: Mapping[str, Host], parts: Sequence[Part]) -> None:
         for name, host in hosts.items():
             try:
                 require_supported(host.snapshot[system])
                 self.reports[name].plan = plan_host(host, parts)
-                self._tell_what_stays_behind(self.reports[name])
             except InputError:
                 raise
             except HostprepError as error:
                 self.reports[name].plan = Plan()
-                self.fleet.failures.setdefault(name, HostFailure(error.message, error.remedy))
+                self.fleet.failures.setdefault(name, HostFailure.of(error))
         for name, report in self.reports.items():
             report.failure = self.fleet.failures.get(name)
-
-    def _tell_what_stays_behind(self, report: HostReport) -> None:
-        """From the first plan that deploys a job, to the last look, which is the one that gets printed."""
-        remarks, planned = self._remarks[report.name], {change.part for change in report.plan.changes}
-        for job, told in self._left_behind.items():
-            if told and f"job.{job}" in planned:
-                remarks[job] = Note("warning", f"job {job}", *told, topic="job")
-        report.notes.extend(remarks.values())
 
     def _apply_to(self, names: list[str]) -> None:
         if not names:
             return
         plans = {name: self.reports[name].plan.without_forecasts() for name in names}
-        paused = self._pause_on_all_nodes(plans)
-        begun = carry_out(
-            self.fleet, {name: self._order(name, plan) for name, plan in plans.items()}, self._uploads()
+        paused = self._pause_work(plans)
+        begun = self.fleet.carry_out(
+            {name: self._host_plan(name, plan) for name, plan in plans.items()}, self._uploads()
         )
         # Failed hosts too, to learn how far they got.
         silent = {name for name, failure in self.fleet.failures.items() if failure.unreachable}
@@ -266,23 +225,27 @@ class Convergence:
     def _fail(self, name: str, failure: HostFailure) -> None:
         self.reports[name].failure = self.fleet.failures[name] = failure
 
-    def _order(self, name: str, plan: Plan) -> HostPlan:
+    def _host_plan(self, name: str, plan: Plan) -> HostPlan:
         host = self._hosts[name]
-        order = order_for(self.fleet, host, plan)
-        return replace(order, applied=dict(_applied(self.fleet, host))) if self._is_apply else order
+        host_plan = host_plan_for(self.fleet, host, plan)
+        return replace(host_plan, applied=dict(_applied(self.fleet, host))) if self._is_apply else host_plan
 
     def _uploads(self) -> dict[str, bytes]:
         needed = {
             c.after for report in self.reports.values() for c in report.plan.changes if c.kind == "upload"
         }
-        contents = [node_program(), *(job.code for job in self.deployments)] if needed else []
+        contents = self._contents() if needed else []
         return {digest: data for data in contents if (digest := sha256(data).hexdigest()) in needed}
+
+    def _contents(self) -> list[bytes]:
+        """To extend: every file that a plan may upload."""
+        return [node_program()]
 
 
 def _applied(fleet: Fleet, host: Host) -> Applied:
     config = host.config.model_dump_json(include=set(HostConfig.model_fields), exclude_defaults=True)
     return Applied(
-        run=fleet.run.id,
+        run=fleet.invocation.id,
         name=host.name,
         config=json.loads(config),
         peers=host.cluster.peers if host.has_peers else {},

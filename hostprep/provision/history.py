@@ -1,20 +1,20 @@
 """The hosts' journals: listing runs, and taking them back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import HostprepError, InputError, UnreachableError
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
-from hostprep.node.probe.records import jobs, journal
+from hostprep.node.probe.records import journal
 from hostprep.node.writer.journal import Entry, JournalRun
 from hostprep.node.writer.kinds import WRITABLE
 from hostprep.node.writer.undo import is_same, reverse
 from hostprep.protocol.changes import Change
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 from hostprep.provision.host import Host, hosts_of
-from hostprep.provision.host_plans import carry_out, order_for
+from hostprep.provision.host_plans import host_plan_for
 from hostprep.provision.planner import hold_what_cannot_be_confirmed, unfinished_work
 from hostprep.provision.reports import HostReport
 from hostprep.provision.resources import Note, Plan
@@ -24,6 +24,9 @@ from hostprep.wording import some_of
 # For --to: before the first run that the journal still has.
 START = "start"
 
+# Lets whoever runs work on a host amend the plan that takes these changes back.
+Amend = Callable[[Host, Plan, list[Change]], None]
+
 
 def read_journals(fleet: Fleet) -> dict[str, list[JournalRun]]:
     fleet.probe(fleet.selected, lambda _: ProbeRequest(journal=True))
@@ -32,7 +35,7 @@ def read_journals(fleet: Fleet) -> dict[str, list[JournalRun]]:
         try:
             journals[name] = snapshot[journal]
         except HostprepError as error:
-            fleet.failures[name] = HostFailure(error.message, error.remedy)
+            fleet.failures[name] = HostFailure.of(error)
     return journals
 
 
@@ -104,7 +107,7 @@ class Rollback:
     reports: dict[str, HostReport]
 
     @classmethod
-    def plan(cls, fleet: Fleet, to: str | None) -> "Rollback":
+    def plan(cls, fleet: Fleet, to: str | None, amend: Amend) -> "Rollback":
         journals = read_journals(fleet)
         if to is None:
             _require_last_rollback_whole(fleet, journals)
@@ -113,13 +116,10 @@ class Rollback:
         for name, host in hosts_of(fleet).items():
             if name in runs:
                 try:
-                    reports[name].plan = plan_undo(
-                        host,
-                        runs[name],
-                        to == START and bool(journals[name]) and journals[name][0]["number"] > 1,
-                    )
+                    is_pruned = to == START and bool(journals[name]) and journals[name][0]["number"] > 1
+                    reports[name].plan = plan_undo(host, runs[name], is_pruned, amend)
                 except HostprepError as error:
-                    reports[name].failure = HostFailure(error.message, error.remedy)
+                    reports[name].failure = HostFailure.of(error)
         return cls(fleet, runs, reports)
 
     @property
@@ -127,18 +127,18 @@ class Rollback:
         return any(self.runs.values()) or any(report.plan.changes for report in self.reports.values())
 
     def apply(self) -> None:
-        hosts, orders = hosts_of(self.fleet), {}
+        hosts, host_plans = hosts_of(self.fleet), {}
         for name, report in self.reports.items():
             if not report.failure and (self.runs[name] or report.plan.changes):
                 # A run with a part held back stays standing, for a rollback that can finish it.
                 is_whole = not any(note.kind in ("held", "waiting") for note in report.notes)
                 undoes = [run["id"] for run in self.runs[name] if is_whole]
-                orders[name] = order_for(self.fleet, hosts[name], report.plan, undoes)
-        if not orders:
+                host_plans[name] = host_plan_for(self.fleet, hosts[name], report.plan, undoes)
+        if not host_plans:
             return
-        begun = carry_out(self.fleet, orders, {})
-        self.fleet.probe(orders, lambda _: ProbeRequest(journal=True))
-        for name in orders:
+        begun = self.fleet.carry_out(host_plans, {})
+        self.fleet.probe(host_plans, lambda _: ProbeRequest(journal=True))
+        for name in host_plans:
             self.reports[name].failure = self.fleet.failures.get(name)
             if name in begun:
                 self._verify(self.reports[name], self.fleet.snapshots[name])
@@ -159,7 +159,7 @@ class Rollback:
             report.failure = HostFailure(f"not restored: {left}", "Something else may be setting it.")
 
 
-def plan_undo(host: Host, runs: Sequence[JournalRun], is_pruned: bool) -> Plan:
+def plan_undo(host: Host, runs: Sequence[JournalRun], is_pruned: bool, amend: Amend) -> Plan:
     entries = [entry for run in runs for entry in run["entries"]]
     undo = reverse(
         [entry for entry in entries if _is_undone(entry)], host.snapshot.state_of, "as it was before"
@@ -171,7 +171,7 @@ def plan_undo(host: Host, runs: Sequence[JournalRun], is_pruned: bool) -> Plan:
             Note("not_undone", change.name, f"{reason}, so it is left as it is", topic=change.topic)
         )
     plan.notes += _not_undone([Change(**entry["change"]) for entry in entries if not _is_undone(entry)])
-    _spare_jobs(host, plan)
+    amend(host, plan, [Change(**entry["change"]) for entry in entries])
     if is_pruned:
         plan.notes.append(Note("not_undone", "older runs", "the journal has dropped them to stay small"))
     hold_what_cannot_be_confirmed(host, plan)
@@ -179,33 +179,17 @@ def plan_undo(host: Host, runs: Sequence[JournalRun], is_pruned: bool) -> Plan:
     return plan
 
 
-def _spare_jobs(host: Host, plan: Plan) -> None:
-    unfinished = [name for name, job in host.snapshot.get(jobs, {}).items() if job["state"] != "finished"]
-    if not unfinished:
-        return
-    for change in [c for c in plan.changes if c.topic == "training" and c.kind == "directory" and c.after]:
-        plan.changes.remove(change)
-        reason = f"job {some_of(unfinished)} could not save if it went back to {change.after['owner']}"
-        plan.notes.append(Note("not_undone", change.name, reason, topic="training"))
-    if any(change.topic in ("training", "network") for change in plan.changes):
-        reason = "it loses the environment and settings that are rolled back"
-        plan.notes.append(Note("warning", f"job {some_of(unfinished)}", reason, topic="job"))
-
-
 def _is_undone(entry: Entry) -> bool:
     change = Change(**entry["change"])
-    return change.kind in WRITABLE and change.topic != "job"
+    return change.kind in WRITABLE and not change.is_workload
 
 
 def _not_undone(changes: Sequence[Change]) -> list[Note]:
     def names(kind: str) -> list[str]:
         return list(dict.fromkeys(change.name for change in changes if change.kind == kind))
 
-    parts = dict.fromkeys(change.part for change in changes if change.topic == "job")
-    job_names = [part.removeprefix("job.") for part in parts]
     kept = [
         ("packages", names("package"), "`apt-get remove` takes them away."),
         ("users", names("user"), "`userdel` takes a user away."),
-        ("jobs", job_names, "`hostprep job remove` takes a job away."),
     ]
     return [Note("not_undone", what, ", ".join(found), how) for what, found, how in kept if found]

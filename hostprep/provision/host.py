@@ -40,8 +40,8 @@ class Host:
     uses_password: bool = False  # Ansible was given an SSH password for it
     only_looking: bool = False  # doctor, whose address is not a controller's
     intent: Intent = field(default_factory=Intent)
-    awaits: str = ""  # what has to come before a job can start
-    cannot_pause: str = ""  # why --pause-jobs does not help: a job's other nodes are not ready
+    awaits: str = ""  # what has to come before a workload can start
+    cannot_pause: str = ""  # why running work cannot be paused here, although the command line allows it
 
     @property
     def has_peers(self) -> bool:
@@ -95,7 +95,7 @@ class Host:
             name for found, name in map(split_key, self.snapshot.states) if found == kind and accept(name)
         ]
 
-    def rival(self, setting: str, value: str, our_file: str | None = None) -> Conflict | None:
+    def conflict(self, setting: str, value: str, our_file: str | None = None) -> Conflict | None:
         """Whoever has the last word on `setting`, if that is not `value`."""
         ours = (our_file or "").rpartition("/")[2]
         later = [r for r in self.snapshot[conflicts] if r["setting"] == setting and (r["file"] or "~") > ours]
@@ -124,16 +124,20 @@ class Part:
     reads: Callable[[HostConfig], Iterable[str]]  # what the probe must look at, known from configuration
     wants: Callable[[Host], Iterable[Item]]
     stays_when_off: bool = False  # its packages stay anyway, and would break without the rest
+    # Handed in by whoever runs work on the host, who also removes it. It is no occasion to finish other runs.
+    is_workload: bool = False
+    is_default: bool = False  # any other part that wants the same resource outranks it
+    subject: str = ""  # what a note about the whole part calls it, if not its own name
 
     @property
     def topic(self) -> str:
         return self.name.partition(".")[0]
 
 
-def overridden(subject: str, rival: Conflict, keeps: Iterable[str] = ()) -> Note:
-    sets = f"sets it to {rival['value']}" if rival["value"] else "manages it"
+def overridden(subject: str, conflict: Conflict, keeps: Iterable[str] = ()) -> Note:
+    sets = f"sets it to {conflict['value']}" if conflict["value"] else "manages it"
     remedy = "Change it there, or set it to null in hostprep.yaml to accept that."
-    return Note("overridden", subject, f"{rival['source']} {sets}", remedy, tuple(keeps))
+    return Note("overridden", subject, f"{conflict['source']} {sets}", remedy, tuple(keeps))
 
 
 def service(host: Host, unit: str, why: str, **options: Any) -> Iterator[Item]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from hostprep.config.schema import HostConfig
 from hostprep.errors import UnreadableError, UnsupportedError
-from hostprep.jobs.targets import systemd
 from hostprep.node.probe.records import ledger
 from hostprep.node.probe.ssh import login, sshd
 from hostprep.node.probe.system import apt, system
@@ -32,40 +31,9 @@ from hostprep.wording import some_of
 
 PARTS = [
     part
-    for topic in (
-        packages,
-        kernel,
-        storage,
-        network,
-        training,
-        access,
-        driver,
-        containers,
-        monitoring,
-        systemd,
-    )
+    for topic in (packages, kernel, storage, network, training, access, driver, containers, monitoring)
     for part in topic.PARTS
 ]
-TOPICS = list(dict.fromkeys(part.topic for part in PARTS))
-
-# What a note about a whole part calls it.
-_SUBJECTS = {
-    "storage.nvme": "NVMe tuning",
-    "storage.trim": "fstrim.timer",
-    "network.names": "peer names",
-    "network.clock": "time synchronisation",
-    "packages.updates": "security updates",
-    "training.user": "the training user's folders",
-    "driver.stack": "GPU driver",
-    "driver.boot": "next boot",
-    "driver.settings": "GPU settings",
-    "driver.toolkit": "CUDA toolkit",
-    "containers.docker": "Docker",
-    "containers.nvidia": "NVIDIA Container Toolkit",
-    "monitoring.exporter": "node_exporter",
-    "monitoring.findings": "the metrics timer",
-    "monitoring.dcgm": "DCGM",
-}
 
 
 def request_for(config: HostConfig, parts: Sequence[Part]) -> ProbeRequest:
@@ -78,7 +46,7 @@ def plan_host(host: Host, parts: Sequence[Part]) -> Plan:
     is_driver_first = upgrade.PART in parts and any(
         replaces_the_stack(c) and c.topic == "driver" for c in plan.changes
     )
-    if awaited := _what_jobs_await(host, plan):
+    if awaited := _what_workloads_await(host, plan):
         now = [part for part in parts if not (is_driver_first and part is upgrade.PART)]
         plan = replace(_plan(replace(host, awaits=awaited), now), awaited=awaited)
     if is_driver_first:
@@ -92,8 +60,7 @@ def plan_host(host: Host, parts: Sequence[Part]) -> Plan:
 
 def _plan(host: Host, parts: Sequence[Part]) -> Plan:
     plan = compare(host, parts)
-    # Starting a job or bench is no occasion to finish somebody's firewall change.
-    if any(part.topic not in ("job", "bench") for part in parts):
+    if not all(part.is_workload for part in parts):
         finish_earlier_runs(host, plan)
     hold_what_cannot_be_confirmed(host, plan)
     spare_running_work(host, plan)
@@ -112,11 +79,11 @@ def _defer_what_needs_the_driver(plan: Plan) -> None:
         plan.notes.append(Note("deferred", subject, "it needs the new driver loaded", topic="driver"))
 
 
-def _what_jobs_await(host: Host, plan: Plan) -> str:
+def _what_workloads_await(host: Host, plan: Plan) -> str:
     if any(map(replaces_the_stack, plan.changes)):
         return "the GPU stack's packages"
     reboots = [note for note in plan.notes if note.kind == "reboot"]
-    if any(host.intent.reboot or note.subject.endswith("driver") for note in reboots):
+    if any(host.intent.reboot or note.gpus_wait_for_it for note in reboots):
         return "the reboot"
     return "the reboot" if host.intent.reboot and any(c.needs == REBOOT for c in plan.changes) else ""
 
@@ -128,21 +95,19 @@ def compare(host: Host, parts: Sequence[Part]) -> Plan:
     for part in parts:
         for item in _items(host, part):
             if isinstance(item, Resource):
-                # A job that is being deployed outranks the record of how it was last deployed.
-                if item.key not in wanted or wanted[item.key][0].name == "job":
+                if item.key not in wanted or wanted[item.key][0].is_default:
                     wanted[item.key] = (part, item)
                 continue
-            plan.notes.append(replace(item, topic=part.topic))
+            plan.notes.append(replace(item, topic=part.topic, part=part.name))
             owned_by_part = [key for key, owned in host.owned.items() if owned["part"] == part.name]
             kept.update(owned_by_part if item.keeps == EVERYTHING else item.keeps)
 
     for part, resource in wanted.values():
         _compare_one(host, part, resource, plan)
-    # A job's files go only with `job remove`.
     planned = {
         part.name
         for part in parts
-        if part.topic != "job" and (part.enabled(host.config) or not part.stays_when_off)
+        if not part.is_workload and (part.enabled(host.config) or not part.stays_when_off)
     }
     for key, owned in host.owned.items():
         if owned["part"] in planned and key not in wanted and key not in kept:
@@ -153,8 +118,7 @@ def compare(host: Host, parts: Sequence[Part]) -> Plan:
 
 def _items(host: Host, part: Part) -> list[Item]:
     """All of a part's resources or none: half a firewall is worse than no firewall."""
-    name = part.name.partition(".")[2] or "files"
-    subject = f"job {name}" if part.topic == "job" else _SUBJECTS.get(part.name, name)
+    subject = part.subject or part.name.partition(".")[2] or "files"
     try:
         return list(part.wants(host)) if part.enabled(host.config) else []
     except UnsupportedError as error:

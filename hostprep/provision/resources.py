@@ -57,6 +57,8 @@ class Note:
     remedy: str = ""
     keeps: tuple[str, ...] = ()  # resources that are not wanted now, and must not be cleaned up either
     topic: str = ""
+    part: str = ""  # that yielded it
+    gpus_wait_for_it: bool = False  # of a reboot: until then the driver does not work as installed
 
     @property
     def is_failure(self) -> bool:
@@ -83,7 +85,7 @@ class Plan:
     notes: list[Note] = field(default_factory=list)
     forget: list[str] = field(default_factory=list)  # owned, not wanted, and with nothing to restore
     compared: int = 0
-    awaited: str = ""  # what has to happen on this host before a job can start there
+    awaited: str = ""  # what has to happen on this host before a workload can start there
 
     def has(self, kind: str) -> bool:
         return any(change.kind == kind for change in self.changes)
@@ -92,7 +94,9 @@ class Plan:
         """What can be done before apt's lists are fetched. The rest is planned again from them."""
         if not self.has("refresh"):
             return self
-        first = [c for c in self.changes if c.stage == "sources" or (c.stage != "stack" and c.topic != "job")]
+        first = [
+            c for c in self.changes if c.stage == "sources" or (c.stage != "stack" and not c.is_workload)
+        ]
         return replace(self, changes=first)
 
 

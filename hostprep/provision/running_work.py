@@ -32,7 +32,7 @@ def _restarts_docker(change: Change) -> bool:
 def _reloads_systemd(change: Change) -> bool:
     """Packages with units do so themselves, and so does enabling a unit that also has an init script."""
     if change.kind in ("package", "dpkg", "enablement"):
-        return change.topic != "job" and not change.name.startswith("hostprep-")
+        return not change.is_workload and not change.name.startswith("hostprep-")
     return "systemd" in change.reloads or change.key == "reload:systemd"
 
 
@@ -64,7 +64,8 @@ def spare_running_work(host: Host, plan: Plan) -> None:
     if held:
         # One refresh serves every part, whichever asked first.
         plan.changes = [c for c in plan.changes if c.part not in held and c not in refresh]
-        plan.changes += refresh * any(c.stage == "stack" and c.kind == "package" for c in plan.changes)
+        if any(c.stage == "stack" and c.kind == "package" for c in plan.changes):
+            plan.changes += refresh
     if any(map(replaces_the_stack, plan.changes)):
         plan.changes += _pauses(work)
 
@@ -99,7 +100,9 @@ def _busy_gpus(host: Host, work: Work, action: str, needs_reboot: bool) -> Note 
     # Without the reboot, a paused job would have nothing to resume on.
     if host.intent.pause_jobs and (host.intent.reboot or not needs_reboot) and not host.cannot_pause:
         return None
-    remedy = f"With --pause-jobs{' --reboot' * needs_reboot}, it saves, stops and resumes afterwards."
+    remedy = (
+        f"With --pause-jobs{' --reboot' if needs_reboot else ''}, it saves, stops and resumes afterwards."
+    )
     return _waiting(f"{action} would disturb job", work.jobs, host.cannot_pause or remedy)
 
 

@@ -43,7 +43,7 @@ class ActionModule(ActionBase):  # type: ignore[misc]
         asked = Path(arguments["request"])
         request = json.loads(asked.read_bytes())
         if step := arguments.get("step"):
-            request = {"action": "write", "step": str(step), "order": request}
+            request = {"action": "write", "step": str(step), "plan": request}
         self._program = (asked.parents[1] / "node.pyz").read_bytes()
 
         if request["action"] == "fetch":

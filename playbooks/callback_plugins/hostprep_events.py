@@ -32,7 +32,11 @@ class CallbackModule(CallbackBase):  # type: ignore[misc]
             os.kill(os.getpid(), signal.SIGTERM)
 
     def v2_runner_on_start(self, host: Any, task: Any) -> None:
-        self._emit("task", host.get_name(), task=task.get_name())
+        self._emit("task", host.get_name(), task=task.get_name(), shown_for=task.vars.get("shown_for"))
+
+    def v2_runner_on_ok(self, result: Any) -> None:
+        if result.task.args.get("step") == "begin":
+            self._emit("begun", result.host.get_name())
 
     def v2_runner_on_failed(self, result: Any, ignore_errors: bool = False) -> None:
         self._failure("failed", result)

@@ -36,6 +36,7 @@
   failed_when: false
 
 - name: Build the job's environment with pip
+  vars: {shown_for: environment}
   ansible.builtin.pip:
     requirements: "{{ venv.name }}/requirements.txt"
     virtualenv: "{{ venv.name }}"

@@ -7,6 +7,7 @@
     label: "{{ venv.name }}"
 
 - name: Copy the jobs' code
+  vars: {shown_for: upload}
   ansible.builtin.copy:
     src: "{{ plan_folder }}/files/{{ item.after }}"
     dest: "{{ item.name }}"

@@ -1,5 +1,6 @@
 ---
 - name: Finish an interrupted dpkg run
+  vars: {shown_for: dpkg}
   ansible.builtin.command:
     argv: [dpkg, --configure, --pending, --force-confdef, --force-confold]
   environment: "{{ apt_environment }}"
@@ -8,7 +9,7 @@
   failed_when: false
   when: "'dpkg' in host_kinds"
 
-- name: Mend half-installed packages  # noqa: command-instead-of-module (it cannot reinstall)
+- name: Repair half-installed packages  # noqa: command-instead-of-module (it cannot reinstall)
   ansible.builtin.command:
     argv: "{{ apt_get + ['install', '--reinstall', '--fix-broken', '--no-remove'] + item.before }}"
   environment: "{{ apt_environment }}"
@@ -32,6 +33,7 @@
   when: host_packages | length > 0
 
 - name: Install packages
+  vars: {shown_for: main package}
   ansible.builtin.apt:
     name: "{{ host_packages | map(attribute='name') }}"
     install_recommends: false

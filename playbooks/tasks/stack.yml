@@ -1,6 +1,7 @@
 ---
 # apt-get itself, because the apt module cannot install and remove in one transaction.
 - name: Add repositories
+  vars: {shown_for: sources}
   hostprep_node: {request: "{{ host_file }}", step: sources}
   when: "'sources' in host_stages"
 
@@ -19,19 +20,23 @@
 
     # Before any job is paused: it takes longest, and is where most failures show.
     - name: Download the GPU stack  # noqa: command-instead-of-module
+      vars: {shown_for: stack package}
       ansible.builtin.command:
         argv: "{{ apt_get + ['--download-only'] + host_plan.apt_runs.main }}"
       changed_when: true
 
     - name: Make sure that the GPUs are idle, pausing jobs
+      vars: {shown_for: pause}
       hostprep_node: {request: "{{ host_file }}", step: pause}
 
     - name: Install the GPU stack  # noqa: command-instead-of-module
+      vars: {shown_for: stack package}
       ansible.builtin.command:
         argv: "{{ apt_get + host_plan.apt_runs.main }}"
       changed_when: true
 
 - name: Set the GPU stack up
+  vars: {shown_for: stack}
   hostprep_node: {request: "{{ host_file }}", step: stack}
   when: "'stack' in host_stages"
 
@@ -39,9 +44,11 @@
   when: "'reboot' in host_kinds"
   block:
     - name: Make sure that the GPUs are idle, pausing jobs
+      vars: {shown_for: pause}
       hostprep_node: {request: "{{ host_file }}", step: pause}
 
     - name: Reboot and wait
+      vars: {shown_for: reboot}
       ansible.builtin.reboot:
         msg: Rebooted by hostprep
         # A large server spends many minutes in its firmware.

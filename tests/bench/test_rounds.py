@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostprep.bench.results_file import read_run, require_savable, save_run
-from hostprep.bench.rounds import Bench, Seat, Wish, seat_of
+from hostprep.bench.rounds import Bench, BenchOptions, Endpoint, endpoint_of
 from hostprep.cli import bench_text
 from hostprep.cli.bench import bench
 from hostprep.errors import InputError
@@ -36,27 +36,29 @@ def run(
 ):
     names = [f"n{index}" for index in range(count)]
 
-    def ask(orders, _):
+    def ask(requests, _):
         replies = {}
-        for name, order in orders.items():
+        for name, request in requests.items():
             replies[name] = results = no_results() | {
                 "device": device,
                 "count": gpus(name),
                 "matrix_type": "bfloat16",
             }
-            if order.meeting is None:
+            if request.meeting is None:
                 results["values"]["matmul"] = {f"GPU {gpu}": matmul(name, gpu) for gpu in range(gpus(name))}
                 continue
-            pair = {other for other in orders if orders[other].meeting["url"] == order.meeting["url"]}
-            assert (len(pair), len(orders) <= forks) == (2, True)
+            pair = {other for other in requests if requests[other].meeting["url"] == request.meeting["url"]}
+            assert (len(pair), len(requests) <= forks) == (2, True)
             if speed := link(pair):
                 results["values"]["network"] = {"16 ranks": speed}
             else:
                 results["troubles"]["network"] = {"status": "fail", "evidence": [f"{name} timed out"]}
         return replies
 
-    work = Bench(Wish(["matmul", "network"], 1, None, earlier or {}), dict.fromkeys(names, CONFIG), ask, {})
-    found = work.run({name: Seat(name, "eth0") for name in names}, forks)
+    work = Bench(
+        BenchOptions(["matmul", "network"], 1, None, earlier or {}), dict.fromkeys(names, CONFIG), ask, {}
+    )
+    found = work.run({name: Endpoint(name, "eth0") for name in names}, forks)
     return found, work.results
 
 
@@ -173,7 +175,7 @@ def test_the_table_has_plain_figures_and_no_change_against_other_gpus(capsys):
 
 
 def test_a_host_whose_addresses_were_not_read_is_unknown_rather_than_the_end_of_the_run():
-    assert seat_of("n0", Cluster(["n0", "n1"]), Snapshot({}, {}))["status"] == "unknown"
+    assert endpoint_of("n0", Cluster(["n0", "n1"]), Snapshot({}, {}))["status"] == "unknown"
 
 
 @pytest.mark.parametrize(("speed", "status"), [(700, 4), (100, 1)])

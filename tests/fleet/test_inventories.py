@@ -10,7 +10,7 @@ from hostprep.config.loading import load_settings
 from hostprep.fleet.connection import Connection
 from hostprep.fleet.inventory import read_inventory
 from hostprep.fleet.invocation import new_invocation
-from hostprep.fleet.transport.ansible import Ansible
+from hostprep.fleet.transport.ansible import AnsibleTransport
 
 
 @pytest.fixture
@@ -20,7 +20,9 @@ def read(tmp_path, monkeypatch):
 
     def read(source, **options):
         with new_invocation("plan") as run:
-            return read_inventory(Ansible(Connection([str(source)], **options), run), load_settings(None))
+            return read_inventory(
+                AnsibleTransport(Connection([str(source)], **options), run), load_settings(None)
+            )
 
     return read
 

@@ -26,18 +26,18 @@ def write_folder(folder: Path, documents: Mapping[str, object], uploads: Mapping
         (folder / "files" / digest).write_bytes(content)
 
 
-def require_room_for_plan(folder: Path) -> None:
+def require_plan_folder(folder: Path) -> None:
     is_plan = (folder / "node.pyz").is_file() and (folder / "apply.yml").is_file()
     if folder.exists() and not is_plan and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not a saved plan", "Give --out a new or empty folder.")
 
 
-def save_plan(folder: Path, orders: Mapping[str, object], uploads: Mapping[str, bytes]) -> None:
+def save_plan(folder: Path, host_plans: Mapping[str, object], uploads: Mapping[str, bytes]) -> None:
     not_needed = shutil.ignore_patterns("__pycache__", "ask.yml", "*inventory*", "callback_plugins")
     try:
         shutil.copytree(
             PLAYBOOKS, folder, ignore=not_needed, dirs_exist_ok=True, copy_function=shutil.copyfile
         )
-        write_folder(folder, orders, uploads)
+        write_folder(folder, host_plans, uploads)
     except OSError as error:
         raise InputError(f"cannot save the plan in {folder}: {error.strerror or error}") from None

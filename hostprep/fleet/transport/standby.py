@@ -47,9 +47,9 @@ class Playbook:
 
     def run(self, arguments: list[str], variables: Mapping[str, str], log: Path) -> None:
         assert self.process.stdin is not None
-        order = {"argv": [_script(), *arguments], "variables": variables, "log": str(log)}
+        command = {"argv": [_script(), *arguments], "variables": variables, "log": str(log)}
         with suppress(BrokenPipeError), self.process.stdin as stream:  # its silence is reported
-            stream.write(json.dumps(order).encode() + b"\n")
+            stream.write(json.dumps(command).encode() + b"\n")
 
     def close(self) -> None:
         assert self.process.stdin is not None

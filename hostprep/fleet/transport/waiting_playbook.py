@@ -47,14 +47,14 @@ def _serve() -> None:
     main = _imported()
     if not (line := sys.stdin.buffer.readline()):
         return
-    order = json.loads(line)
+    command = json.loads(line)
     signal.signal(signal.SIGINT, usual)
     sys.stdout.flush()
-    with open(order["log"], "ab") as log, open(os.devnull) as nothing:
+    with open(command["log"], "ab") as log, open(os.devnull) as nothing:
         for stream, descriptor in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(stream.fileno(), descriptor)
-    os.environ.update(order["variables"])
-    sys.argv = order["argv"]
+    os.environ.update(command["variables"])
+    sys.argv = command["argv"]
     if main is None:  # once more, now that its complaint reaches the log
         os.execv(sys.executable, [sys.executable, "-P", "-m", "ansible.cli.playbook", *sys.argv[1:]])
     _read_files_as_editors_save_them()

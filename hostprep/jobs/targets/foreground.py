@@ -31,10 +31,10 @@ from hostprep.protocol.snapshot import Snapshot
 from hostprep.provision.environments import EnvironmentBuild
 
 
-def run_here(job: Job, orders: Start) -> NoReturn:
+def run_here(job: Job, asked: Start) -> NoReturn:
     if job.settings.nodes > 1:
         raise InputError(f"{job.path}: the job needs {job.settings.nodes} nodes", "Use `hostprep job start`.")
-    require_runtime(job, orders.from_step)
+    require_runtime(job, asked.from_step)
     require_secrets(job)
     output_dir = local_output_dir(job)
     state_dir = local_state_dir(job.settings.name, output_dir)
@@ -42,7 +42,7 @@ def run_here(job: Job, orders: Start) -> NoReturn:
     state_dir.chmod(0o700)
     refuse_urls(job)
     check_rows(job, is_here=True)
-    snapshot, start = this_machine(), replace(orders, id=uuid.uuid4().hex)
+    snapshot, start = this_machine(), replace(asked, id=uuid.uuid4().hex)
     node = Node.of(snapshot, (dict(os.environ) | job.variables).get("CUDA_VISIBLE_DEVICES"))
     if not start.force:  # now, and not only after an environment has been built
         wanted, gpus = requirements_to_check(job.settings), gpus_taken(job.settings, node.gpus)

@@ -21,6 +21,7 @@ from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, stage_key, step_of
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.requests import Span
 
 T = TypeVar("T")
 
@@ -55,9 +56,6 @@ class Piece(TypedDict):
     path: str
     sha256: str
     left_out: list[str]  # changed since they were listed, or unreadable; zeros stand in their place
-
-
-Span = tuple[str, int, int, int]  # a file's name, an offset, a length and its listed time of change
 
 
 def checkpoints(machine: Machine, name: str, job: JobStatus) -> list[Checkpoint]:

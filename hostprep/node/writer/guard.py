@@ -51,10 +51,10 @@ class Guard:
         return self.boot_id != machine.boot_id or uptime() >= self.deadline
 
 
-def carry_out(machine: Machine, order: HostPlan, changes: list[Change], log: Journal, program: bytes) -> None:
+def carry_out(machine: Machine, plan: HostPlan, changes: list[Change], log: Journal, program: bytes) -> None:
     earlier = Guard.load(machine)
-    deadline = uptime() + order.confirm_within
-    guard = Guard(order.run, machine.boot_id, deadline, ssh_login(machine), [], since=order.run)
+    deadline = uptime() + plan.confirm_within
+    guard = Guard(plan.run, machine.boot_id, deadline, ssh_login(machine), [], since=plan.run)
     if earlier and earlier.entries:
         guard.entries, guard.since = earlier.entries, earlier.since or earlier.run
 
@@ -64,20 +64,20 @@ def carry_out(machine: Machine, order: HostPlan, changes: list[Change], log: Jou
 
     guard.save(machine)
     try:
-        _arm(machine, order.revert_unit, program)
+        _arm(machine, plan.revert_unit, program)
         Transaction(machine, log, guarded=True, witness=witness).carry_out(changes)
     except (HostprepError, OSError) as error:
         _revert(machine, guard, log)
         remedy = "The firewall and sshd are as they were. Correct the setting and apply again."
         raise HostprepError(describe(error), remedy) from error
     # However long the changes took, the controller gets the whole window.
-    guard.deadline = uptime() + order.confirm_within
+    guard.deadline = uptime() + plan.confirm_within
     guard.save(machine)
 
 
-def confirm(machine: Machine, order: HostPlan) -> None:
+def confirm(machine: Machine, plan: HostPlan) -> None:
     guard = Guard.load(machine)
-    if guard is None or guard.is_settled or guard.run != order.run:
+    if guard is None or guard.is_settled or guard.run != plan.run:
         raise HostprepError(
             "the firewall and sshd changes were not confirmed in time, and the host has taken them back",
             "Check access.firewall and access.ssh; on a slow link, raise access.confirm_within.",
@@ -90,10 +90,10 @@ def confirm(machine: Machine, order: HostPlan) -> None:
     _disarm(machine)
 
 
-def give_up(machine: Machine, order: HostPlan) -> None:
+def give_up(machine: Machine, plan: HostPlan) -> None:
     """The new login has failed but the old one lives, so there is no need to wait for the deadline."""
     guard = Guard.load(machine)
-    if guard and not guard.is_settled and guard.run == order.run:
+    if guard and not guard.is_settled and guard.run == plan.run:
         _revert(machine, guard, None)
 
 

@@ -52,20 +52,20 @@ def current_lease(machine: Machine) -> Lease | None:
     return lease if lease and lease["boot_id"] == machine.boot_id and lease["expires"] > uptime() else None
 
 
-def take_lease(machine: Machine, order: HostPlan) -> None:
+def take_lease(machine: Machine, plan: HostPlan) -> None:
     held = current_lease(machine)
-    if held and held["run"] not in (order.run, order.abandoned_run):
+    if held and held["run"] not in (plan.run, plan.abandoned_run):
         raise HostprepError(
             f"the lock is held by {held['operator']}, for `{held['command']}` (run {held['run']})",
             f"Wait for it to end. If it has died, the lock lapses in {held['expires'] - uptime():.0f} s.",
         )
     lease = Lease(
-        run=order.run,
-        command=order.command,
-        operator=order.operator,
+        run=plan.run,
+        command=plan.command,
+        operator=plan.operator,
         boot_id=machine.boot_id,
         expires=uptime()
-        + (LONG_LEASE_SECONDS if order.apt_runs or order.names("environment") else LEASE_SECONDS),
+        + (LONG_LEASE_SECONDS if plan.apt_runs or plan.names("environment") else LEASE_SECONDS),
     )
     store.save(machine, paths.LEASE, VERSION, dict(lease))
 

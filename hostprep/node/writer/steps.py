@@ -22,45 +22,45 @@ from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.wording import some_of
 
 
-def perform(machine: Machine, order: HostPlan, step: str, program: bytes) -> None:
+def perform(machine: Machine, plan: HostPlan, step: str, program: bytes) -> None:
     # Outside the lock, which the guard may need while apt takes its time.
     if step in ("refresh", "sources"):
-        apt.wait_for_lock(machine, order.apt_lock_timeout)
+        apt.wait_for_lock(machine, plan.apt_lock_timeout)
     if step == "refresh":
-        apt.refresh_for(machine, [c.name for c in order.changes if c.kind == "package" and c.stage == "main"])
+        apt.refresh_for(machine, [c.name for c in plan.changes if c.kind == "package" and c.stage == "main"])
         return
     if step == "simulate":
-        apt.require_no_surprises(machine, order.apt_runs["main"], order.names("package"))
+        apt.require_no_surprises(machine, plan.apt_runs["main"], plan.names("package"))
         return
-    _require_idle(machine, order, step)
+    _require_idle(machine, plan, step)
     if step == "pause":
-        for name in order.names("pause"):
+        for name in plan.names("pause"):
             pause(machine, name)
         return
     with exclusively(machine):
         if step in ("done", "failed"):
-            _finish(machine, order, step)
+            _finish(machine, plan, step)
         elif step == "start":
-            _start_jobs(machine, order)
+            _start_jobs(machine, plan)
         elif step == "confirm":
-            guard.confirm(machine, order)
+            guard.confirm(machine, plan)
         elif step == "begin":
-            _begin(machine, order)
+            _begin(machine, plan)
         else:
-            take_lease(machine, order)
-            _write(machine, order, cast(Stage, step), program)
-    if step == "sources" and order.names("refresh"):
-        apt.refresh(machine, order.run)
+            take_lease(machine, plan)
+            _write(machine, plan, cast(Stage, step), program)
+    if step == "sources" and plan.names("refresh"):
+        apt.refresh(machine, plan.run)
 
 
-def _require_idle(machine: Machine, order: HostPlan, step: str) -> None:
+def _require_idle(machine: Machine, plan: HostPlan, step: str) -> None:
     """Hours may lie between a plan and a step that would disturb work."""
-    fields = {"begin": order.must_be_idle, "pause": order.must_be_idle, "stack": ["containers"]}.get(step, [])
-    if fields := [field for field in fields if field in order.must_be_idle]:
+    fields = {"begin": plan.must_be_idle, "pause": plan.must_be_idle, "stack": ["containers"]}.get(step, [])
+    if fields := [field for field in fields if field in plan.must_be_idle]:
         now = running_work.Work.on(
-            take_snapshot(machine, ProbeRequest(), running_work.SECTIONS), order.expendable
+            take_snapshot(machine, ProbeRequest(), running_work.SECTIONS), plan.expendable
         )
-        now = replace(now, jobs=[f"job {name}" for name in now.jobs if name not in order.names("pause")])
+        now = replace(now, jobs=[f"job {name}" for name in now.jobs if name not in plan.names("pause")])
         if started := list(dict.fromkeys(name for field in fields for name in getattr(now, field))):
             raise HostprepError(
                 f"{some_of(started, 3)} has started since the plan was made, and was left undisturbed",
@@ -68,70 +68,70 @@ def _require_idle(machine: Machine, order: HostPlan, step: str) -> None:
             )
 
 
-def _journal(machine: Machine, order: HostPlan) -> Journal:
-    return Journal(machine, order.run, order.command, order.operator, order.undoes)
+def _journal(machine: Machine, plan: HostPlan) -> Journal:
+    return Journal(machine, plan.run, plan.command, plan.operator, plan.undoes)
 
 
-def _begin(machine: Machine, order: HostPlan) -> None:
-    if (machine.text("/etc/machine-id") or "") != order.machine_id:
+def _begin(machine: Machine, plan: HostPlan) -> None:
+    if (machine.text("/etc/machine-id") or "") != plan.machine_id:
         raise HostprepError("this plan was made for another machine", "Make a new plan for this one.")
     Ledger.load(machine)  # one that a newer release has written is refused before any package comes
-    take_lease(machine, order)
+    take_lease(machine, plan)
     sweep_drafts(machine)
     try:
         # A stale plan stops here, before anything has changed.
-        for change in order.changes:
+        for change in plan.changes:
             if change.kind in WRITABLE:
                 check(machine, change)
     except HostprepError:
         release_lease(machine)
         raise
-    log = _journal(machine, order)
-    for change in order.changes:
+    log = _journal(machine, plan)
+    for change in plan.changes:
         if change.kind in KINDS and change.kind not in WRITABLE:
             log.announce(journal.entry(change, was_owned=False))
-    if order.applied is not None:
-        applied.save(machine, order.applied)
-    _write(machine, order, "early", b"")
+    if plan.applied is not None:
+        applied.save(machine, plan.applied)
+    _write(machine, plan, "early", b"")
 
 
-def _write(machine: Machine, order: HostPlan, stage: Stage, program: bytes) -> None:
-    ours = [change for change in order.changes if change.kind in WRITABLE or change.kind == "reload"]
+def _write(machine: Machine, plan: HostPlan, stage: Stage, program: bytes) -> None:
+    ours = [change for change in plan.changes if change.kind in WRITABLE or change.kind == "reload"]
     changes = [change for change in ours if change.stage == stage]
     if stage == "guarded":
-        guard.carry_out(machine, order, changes, _journal(machine, order), program)
-    elif changes or (stage == "early" and order.forget):
-        forget = order.forget if stage == "early" else ()
-        Transaction(machine, _journal(machine, order), guarded=False).carry_out(changes, forget)
+        guard.carry_out(machine, plan, changes, _journal(machine, plan), program)
+    elif changes or (stage == "early" and plan.forget):
+        forget = plan.forget if stage == "early" else ()
+        Transaction(machine, _journal(machine, plan), guarded=False).carry_out(changes, forget)
 
 
-def _start_jobs(machine: Machine, order: HostPlan) -> None:
+def _start_jobs(machine: Machine, plan: HostPlan) -> None:
     """After the wait for the other hosts, during which the lock was free."""
-    take_lease(machine, order)
+    take_lease(machine, plan)
     outcome = "failed"
     try:
-        _write(machine, order, "start", b"")
-        for name in order.names("resume"):
-            resume(machine, name, order.run)
+        _write(machine, plan, "start", b"")
+        for name in plan.names("resume"):
+            resume(machine, name, plan.run)
         outcome = "done"
     finally:
-        _finish(machine, order, outcome)
+        _finish(machine, plan, outcome)
 
 
-def _finish(machine: Machine, order: HostPlan, outcome: str) -> None:
-    if not holds_lease(machine, order.run):
+def _finish(machine: Machine, plan: HostPlan, outcome: str) -> None:
+    if not holds_lease(machine, plan.run):
         return
     try:
         if outcome == "failed":
-            guard.give_up(machine, order)
+            guard.give_up(machine, plan)
             # Most failures leave the old stack working, and idle GPUs cost money.
-            for name in order.names("pause") if _could_train(machine) else ():
-                resume(machine, name, order.run)
+            for name in plan.names("pause") if _could_train(machine) else ():
+                resume(machine, name, plan.run)
         last = journal.last_run(machine)
-        if last and last["id"] == order.run and last["outcome"] != "reverted":
-            if outcome == "done" and order.undoes:
-                applied.take_back(machine, order.undoes)
-            _journal(machine, order).conclude(outcome)
+        if last and last["id"] == plan.run and last["outcome"] != "reverted":
+            if outcome == "done" and plan.undoes:
+                applied.take_back(machine, plan.undoes)
+            _journal(machine, plan).conclude(outcome)
     finally:
         release_lease(machine)
 

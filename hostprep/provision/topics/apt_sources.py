@@ -41,7 +41,7 @@ def _pin_file(repository: str) -> str:
     return f"/etc/apt/preferences.d/hostprep-{repository}.pref"
 
 
-def archive_reads(config: HostConfig) -> list[str]:
+def apt_reads(config: HostConfig) -> list[str]:
     repositories = [*config.catalog.repositories, _COMPONENTS]
     names = [
         name for group in config.catalog.packages.values() for entry in group for name in entry.split(" | ")
@@ -60,7 +60,7 @@ class Choice:
     version: str | None  # None: whichever apt takes
 
 
-class Archive:
+class AptSources:
     """For one part. Say which repositories it uses before choosing from them."""
 
     def __init__(self, host: Host) -> None:

@@ -13,7 +13,7 @@ from hostprep.provision.host import Host, Part, service
 from hostprep.provision.resources import CannotError, Item, Note, Resource, keys, membership, unit_keys
 from hostprep.provision.topics import daemon_json
 from hostprep.provision.topics.access.firewall import DOCKER_BYPASSES_UFW
-from hostprep.provision.topics.apt_sources import Archive, Choice, archive_reads
+from hostprep.provision.topics.apt_sources import AptSources, Choice, apt_reads
 from hostprep.provision.topics.driver.cards import has_usable, is_guest
 
 _ENGINES = ("docker-ce", "docker.io", "moby-engine")
@@ -47,18 +47,20 @@ def _is_wanted(host: Host) -> bool:
 def _docker(host: Host) -> Iterator[Item]:
     if not _is_wanted(host):
         return
-    archive, is_new, why = Archive(host), _docker_version(host) is None, "runs containers"
+    apt, is_new, why = AptSources(host), _docker_version(host) is None, "runs containers"
     # docker.io would throw Docker's own containerd out.
-    packaging = "docker-ce" if "containerd.io" in archive.installed else host.config.containers.docker
-    if archive.has_added("docker") or (packaging == "docker-ce" and is_new):
-        archive.use("docker")
-    names = archive.entries(archive.fill(packaging + "-{distribution}{digits}")) or archive.entries(packaging)
+    packaging = "docker-ce" if "containerd.io" in apt.installed else host.config.containers.docker
+    if apt.has_added("docker") or (packaging == "docker-ce" and is_new):
+        apt.use("docker")
+    names = apt.entries(apt.fill(packaging + "-{distribution}{digits}")) or apt.entries(packaging)
     choices = [Choice(name, None) for name in names if is_new]
-    yield from archive.with_sources(archive.installing(choices, why))
+    yield from apt.with_sources(apt.installing(choices, why))
     if is_new and host.config.access.enabled and host.config.access.firewall.enabled:
         yield DOCKER_BYPASSES_UFW
     if is_new or key("enablement", _UNIT) in host.owned:
-        yield from service(host, _UNIT, why, stage="stack", comes_with=("package:docker.io",) * is_new)
+        yield from service(
+            host, _UNIT, why, stage="stack", comes_with=("package:docker.io",) if is_new else ()
+        )
     yield from _members(host)
 
 
@@ -74,16 +76,19 @@ def _nvidia(host: Host) -> Iterator[Item]:
     if not (_is_wanted(host) and has_usable(host, "nvidia")):
         yield from daemon_json.with_keys(host, [])
         return
-    archive = Archive(host)
-    archive.use("container-toolkit")
+    apt = AptSources(host)
+    apt.use("container-toolkit")
     yield from _stale_lists(host)
-    packages = archive.installing(archive.absent("container-toolkit"), "hands the GPUs to containers")
-    yield from archive.with_sources(packages)
+    packages = apt.installing(apt.absent("container-toolkit"), "hands the GPUs to containers")
+    yield from apt.with_sources(packages)
 
-    wanted = [daemon_json.RUNTIME, *[daemon_json.DEFAULT_RUNTIME] * host.config.containers.default_runtime]
-    needs_switch = (_docker_version(host) or []) < _DOCKER_HAS_CDI_FROM
-    yield from daemon_json.with_keys(host, wanted + [daemon_json.CDI] * needs_switch, [daemon_json.CDI])
-    if version := archive.installed.get(archive.entries("container-toolkit")[0]):
+    wanted: list[tuple[str, ...]] = [daemon_json.RUNTIME]
+    if host.config.containers.default_runtime:
+        wanted.append(daemon_json.DEFAULT_RUNTIME)
+    if (_docker_version(host) or []) < _DOCKER_HAS_CDI_FROM:
+        wanted.append(daemon_json.CDI)
+    yield from daemon_json.with_keys(host, wanted, [daemon_json.CDI])
+    if version := apt.installed.get(apt.entries("container-toolkit")[0]):
         yield from _cdi(host, upstream(version))
 
 
@@ -108,7 +113,7 @@ def _stale_lists(host: Host) -> Iterator[Note]:
 def _docker_reads(config: HostConfig) -> list[str]:
     users = config.containers.users
     return [
-        *archive_reads(config),
+        *apt_reads(config),
         "package:docker.io",
         key("directory", _SNAP),
         *unit_keys(_UNIT),
@@ -119,11 +124,12 @@ def _docker_reads(config: HostConfig) -> list[str]:
 
 # Always planned, even when switched off: daemon.json is others' file too, and is never just put back.
 PARTS = [
-    Part("containers.docker", lambda _: True, _docker_reads, _docker),
+    Part("containers.docker", lambda _: True, _docker_reads, _docker, subject="Docker"),
     Part(
         "containers.nvidia",
         lambda _: True,
         lambda _: [f"file:{daemon_json.PATH}", *keys("enablement", *_CDI_UNITS)],
         _nvidia,
+        subject="NVIDIA Container Toolkit",
     ),
 ]

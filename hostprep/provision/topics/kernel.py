@@ -69,8 +69,8 @@ def _sysctl(host: Host) -> Iterator[Item]:
             yield Note("not_applicable", name, error.message)
             continue
         value = _no_lower(setting.value, own) if setting.at_least else setting.value
-        if rival := host.rival(name, value, _SYSCTL_FILE):
-            yield overridden(name, rival, keys("sysctl", name))
+        if conflict := host.conflict(name, value, _SYSCTL_FILE):
+            yield overridden(name, conflict, keys("sysctl", name))
         else:
             settings.append(Resource("sysctl", name, value, setting.why))
     # The values come first: one that the kernel refuses never reaches the file that a boot reads.
@@ -141,8 +141,8 @@ def _sysfs(host: Host) -> Iterator[Item]:
         except UnsupportedError as error:
             yield Note("not_applicable", knob.subject, error.message)
             continue
-        if rival := host.rival(knob.setting, knob.value):
-            yield overridden(knob.subject, rival, keys("sysfs", *paths))
+        if conflict := host.conflict(knob.setting, knob.value):
+            yield overridden(knob.subject, conflict, keys("sysfs", *paths))
         else:
             yield from (Resource("sysfs", path, knob.value, knob.why) for path in paths)
             kept.append(knob)

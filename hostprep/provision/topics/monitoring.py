@@ -27,7 +27,7 @@ from hostprep.provision.resources import (
     unit_keys,
     upload,
 )
-from hostprep.provision.topics.apt_sources import Archive, archive_reads
+from hostprep.provision.topics.apt_sources import AptSources, apt_reads
 from hostprep.provision.topics.driver.cards import NvidiaCards, vendor_of
 from hostprep.provision.topics.driver.present import (
     branch_of,
@@ -77,7 +77,8 @@ def _theirs(host: Host, unit: str) -> Note | None:
         is_taken or host.snapshot.state("unit", unit) == "active"
     ):
         return None
-    remedy = f"Its textfile collector finds hostprep's metrics in {metrics.FOLDER}." * (unit == NODE_EXPORTER)
+    hint = f"Its textfile collector finds hostprep's metrics in {metrics.FOLDER}."
+    remedy = hint if unit == NODE_EXPORTER else ""
     return Note(
         "held", f"port {_PORTS[unit]}", "an exporter of your own runs there, and is left as it is", remedy
     )
@@ -116,12 +117,12 @@ def _dcgm(host: Host) -> Iterator[Item]:
     elif theirs := _theirs(host, DCGM_EXPORTER):
         yield theirs
     else:
-        why, archive, cards = "serves the GPUs' metrics", Archive(host), NvidiaCards.of(host)
-        archive.use("cuda", cuda_pin(family_of(host, cards)))
+        why, apt, cards = "serves the GPUs' metrics", AptSources(host), NvidiaCards.of(host)
+        apt.use("cuda", cuda_pin(family_of(host, cards)))
         cuda = min(cards.cuda, 13 if branch_of(driver) >= _CUDA_13_FROM_BRANCH else 12)
-        packages = archive.installing(archive.absent("dcgm", cuda=cuda), why)
+        packages = apt.installing(apt.absent("dcgm", cuda=cuda), why)
         yield _fence(host, DCGM_EXPORTER)
-        yield from archive.with_sources(packages)
+        yield from apt.with_sources(packages)
         yield from running(DCGM_EXPORTER, why, stage="stack", comes_with=tuple(each.key for each in packages))
 
 
@@ -129,9 +130,9 @@ def _tools(host: Host) -> Iterator[Item]:
     why = "monitoring.tools asks for it"
     yield from (package(name, why) for name in _TOOLS)
     if vendor_of(host):
-        archive = Archive(host)
-        archive.use_restricted()
-        yield from archive.with_sources(archive.installing(archive.absent("nvtop"), why))
+        apt = AptSources(host)
+        apt.use_restricted()
+        yield from apt.with_sources(apt.installing(apt.absent("nvtop"), why))
 
 
 PARTS = [
@@ -144,6 +145,7 @@ PARTS = [
             *unit_keys(NODE_EXPORTER),
         ],
         _node_exporter,
+        subject="node_exporter",
     ),
     Part(
         "monitoring.findings",
@@ -155,21 +157,23 @@ PARTS = [
             *unit_keys(_TIMER),
         ],
         _findings,
+        subject="the metrics timer",
     ),
     Part(
         "monitoring.dcgm",
         lambda config: config.monitoring.enabled and config.monitoring.dcgm,
         lambda config: [
-            *archive_reads(config),
+            *apt_reads(config),
             key("file", _fence_file(DCGM_EXPORTER)),
             *unit_keys(DCGM_EXPORTER),
         ],
         _dcgm,
+        subject="DCGM",
     ),
     Part(
         "monitoring.tools",
         lambda config: config.monitoring.enabled and config.monitoring.tools,
-        lambda config: [*archive_reads(config), *keys("package", *_TOOLS)],
+        lambda config: [*apt_reads(config), *keys("package", *_TOOLS)],
         _tools,
     ),
 ]

@@ -125,11 +125,13 @@ PARTS = [
         lambda config: config.network.enabled and config.network.peer_names,
         lambda _: [f"file:{_HOSTS}", f"block:{_HOSTS}"],
         _names,
+        subject="peer names",
     ),
     Part(
         "network.clock",
         lambda config: config.network.enabled and config.network.time_sync,
         lambda _: ["package:chrony", *unit_keys(_CHRONY), *keys("unit", *_OTHER_CLOCKS)],
         _clock,
+        subject="time synchronisation",
     ),
 ]

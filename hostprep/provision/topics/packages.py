@@ -107,5 +107,6 @@ PARTS = [
             *unit_keys(*_TIMERS),
         ],
         _updates,
+        subject="security updates",
     ),
 ]

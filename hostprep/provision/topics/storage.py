@@ -38,8 +38,8 @@ def _queues(host: Host) -> Iterator[Item]:
     schedulers = [_queue(disk["name"], "scheduler") for disk in disks if not disk["stacked"]]
     schedulers = host.matching("sysfs", schedulers.__contains__)
 
-    if scheduler and (rival := host.rival("scheduler", scheduler, _RULES)):
-        yield overridden("NVMe scheduler", rival, keys("sysfs", *schedulers))
+    if scheduler and (conflict := host.conflict("scheduler", scheduler, _RULES)):
+        yield overridden("NVMe scheduler", conflict, keys("sysfs", *schedulers))
         scheduler = None
     if scheduler:
         yield from (
@@ -47,10 +47,10 @@ def _queues(host: Host) -> Iterator[Item]:
         )
 
     floor = read_ahead // 1024 if read_ahead else None
-    rival = host.rival("read_ahead", str(floor), _RULES) if floor else None
+    conflict = host.conflict("read_ahead", str(floor), _RULES) if floor else None
     # tuned's ">4096" is a floor as well, and two floors agree.
-    if rival and not (rival["value"] or "").startswith((">", "=>")):
-        yield overridden("NVMe read-ahead", rival, keys("sysfs", *read_aheads))
+    if conflict and not (conflict["value"] or "").startswith((">", "=>")):
+        yield overridden("NVMe read-ahead", conflict, keys("sysfs", *read_aheads))
         floor = None
     for path, own in own_read_aheads.items() if floor else ():
         yield Resource(
@@ -140,12 +140,13 @@ def _idle_disks(host: Host) -> Iterator[Note]:
 
 
 PARTS = [
-    Part("storage.nvme", lambda config: config.storage.enabled, _queue_reads, _queues),
+    Part("storage.nvme", lambda config: config.storage.enabled, _queue_reads, _queues, subject="NVMe tuning"),
     Part(
         "storage.trim",
         lambda config: config.storage.enabled and config.storage.trim,
         lambda _: unit_keys("fstrim.timer"),
         _trim,
+        subject="fstrim.timer",
     ),
     Part("storage.mounts", lambda config: config.storage.enabled, _mount_reads, _mounts),
 ]

@@ -100,8 +100,8 @@ def _limits(host: Host) -> Iterator[Item]:
         return
     if not host.snapshot[system]["systemd"]:
         yield Note("not_applicable", "RemoveIPC", "systemd is not running here")
-    elif rival := host.rival("RemoveIPC", "no", _LOGIND):
-        yield overridden("RemoveIPC", rival)
+    elif conflict := host.conflict("RemoveIPC", "no", _LOGIND):
+        yield overridden("RemoveIPC", conflict)
     else:
         why = "a logout must not delete a running job's shared memory"
         yield file(_LOGIND, render("logind.conf.j2"), why, reloads=("logind",))
@@ -195,6 +195,7 @@ PARTS = [
         _enabled,
         lambda config: [key("user", config.training.user), *keys("directory", *_folders(config.training))],
         _user,
+        subject="the training user's folders",
     ),
     Part("training.limits", _enabled, lambda _: keys("file", _LIMITS, _LOGIND), _limits),
     Part(

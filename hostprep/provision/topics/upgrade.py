@@ -10,7 +10,7 @@ from hostprep.node.system.dpkg import upstream
 from hostprep.protocol.changes import REBOOT
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import CannotError, Item
-from hostprep.provision.topics.apt_sources import REFRESH, Archive
+from hostprep.provision.topics.apt_sources import REFRESH, AptSources
 from hostprep.provision.topics.driver.cards import NvidiaCards, on_bus
 from hostprep.provision.topics.driver.present import FABRIC, SIGNED, Packaged, loaded_version
 
@@ -19,16 +19,16 @@ _KERNEL = re.compile(r"linux-image-(?:unsigned-)?(\d.*)")
 
 
 def _upgrade(host: Host) -> Iterator[Item]:
-    archive, moves = Archive(host), host.snapshot[upgrades]
-    if not archive.is_current:
+    apt, moves = AptSources(host), host.snapshot[upgrades]
+    if not apt.is_current:
         yield REFRESH
-    after = {name: version for name, version in (archive.installed | moves).items() if version}
-    if archive.is_current and on_bus(host, "nvidia") and (harm := _harm(host, archive.installed, after)):
+    after = {name: version for name, version in (apt.installed | moves).items() if version}
+    if apt.is_current and on_bus(host, "nvidia") and (harm := _harm(host, apt.installed, after)):
         remedy = "Look for a hold (`apt-mark showhold`), or wait until the mirror has both halves."
         raise CannotError(f"{harm}, so nothing was upgraded", remedy)
     for name, version in moves.items():
-        moving = archive.moving(
-            name, version, "--upgrade asks for it", REBOOT * bool(_NEEDS_REBOOT.match(name))
+        moving = apt.moving(
+            name, version, "--upgrade asks for it", REBOOT if _NEEDS_REBOOT.match(name) else ""
         )
         yield replace(moving, details={"by_upgrade": True})
 

@@ -7,7 +7,8 @@ import os
 import pytest
 
 from hostprep.jobs.file.loading import load_job
-from hostprep.jobs.targets.systemd import Deployment, job_part
+from hostprep.jobs.targets.systemd.deployment import Deployment
+from hostprep.jobs.targets.systemd.starting import job_part
 from hostprep.provision.planner import plan_host
 from tests.provision.plans import wanted
 

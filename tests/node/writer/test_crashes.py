@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from hostprep.errors import HostprepError
 from hostprep.fleet.cluster import Cluster
+from hostprep.jobs.rollback import spare_jobs
 from hostprep.node.probe import records, system
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.writer import guard, steps
@@ -119,7 +120,7 @@ class Node(StandInMachine):
     def roll_back(self):
         host = self.look()
         runs = runs_to_undo({"node1": host.snapshot[records.journal]}, START)["node1"]
-        self.carry_out("rollback", plan_undo(host, runs, False), [run["id"] for run in runs])
+        self.carry_out("rollback", plan_undo(host, runs, False, spare_jobs), [run["id"] for run in runs])
 
     def carry_out(self, command, plan, undoes):
         """The playbook's steps. The controller knows its own last run to be dead."""

@@ -45,6 +45,15 @@ class Deployment:
     def name(self) -> str:
         return self.job.settings.name
 
+    @property
+    def part(self) -> str:
+        """Its name in plans and ledgers."""
+        return f"job.{self.name}"
+
+    @property
+    def subject(self) -> str:
+        return f"job {self.name}"
+
     def place_on(self, host: Host) -> Place:
         return self.places.get(host.name) or configured_place(self.name, host.config)
 

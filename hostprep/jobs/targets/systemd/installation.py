@@ -124,7 +124,7 @@ def _private_folder(host: Host, deployment: Deployment, path: str, why: str) -> 
         (is_named_after_it and is_on_own_disk(host, path))
         or now is None
         or now["owner"] != user  # an empty one of root's, which it takes over
-        or (owned is not None and owned["part"] == f"job.{deployment.name}")
+        or (owned is not None and owned["part"] == deployment.part)
     )
     is_common = path in (training.root, place["runs_dir"], training.datasets, training.huggingface)
     if isinstance(folder, Note) or is_common or not is_the_jobs:

@@ -24,7 +24,7 @@ DOCKER = "/usr/bin/docker"
 
 
 def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
-    subject, layout = f"job {deployment.name}", deployment.layout_on(host)
+    subject, layout = deployment.subject, deployment.layout_on(host)
     yield from (note for note in deployment.remarks if note.is_failure)
     is_ours = host.config.training.enabled and layout.user == host.config.training.user
     if not (is_ours or deployment.inherits_user_on(host)) and layout.user not in host.snapshot[accounts]:
@@ -76,7 +76,7 @@ def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:
     if told := [f"{what} {old} (not {new})" for what, (old, new) in pairs.items() if old != new]:
         reason = f"the configuration has changed since its first start, and it keeps its {', '.join(told)}"
         remedy = "To move its output, set `output_dir` in the job file. A job of another name begins afresh."
-        yield Note("warning", f"job {deployment.name}", reason, remedy)
+        yield Note("warning", deployment.subject, reason, remedy)
 
 
 def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:

@@ -26,7 +26,7 @@ from hostprep.protocol.snapshot import NotReadError
 from hostprep.provision.environments import ENVIRONMENT_READS
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import Item, Note, Resource, file, keys, program_path, running, unit_keys
-from hostprep.provision.topics.apt_sources import archive_reads
+from hostprep.provision.topics.apt_sources import apt_reads
 from hostprep.provision.topics.driver import toolkit
 from hostprep.provision.topics.driver.present import is_working, loaded_version
 
@@ -42,11 +42,14 @@ def _as_started(host: Host) -> Iterator[Item]:
             yield Resource("resume", name, "running", "an apply paused it", "start", found="paused")
         for path in (JobPaths(name).spec, JobPaths(name).unit_file):
             if owned := host.owned.get(key("file", path)):
-                reloads = ("systemd",) * path.endswith(".service")
+                reloads = ("systemd",) if path == JobPaths(name).unit_file else ()
                 yield Resource("file", path, owned["written"], "as the job was started", "job", reloads)
 
 
-PARTS = [Part("job", lambda _: True, lambda _: (), _as_started)]
+# A job that is being deployed outranks the record of how it was last deployed.
+STARTED_JOBS = Part(
+    "job", lambda _: True, lambda _: (), _as_started, is_workload=True, is_default=True, subject="job files"
+)
 
 
 def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Part:
@@ -67,7 +70,7 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
             *unit_keys(job.unit),
             key("secrets", job.secrets),
             key("peer_key", job.peer_key),
-            *(archive_reads(config) if deployment.job.uses_deepspeed else ()),
+            *(apt_reads(config) if deployment.job.uses_deepspeed else ()),
             *keys("interpreter", DOCKER, *RCLONES),
             *ENVIRONMENT_READS,
         ]
@@ -75,7 +78,7 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
     def wants(host: Host) -> Iterator[Item]:
         return _job(host, deployment, nodes, elsewhere) if host.name in nodes else iter(())
 
-    return Part(f"job.{deployment.name}", lambda _: True, reads, wants)
+    return Part(deployment.part, lambda _: True, reads, wants, is_workload=True, subject=deployment.subject)
 
 
 def _reads_of(deployment: Deployment, layout: NodeLayout) -> list[str]:
@@ -88,7 +91,7 @@ def _reads_of(deployment: Deployment, layout: NodeLayout) -> list[str]:
 
 
 def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Iterator[Item]:
-    subject, job = f"job {deployment.name}", JobPaths(deployment.name)
+    subject, job = deployment.subject, JobPaths(deployment.name)
     if not host.snapshot[system]["systemd"]:
         raise UnsupportedError(
             "systemd is not running here; run the job in the foreground with `hostprep job run`"
@@ -153,13 +156,13 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
         remedy = "`hostprep job restart JOBFILE` deploys them and goes on from the last checkpoint."
         yield Note(
             "held",
-            f"job {deployment.name}",
+            deployment.subject,
             f"it is {state}, and its files have changed since its start",
             remedy,
         )
     elif state in ("stopped", "failed"):
         remedy = "`hostprep job start JOBFILE` resumes it."
-        yield Note("held", f"job {deployment.name}", f"it is {state}, and apply never restarts a job", remedy)
+        yield Note("held", deployment.subject, f"it is {state}, and apply never restarts a job", remedy)
 
 
 def _meaning(description: State) -> JobSpec | None:

@@ -9,7 +9,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.changes import REBOOT, key
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Item, Note, Resource, file, unit_keys
-from hostprep.provision.topics.apt_sources import Archive
+from hostprep.provision.topics.apt_sources import AptSources
 from hostprep.provision.topics.driver.cards import NvidiaCards
 from hostprep.provision.topics.driver.present import FABRIC, Packaged, is_working, loaded_version
 from hostprep.provision.topics.driver.target_kernel import TargetKernel
@@ -20,30 +20,30 @@ _DROP_IN = f"{paths.UNITS}/{FABRIC_MANAGER_UNIT}.d/hostprep.conf"
 READS = [key("file", _DROP_IN), *unit_keys(FABRIC_MANAGER_UNIT)]
 
 
-def has_fabric_manager(archive: Archive, version: str | None = None) -> bool:
+def has_fabric_manager(apt: AptSources, version: str | None = None) -> bool:
     return any(
-        FABRIC.fullmatch(name) and version in (None, upstream(at)) for name, at in archive.installed.items()
+        FABRIC.fullmatch(name) and version in (None, upstream(at)) for name, at in apt.installed.items()
     )
 
 
 def fabric_packages(
-    archive: Archive, kernel: TargetKernel, cards: NvidiaCards, entries: list[str], version: str | None
+    apt: AptSources, kernel: TargetKernel, cards: NvidiaCards, entries: list[str], version: str | None
 ) -> list[Resource]:
     if not cards.needs_fabric:
         return []
-    choices = [archive.require(entry, version, UPGRADE_BOTH) for entry in entries]
-    extras = archive.absent("nvlink5") + kernel.extra_modules() if cards.is_nvlink5 else []
+    choices = [apt.require(entry, version, UPGRADE_BOTH) for entry in entries]
+    extras = apt.absent("nvlink5") + kernel.extra_modules() if cards.is_nvlink5 else []
     return [
-        *archive.installing(choices, "NVSwitches need Fabric Manager at exactly the driver's version"),
-        *archive.installing(extras, "this board's NVLink is managed over InfiniBand"),
+        *apt.installing(choices, "NVSwitches need Fabric Manager at exactly the driver's version"),
+        *apt.installing(extras, "this board's NVLink is managed over InfiniBand"),
     ]
 
 
-def fabric_service(host: Host, archive: Archive, planned: list[Resource]) -> Iterator[Item]:
+def fabric_service(host: Host, apt: AptSources, planned: list[Resource]) -> Iterator[Item]:
     cards, why = NvidiaCards.of(host), "CUDA fails with error 802 until the fabric is up"
     if not cards.needs_fabric:
         return
-    if not (has_fabric_manager(archive) or any(FABRIC.fullmatch(resource.name) for resource in planned)):
+    if not (has_fabric_manager(apt) or any(FABRIC.fullmatch(resource.name) for resource in planned)):
         if host.snapshot.state("unit", FABRIC_MANAGER_UNIT) != "active":
             yield Note(
                 "error", "Fabric Manager", f"it is not running: {why}", "Install it as the driver was."
@@ -55,7 +55,7 @@ def fabric_service(host: Host, archive: Archive, planned: list[Resource]) -> Ite
             _DROP_IN, drop_in, "it reaches the switches through ib_umad", stage="stack", reloads=("systemd",)
         )
     yield Resource("enablement", FABRIC_MANAGER_UNIT, "enabled", why, "stack")
-    present = Packaged.among(archive.installed)
+    present = Packaged.among(apt.installed)
     is_loaded = is_working(host) and (present is None or present.version == loaded_version(host))
     if is_loaded and not any(resource.needs == REBOOT for resource in planned):
         yield Resource("unit", FABRIC_MANAGER_UNIT, "active", why, "stack")

@@ -9,7 +9,7 @@ from hostprep.node.system.dpkg import upstream
 from hostprep.protocol.changes import REBOOT
 from hostprep.provision.host import Host
 from hostprep.provision.resources import CannotError, Resource
-from hostprep.provision.topics.apt_sources import Archive, Choice
+from hostprep.provision.topics.apt_sources import AptSources, Choice
 from hostprep.provision.topics.driver.cards import NvidiaCards
 from hostprep.provision.topics.driver.fabric import fabric_packages
 from hostprep.provision.topics.driver.present import (
@@ -23,16 +23,16 @@ from hostprep.provision.topics.driver.target_kernel import TargetKernel
 
 
 class NewDriver:
-    def __init__(self, host: Host, archive: Archive, kernel: TargetKernel, cards: NvidiaCards) -> None:
-        self._archive, self._kernel, self._cards = archive, kernel, cards
+    def __init__(self, host: Host, apt: AptSources, kernel: TargetKernel, cards: NvidiaCards) -> None:
+        self._sources, self._kernel, self._cards = apt, kernel, cards
         self._settings, self._catalog = host.config.driver, host.config.catalog
-        self._old = Packaged.among(archive.installed)
+        self._old = Packaged.among(apt.installed)
         self._family = family_of(host, cards)
         self._is_outranked = has_foreign_cuda_repository(host)
         self._is_desktop = host.snapshot[system]["desktop"]
 
     def packages(self) -> list[Resource]:
-        archive, build = self._archive, self._build(self._branch())
+        apt, build = self._sources, self._build(self._branch())
         if not self._cards.suit(build.branch, build.modules):
             problem = f"{self._cards.names} takes only the {self._cards.modules[0]} modules"
             raise CannotError(problem, "Correct driver.modules.")
@@ -44,12 +44,12 @@ class NewDriver:
         offer = self._offer(build)
         version = upstream(offer.version) if offer and offer.version else None
         signed = self._entries("signed", build) if self._kernel.series and not self._settings.dkms else []
-        build = replace(build, is_signed=bool(signed) and (offer is None or all(map(archive.find, signed))))
+        build = replace(build, is_signed=bool(signed) and (offer is None or all(map(apt.find, signed))))
 
         choices = [self._at(entry, version) for entry in self._user_space(build)]
-        choices += map(archive.require, signed) if build.is_signed else self._dkms(build, version)
+        choices += map(apt.require, signed) if build.is_signed else self._dkms(build, version)
         kind = f"{'signed' if build.is_signed else 'DKMS-built'} {build.modules} modules"
-        packages = archive.installing(
+        packages = apt.installing(
             choices, f"branch {build.branch} with {kind}, for {self._cards.names}", REBOOT
         )
         packages += self._fabric(build, version) + self._pin(build)
@@ -78,7 +78,7 @@ class NewDriver:
         return "proprietary" if is_early and "proprietary" in self._cards.modules else self._cards.modules[0]
 
     def _entries(self, group: str, build: Build) -> list[str]:
-        return self._archive.entries(f"{self._family}-{group}", **build.blanks, flavour=self._kernel.flavour)
+        return self._sources.entries(f"{self._family}-{group}", **build.blanks, flavour=self._kernel.flavour)
 
     def _user_space(self, build: Build) -> list[str]:
         is_headless = not self._is_desktop and (build.is_server or self._family != "ubuntu")
@@ -87,7 +87,7 @@ class NewDriver:
         )
 
     def _offer(self, build: Build) -> Choice | None:
-        return self._archive.find(self._user_space(build)[0], lambda at: branch_of(at) == build.branch)
+        return self._sources.find(self._user_space(build)[0], lambda at: branch_of(at) == build.branch)
 
     def _branch(self) -> int:
         asked, cards = self._settings.branch, self._cards
@@ -96,7 +96,7 @@ class NewDriver:
             raise CannotError(
                 f"{cards.names} runs on branches {limit}, not on {asked}", "Correct driver.branch."
             )
-        named = {branch_of(at) for offer in self._archive.offers.values() for at in offer["versions"]}
+        named = {branch_of(at) for offer in self._sources.offers.values() for at in offer["versions"]}
         offered = [branch for branch in sorted(named) if branch >= 100 and self._offer(self._build(branch))]
         # Asking for other modules or another source is no reason to change the branch.
         usual = [self._old.branch] if self._old else []
@@ -104,23 +104,21 @@ class NewDriver:
         if branch := next((branch for branch in order if branch in offered and cards.suit(branch)), None):
             return branch
         guess = min(max(self._catalog.branch, cards.oldest), cards.newest) if asked == "auto" else asked
-        if self._archive.is_current:
+        if self._sources.is_current:
             others = f"The branches on offer are {', '.join(map(str, offered))}. " if offered else ""
             name = self._user_space(self._build(guess))[0].split(" | ")[0]
             remedy = f"{others}Check the host's mirror, or change driver.branch or driver.source."
-            raise self._archive.missing(f"{name} of branch {guess}", remedy)
+            raise self._sources.missing(f"{name} of branch {guess}", remedy)
         return guess
 
     def _at(self, entry: str, version: str | None) -> Choice:
         """Or at any version: Debian gives a few small tools their own."""
-        return self._archive.find(entry, lambda at: upstream(at) == version) or self._archive.require(entry)
+        return self._sources.find(entry, lambda at: upstream(at) == version) or self._sources.require(entry)
 
     def _dkms(self, build: Build, version: str | None) -> list[Choice]:
-        is_ubuntu = self._archive.blanks["distribution"] == "ubuntu"
-        instead = (
-            "Ubuntu's own driver on Ubuntu's own kernel is signed, and needs nothing. Else: " * is_ubuntu
-        )
-        return self._kernel.headers(instead) + [
+        is_ubuntu = self._sources.blanks["distribution"] == "ubuntu"
+        instead = "Ubuntu's own driver on Ubuntu's own kernel is signed, and needs nothing. Else: "
+        return self._kernel.headers(instead if is_ubuntu else "") + [
             self._at(entry, version) for entry in self._entries("dkms", build)
         ]
 
@@ -128,20 +126,22 @@ class NewDriver:
         entries = self._entries("fabric", build)
         if self._cards.needs_fabric and not entries:
             raise CannotError(f"{self._family.title()} has no Fabric Manager", "Set driver.source to nvidia.")
-        return fabric_packages(self._archive, self._kernel, self._cards, entries, version)
+        return fabric_packages(self._sources, self._kernel, self._cards, entries, version)
 
     def _pin(self, build: Build) -> list[Resource]:
-        offered = list(filter(None, map(self._archive.find, self._entries("pin", build))))
-        pins = self._archive.installing(offered, "upgrades stay within the branch")
+        offered = list(filter(None, map(self._sources.find, self._entries("pin", build))))
+        pins = self._sources.installing(offered, "upgrades stay within the branch")
         return [replace(pin, details={"first": True}) for pin in pins]
 
     def _leftovers(self, build: Build, version: str | None, named: set[str]) -> Iterator[Resource]:
         """Each of the old driver's packages moves or goes, so that no mixture is ever installed."""
-        archive = self._archive
-        for name, at in archive.on_disk.items():
-            is_stale = bool(self._old and version and upstream(at) == self._old.version != version)
+        apt = self._sources
+        for name, at in apt.on_disk.items():
+            is_stale = (
+                self._old and version not in (None, self._old.version) and upstream(at) == self._old.version
+            )
             if name in named or not (is_stale or build.excludes(name)):
                 continue
-            moved = None if build.excludes(name) else archive.find(name, lambda v: upstream(v) == version)
+            moved = None if build.excludes(name) else apt.find(name, lambda v: upstream(v) == version)
             why = "moves with the driver" if moved else "part of the driver that is replaced"
-            yield archive.moving(name, moved.version if moved else None, why, REBOOT)
+            yield apt.moving(name, moved.version if moved else None, why, REBOOT)

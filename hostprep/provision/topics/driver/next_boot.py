@@ -53,7 +53,8 @@ def _nvidia(host: Host, present: Packaged | None) -> Iterator[Note]:
     if present and loaded != present.version and (loaded or settings.enabled):
         yield _unloaded("NVIDIA driver", present.version, loaded)
     elif present and host.snapshot[nvidia_module] and present.modules == settings.modules == others:
-        yield Note("reboot", "NVIDIA driver", f"the {others} modules are installed, and not yet loaded")
+        reason = f"the {others} modules are installed, and not yet loaded"
+        yield Note("reboot", "NVIDIA driver", reason, gpus_wait_for_it=True)
     elif (
         loaded
         and fault
@@ -67,8 +68,9 @@ def _nvidia(host: Host, present: Packaged | None) -> Iterator[Note]:
 
 def _unloaded(subject: str, version: str, loaded: str | None) -> Note:
     state = f"{loaded} is still" if loaded else "not yet"
-    return Note("reboot", subject, f"{version} is installed, and {state} loaded", _IF_REBOOTED)
+    reason = f"{version} is installed, and {state} loaded"
+    return Note("reboot", subject, reason, _IF_REBOOTED, gpus_wait_for_it=True)
 
 
 # Whatever the configuration says, since it changes nothing and keeps --reboot and --upgrade from doing harm.
-PART = Part("driver.boot", lambda _: True, lambda _: (), _next_boot)
+PART = Part("driver.boot", lambda _: True, lambda _: (), _next_boot, subject="next boot")

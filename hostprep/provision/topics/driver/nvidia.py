@@ -6,7 +6,7 @@ from hostprep.node.probe.hardware import driver_signs
 from hostprep.node.probe.system import system
 from hostprep.provision.host import Host
 from hostprep.provision.resources import CannotError, Item, Note, Resource
-from hostprep.provision.topics.apt_sources import Archive
+from hostprep.provision.topics.apt_sources import AptSources
 from hostprep.provision.topics.driver.cards import NvidiaCards, on_bus
 from hostprep.provision.topics.driver.fabric import UPGRADE_BOTH, fabric_packages, has_fabric_manager
 from hostprep.provision.topics.driver.new_driver import NewDriver
@@ -21,8 +21,8 @@ from hostprep.provision.topics.driver.present import (
 from hostprep.provision.topics.driver.target_kernel import TargetKernel
 
 
-def nvidia_stack(host: Host, archive: Archive, kernel: TargetKernel) -> Iterator[Item]:
-    cards, present = NvidiaCards.of(host), Packaged.among(archive.installed)
+def nvidia_stack(host: Host, apt: AptSources, kernel: TargetKernel) -> Iterator[Item]:
+    cards, present = NvidiaCards.of(host), Packaged.among(apt.installed)
     for address in cards.too_old:
         yield Note("warning", address, "this card is too old for the driver, which will ignore it")
     # A module that is still loaded after its packages have gone is nobody's, unless it is a container host's.
@@ -30,23 +30,23 @@ def nvidia_stack(host: Host, archive: Archive, kernel: TargetKernel) -> Iterator
         loaded_version(host) and "lxc" in str(host.snapshot[system]["container"])
     )
     if host.snapshot[driver_signs]["runfile"] or (
-        is_foreign and not (present or Packaged.among(archive.on_disk))
+        is_foreign and not (present or Packaged.among(apt.on_disk))
     ):
         yield _unpackaged(host, kernel)
         return
 
-    _use_repositories(host, archive, cards)
+    _use_repositories(host, apt, cards)
     # Signed modules for a new kernel exist only at the driver's newest version.
     if (
         present is None
-        or not _may_stay(host, archive, cards, present)
+        or not _may_stay(host, apt, cards, present)
         or (kernel.is_new_series and present.is_signed)
     ):
         _require_display_survives(host, cards)
-        packages = NewDriver(host, archive, kernel, cards).packages()
+        packages = NewDriver(host, apt, kernel, cards).packages()
     else:
-        packages = _additions(host, archive, kernel, cards, present)
-    yield from archive.with_sources([*packages, *kernel.new_series()])
+        packages = _additions(host, apt, kernel, cards, present)
+    yield from apt.with_sources([*packages, *kernel.new_series()])
 
 
 def _require_display_survives(host: Host, cards: NvidiaCards) -> None:
@@ -72,47 +72,47 @@ def _unpackaged(host: Host, kernel: TargetKernel) -> Note:
     return Note("held", "NVIDIA driver", reason, remedy)
 
 
-def _use_repositories(host: Host, archive: Archive, cards: NvidiaCards) -> None:
+def _use_repositories(host: Host, apt: AptSources, cards: NvidiaCards) -> None:
     family = family_of(host, cards)
     if family != "nvidia":
-        archive.use_restricted()
-    extras = archive.entries("nvlink5")[:1] if cards.is_nvlink5 and cards.needs_fabric else []
-    if family == "nvidia" or archive.has_added("cuda") or not all(map(archive.find, extras)):
-        archive.use("cuda", cuda_pin(family))
+        apt.use_restricted()
+    extras = apt.entries("nvlink5")[:1] if cards.is_nvlink5 and cards.needs_fabric else []
+    if family == "nvidia" or apt.has_added("cuda") or not all(map(apt.find, extras)):
+        apt.use("cuda", cuda_pin(family))
 
 
-def _may_stay(host: Host, archive: Archive, cards: NvidiaCards, present: Packaged) -> bool:
+def _may_stay(host: Host, apt: AptSources, cards: NvidiaCards, present: Packaged) -> bool:
     settings = host.config.driver
     is_as_asked = (
         settings.branch in ("auto", present.branch)
         and settings.modules in ("auto", present.modules)
         and (settings.source == "auto" or present.is_nvidias == (settings.source == "nvidia"))
         and not (settings.dkms and present.is_signed)
-        and not (settings.branch != "auto" and _rules_out_fabric(archive, cards, present))
+        and not (settings.branch != "auto" and _rules_out_fabric(apt, cards, present))
     )
     return is_as_asked and (is_working(host) or cards.suit(present.branch, present.modules))
 
 
-def _rules_out_fabric(archive: Archive, cards: NvidiaCards, present: Packaged) -> bool:
-    return cards.needs_fabric and not (present.is_server or present.is_nvidias or has_fabric_manager(archive))
+def _rules_out_fabric(apt: AptSources, cards: NvidiaCards, present: Packaged) -> bool:
+    return cards.needs_fabric and not (present.is_server or present.is_nvidias or has_fabric_manager(apt))
 
 
 def _additions(
-    host: Host, archive: Archive, kernel: TargetKernel, cards: NvidiaCards, present: Packaged
+    host: Host, apt: AptSources, kernel: TargetKernel, cards: NvidiaCards, present: Packaged
 ) -> list[Resource]:
     """At the driver's own version, so that it stays what it is."""
-    if _rules_out_fabric(archive, cards, present):
+    if _rules_out_fabric(apt, cards, present):
         raise CannotError(
             "the NVSwitches need Fabric Manager, which does not work with the installed kind of driver",
             f"Set driver.branch to {host.config.catalog.branch} to have it replaced by one that does.",
         )
-    family = "nvidia" if present.is_nvidias else archive.blanks["distribution"]
+    family = "nvidia" if present.is_nvidias else apt.blanks["distribution"]
     blanks = present.blanks | {"flavour": kernel.flavour}
-    has_fabric = has_fabric_manager(archive, present.version)
-    entries = [] if has_fabric else archive.entries(f"{family}-fabric", **blanks)
-    packages = fabric_packages(archive, kernel, cards, entries, present.version)
+    has_fabric = has_fabric_manager(apt, present.version)
+    entries = [] if has_fabric else apt.entries(f"{family}-fabric", **blanks)
+    packages = fabric_packages(apt, kernel, cards, entries, present.version)
     if not host.snapshot[driver_signs]["smi"]:
-        entries = archive.entries(f"{family}-smi", **blanks)
-        smi = [archive.require(entry, present.version, UPGRADE_BOTH) for entry in entries]
-        packages += archive.installing(smi, "nvidia-smi, at the driver's version")
+        entries = apt.entries(f"{family}-smi", **blanks)
+        smi = [apt.require(entry, present.version, UPGRADE_BOTH) for entry in entries]
+        packages += apt.installing(smi, "nvidia-smi, at the driver's version")
     return packages

@@ -49,8 +49,8 @@ class Build:
     def blanks(self) -> dict[str, object]:
         return {
             "branch": self.branch,
-            "open": "-open" * (self.modules == "open"),
-            "server": "-server" * self.is_server,
+            "open": "-open" if self.modules == "open" else "",
+            "server": "-server" if self.is_server else "",
         }
 
     def excludes(self, package: str) -> bool:

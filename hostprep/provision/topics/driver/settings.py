@@ -81,4 +81,5 @@ PART = Part(
     lambda config: config.driver.enabled,
     lambda _: [key("file", _UNIT_FILE), *unit_keys(_UNIT)],
     _settings,
+    subject="GPU settings",
 )

@@ -10,7 +10,7 @@ from hostprep.node.probe.hardware import driver_signs
 from hostprep.protocol.changes import REBOOT, key
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import Item, Note, Resource, file, keys, membership, package
-from hostprep.provision.topics.apt_sources import Archive, archive_reads
+from hostprep.provision.topics.apt_sources import AptSources, apt_reads
 from hostprep.provision.topics.driver import fabric
 from hostprep.provision.topics.driver.amd import amd_stack
 from hostprep.provision.topics.driver.cards import on_bus, vendor_of
@@ -24,7 +24,7 @@ _VENDOR_RDMA = ("mlnx-ofed-", "doca-", "mlnx-tools")
 
 def _reads(config: HostConfig) -> list[str]:
     return [
-        *archive_reads(config),
+        *apt_reads(config),
         key("file", _NOUVEAU),
         *fabric.READS,
         *(key("membership", f"{config.training.user} in {group}") for group in _AMD_GROUPS),
@@ -32,21 +32,19 @@ def _reads(config: HostConfig) -> list[str]:
 
 
 def _stack(host: Host) -> Iterator[Item]:
-    vendor, archive = vendor_of(host), Archive(host)
-    kernel = TargetKernel(host, archive)
+    vendor, apt = vendor_of(host), AptSources(host)
+    kernel = TargetKernel(host, apt)
     if vendor == "amd":
-        yield from amd_stack(host, archive, kernel)
+        yield from amd_stack(host, apt, kernel)
         for group in _AMD_GROUPS if host.config.training.enabled else ():
             yield membership(host.config.training.user, group, "AMD's GPUs are open only to these groups")
     elif vendor == "nvidia":
-        items = list(nvidia_stack(host, archive, kernel))
+        items = list(nvidia_stack(host, apt, kernel))
         yield from items
         yield from _without_nouveau(host)
-        yield from fabric.fabric_service(
-            host, archive, [item for item in items if isinstance(item, Resource)]
-        )
+        yield from fabric.fabric_service(host, apt, [item for item in items if isinstance(item, Resource)])
     elif kernel.is_new_series:
-        yield from archive.with_sources(kernel.new_series())
+        yield from apt.with_sources(kernel.new_series())
     else:
         raise UnsupportedError("there is no supported GPU on the PCI bus")
 
@@ -73,7 +71,7 @@ def _enabled(config: HostConfig) -> bool:
 
 
 PARTS = [
-    Part("driver.stack", _enabled, _reads, _stack, stays_when_off=True),
+    Part("driver.stack", _enabled, _reads, _stack, stays_when_off=True, subject="GPU driver"),
     Part(
         "driver.rdma",
         lambda config: config.driver.enabled and config.driver.rdma,
