@@ -1,8 +1,6 @@
-"""Which tests can run here, and saying so about the others."""
+"""The fixtures that tests of every part use."""
 
-import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +8,6 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.lab import missing_requirements
 from tests.stand_ins.fleet import StandInFleet, pretend_to_chown
 from tests.stand_ins.machine import StandInMachine
 
@@ -24,31 +21,6 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the tests that are too slow for CI")
-    parser.addoption("--require-lab", action="store_true", help="fail, not skip, without the lab or torch")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and shutil.which("nvidia-smi") is None:
-        pytest.skip("there is no NVIDIA driver here")
-    missing = []
-    if item.get_closest_marker("lab") or item.get_closest_marker("vm"):
-        missing += missing_requirements(vm=bool(item.get_closest_marker("vm")))
-    if item.get_closest_marker("training") and importlib.util.find_spec("deepspeed") is None:
-        missing.append("the `train` extra is not installed")
-    if item.get_closest_marker("rclone") and shutil.which("rclone") is None:
-        missing.append("rclone is not installed")
-    if missing:
-        (pytest.fail if item.config.getoption("--require-lab") else pytest.skip)("; ".join(missing))
 
 
 @pytest.fixture

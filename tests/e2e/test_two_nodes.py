@@ -1,4 +1,4 @@
-"""A real job on two nodes under systemd, with the firewall on and no shared storage."""
+"""A real job on two nodes under systemd, with no shared storage."""
 
 import re
 import shutil
@@ -9,13 +9,13 @@ from hostprep.assets import STARTER
 from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase, weights
 from tests.lab import images, wait_until
 
-pytestmark = [pytest.mark.lab, pytest.mark.full]
+pytestmark = pytest.mark.lab
 
 JOB = """
 name: {name}
 script: train.py
 python: /opt/venv
-args: [--steps, 60, --save_steps, 4, --pause, {pause}]
+args: [--steps, {steps}, --save_steps, 4, --pause, {pause}]
 nodes: 2
 retries: 1
 deadlines: {{peer: 10}}
@@ -52,6 +52,26 @@ def wait_for_more_steps(node):
     wait_for_checkpoint(node, "pair", sealed() + 8)
 
 
+def test_a_power_cut_on_one_node_leaves_the_weights_unchanged(lab, operator):
+    first, second = (lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2"))
+    operator.manage(first, second)
+    shutil.copytree(STARTER / "job", operator.folder / "job")
+    operator.write("job/job.yaml", JOB.format(name="calm", steps=24, pause=0, more=""))
+    operator.run("job start job/job.yaml")
+    undisturbed = weights(first, "calm")
+
+    operator.write("job/job.yaml", JOB.format(name="pair", steps=24, pause=0.4, more=""))
+    operator.run("job start job/job.yaml")
+    wait_for_checkpoint(second, "pair", 4)
+    second.power_off()
+    assert "node2" in wait_for_phase(first, "pair", "waiting", timeout=120)["reason"]
+    second.power_on()
+
+    assert weights(first, "pair") == undisturbed
+    assert "resuming from" in operator.run("job logs pair --limit node2 -n 2000").stdout
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("strategy", ["", "deepspeed: zero2", "deepspeed: zero3"])
 def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, bucket, strategy):
     first, second = (new_node(lab, name) for name in ("node1", "node2"))
@@ -59,12 +79,13 @@ def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, buck
     shutil.copytree(STARTER / "job", operator.folder / "job")
     operator.run("apply")
     assert "Status: active" in second.run("ufw status").stdout
-    operator.write("job/job.yaml", JOB.format(name="calm", pause=0, more=strategy))
+    operator.write("job/job.yaml", JOB.format(name="calm", steps=60, pause=0, more=strategy))
     assert "one lost node loses the run" in operator.run("job start job/job.yaml").stdout
     undisturbed = weights(first, "calm")
 
     operator.write(
-        "job/job.yaml", JOB.format(name="pair", pause=0.5, more=strategy + COPY % lab.controller_address)
+        "job/job.yaml",
+        JOB.format(name="pair", steps=60, pause=0.5, more=strategy + COPY % lab.controller_address),
     )
     operator.run("job start job/job.yaml")
     wait_for_more_steps(second)

@@ -26,6 +26,8 @@ class StandInNode(StandInMachine):
         super().__init__(root, {"/etc/machine-id": f"{number}\n", "/opt/venv/bin/python": ""})
         self.sections["addresses"] = [{"interface": "eth0", "address": f"10.0.0.{number}/24"}]
         self.sections["gpu_processes"] = self.sections["containers"] = []
+        self.sections["capacity"] = {"memory": 2**36, "gpus": []}
+        self.sections["space"] = {}
         self.is_up = True
         self.journal = []  # the lines of its jobs' logs
         self.events = []  # what happened to its jobs, and its reboots
