@@ -5,7 +5,7 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterator
-from io import BufferedReader
+from functools import partial
 from pathlib import Path
 
 from hostprep.config.textfile import encoding_of, suggest_file
@@ -25,7 +25,10 @@ class TextStream:
         rest = ""
         try:
             with self.path.open("rb") as file:
-                for text in self._decoded(file):
+                raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+                # Not through a TextIOWrapper, which would drop what it holds when a gzip file ends early.
+                chunks = iter(partial(raw.read1, _BLOCK), b"")
+                for text in codecs.iterdecode(chunks, encoding_of(raw.peek(4)), errors="replace"):
                     lines, newline, rest = (rest + text).rpartition("\n")
                     if len(rest) > _BLOCK:
                         lines, newline, rest = lines + newline + rest, "", ""
@@ -35,14 +38,6 @@ class TextStream:
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}", suggest_file(self.path)) from None
         yield _plain(rest)
-
-    def _decoded(self, file: BufferedReader) -> Iterator[str]:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        data = stream.read1(_BLOCK)
-        decoder = codecs.getincrementaldecoder(encoding_of(data))(errors="replace")
-        while data:
-            yield decoder.decode(data)
-            data = stream.read1(_BLOCK)
 
 
 def _plain(text: str) -> str:

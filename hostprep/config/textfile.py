@@ -1,12 +1,15 @@
 """Text files as editors save them: with a byte-order mark, as UTF-16, with Windows line ends."""
 
-import codecs
 import difflib
+import io
+import json
 from pathlib import Path
 
 from hostprep.errors import InputError
 
 MOST_BYTES = 4 * 2**20
+# UTF-8, UTF-16 or UTF-32, by the first four bytes. It serves any text that begins with a mark or with ASCII.
+encoding_of = json.detect_encoding
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
@@ -20,26 +23,16 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     if len(data) > most_bytes:
         raise InputError(f"{path} is larger than {most_bytes // 2**20} MiB", "Is it the right file?")
     try:
-        text = data.decode(encoding_of(data))
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text", "Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def encoding_of(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in data[:2] and len(data) > 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"{path}:{line}: this is not {error.encoding.upper()} text"
+        raise InputError(problem, "Save the file as UTF-8.") from None
 
 
 def did_you_mean(typed: str, choices: list[str]) -> str:
-    close = difflib.get_close_matches(typed, choices, n=1, cutoff=0.7) or [
-        c for c in choices if c == typed.lower()
-    ]
-    return f"Did you mean {close[0]!r}?" if close else ""
+    close = difflib.get_close_matches(typed, choices, n=1, cutoff=0.7) or [typed.lower()]
+    return f"Did you mean {close[0]!r}?" if close[0] in choices else ""
 
 
 def suggest_file(missing: Path) -> str:

@@ -1,15 +1,14 @@
 """Data files as editors and spreadsheets save them, row by row, each with its line."""
 
-import codecs
 import csv
 import glob
 import gzip
 import io
+import itertools
 import json
 import os
 import re
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from hostprep.errors import RefusalError
 
 _LONGEST_FIELD = 2**31 - 1
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_SPACE = re.compile(r"\s*")
+_ROW_START = re.compile(r"[^\s,]")
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,10 @@ def _open(path: File) -> IO[str]:
         raw = io.BytesIO(path.content)
     else:
         raw = cast(IO[bytes], gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb"))  # noqa: SIM115
-    start = raw.read(2)
+    encoding = json.detect_encoding(raw.read(4))
     raw.seek(0)
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return io.TextIOWrapper(raw, "utf-16")
-    if 0 in start:
-        return io.TextIOWrapper(raw, "utf-16-le" if start[0] else "utf-16-be")
-    return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape")
+    # A bad byte spoils only its own row in UTF-8, and all that follow in UTF-16.
+    return io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
 
 
 def _lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
@@ -114,27 +110,18 @@ def _json(path: File, stream: IO[str]) -> Iterator[Row]:
 
 def _json_document(path: File, text: str) -> Iterator[Row]:
     """A list of rows, or rows that each span several lines."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-
-    def after_space(position: int) -> int:
-        return cast(re.Match[str], _SPACE.match(text, position)).end()
-
-    start = after_space(0)
-    is_list = text.startswith("[", start)
-    start = after_space(start + is_list)
-    while text[start : start + 1] not in ("", "]"):
-        line, counted = line + text.count("\n", counted, start), start
-        try:
+    decoder, line, start, end, stop = json.JSONDecoder(), 1, 0, 0, len(text)
+    try:
+        if text.lstrip().startswith("["):
+            json.loads(text, object_hook=lambda _: None)  # checks the list, without holding all its rows
+            end, stop = text.index("[") + 1, text.rindex("]")
+        while found := _ROW_START.search(text, end, stop):
+            line, start = line + text.count("\n", start, found.start()), found.start()
             values, end = decoder.raw_decode(text, start)
-        except (RecursionError, ValueError) as error:
-            # There is no telling where the next row begins.
-            raise RefusalError(f"{path}:{getattr(error, 'lineno', line)}: {_not_json(error)}") from None
-        yield _row(path, line, text[start:end], values)
-        end = after_space(end)
-        start = after_space(end + text.startswith(",", end))
-    if text[start:].strip() != "]" * is_list:
-        line += text.count("\n", counted, start)
-        raise RefusalError(f"{path}:{line}: the list of rows is cut short, or something follows it")
+            yield _row(path, line, text[start:end], values)
+    except (RecursionError, ValueError) as error:
+        # There is no telling where the next row begins.
+        raise RefusalError(f"{path}:{getattr(error, 'lineno', line)}: {_not_json(error)}") from None
 
 
 def _not_json(error: Exception) -> str:
@@ -150,42 +137,38 @@ def _table(path: File, stream: IO[str]) -> Iterator[Row]:
     # Spreadsheets in much of Europe write semicolons.
     delimiter = "\t" if ".tsv" in path.name.lower() else max(",;\t", key=first.count)
     header = None
-    for line, last_line, cells in _records(stream, delimiter):
-        if cells is None:
-            yield Row(f"{path}:{line}", problem='a quote is not closed; inside a cell, write it twice ("")')
-        elif not any(cell.strip() for cell in cells):
+    for line, last_line, cells in _records(path, stream, delimiter):
+        if not any(cell.strip() for cell in cells):
             continue
-        elif header is None:
+        if header is None:
             header = [cell.strip() for cell in cells]
         elif len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
-            span = f"; by its quotes it runs to line {last_line}" * (last_line > line)
+            span = f"; by its quotes it runs to line {last_line}" if last_line > line else ""
             problem = f"the header has {len(header)} cells, and it has {len(cells)}{span}"
             yield Row(f"{path}:{line}", problem=problem)
         else:
             yield _row(path, line, "".join(cells), dict(zip(header, map(str.rstrip, cells), strict=False)))
 
 
-def _records(stream: IO[str], delimiter: str) -> Iterator[tuple[int, int, list[str] | None]]:
-    """First line, last line and cells. A stray quote spoils its own line; those after it are read again."""
-    lines, again, taken = enumerate(stream, start=1), deque[tuple[int, str]](), []
-
-    def feed() -> Iterator[str]:
-        while numbered := again.popleft() if again else next(lines, None):
-            taken.append(numbered)
-            yield re.sub(r'"[ ]+$', '"', numbered[1])  # strict parsing allows nothing after a closing quote
-
+def _records(path: File, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
+    """First line, last line and cells."""
+    first = 1
     while True:
+        lines, unparsed = itertools.tee(lines)
+        # Strict parsing allows no space after a closing quote.
+        reader = csv.reader((re.sub(r'" +$', '"', text) for text in lines), delimiter=delimiter, strict=True)
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, strict=True):
-                yield taken[0][0], taken[-1][0], cells
-                taken.clear()
+            cells, last = next(reader), first + reader.line_num - 1
+        except StopIteration:
             return
-        except csv.Error:
-            (line, text), *swallowed = taken
-            again.extendleft(reversed(swallowed))
-            taken.clear()
-            # Many programs that write tabs know no quoting.
-            yield line, line, text.rstrip("\n").split("\t") if delimiter == "\t" else None
+        except csv.Error as error:
+            if delimiter != "\t":
+                remedy = 'Close the quote; inside a cell, write it twice ("").'
+                raise RefusalError(f"{path}:{first}: this is not valid CSV: {error}. {remedy}") from None
+            # Plain TSV has no quoting, so there a quote is text.
+            cells, last, lines = next(unparsed).rstrip("\n").split("\t"), first, unparsed
+        yield first, last, cells
+        first = last + 1
 
 
 def _parquet(path: File) -> Iterator[Row]:

@@ -18,10 +18,7 @@ _RESPONSES = ("response", "output", "answer", "completion")
 _USUAL_NAMES: dict[str, dict[str, tuple[str, ...]]] = {
     "messages": {"messages": ("messages", "conversations", "conversation")},
     "completion": {"prompt": ("prompt",), "completion": ("completion",)},
-    "instruction": {
-        "instruction": ("instruction", "question", "prompt", "input"),
-        "response": _RESPONSES,
-    },
+    "instruction": {"instruction": ("instruction", "question", "prompt", "input"), "response": _RESPONSES},
     "text": {"text": ("text",)},
 }
 _INPUTS = ("input", "context")
@@ -83,10 +80,8 @@ class Form:
         response = text_in(values, self.columns["response"])
         if self.template:
             pieces = string.Formatter().parse(self.template)
-            prompt = "".join(
-                text + (text_in(values, name, True) if name else "") for text, name, _, _ in pieces
-            )
-            return {"prompt": prompt, "completion": response}
+            filled = (text + (text_in(values, name, True) if name else "") for text, name, _, _ in pieces)
+            return {"prompt": "".join(filled), "completion": response}
         request = text_in(values, self.columns["instruction"])
         more = self.columns.get("input") or self._beside(values, _INPUTS)
         if more in values and (context := text_in(values, more, may_be_blank=True)).strip():
@@ -103,8 +98,9 @@ class Form:
         """With the system prompt that some data sets keep in a column of its own."""
         column = self._beside(values, _SYSTEM_PROMPTS)
         system = text_in(values, column, may_be_blank=True) if column in values else ""
-        is_wanted = bool(system.strip()) and messages[0]["role"] != "system"
-        return [{"role": "system", "content": system}] * is_wanted + messages
+        if system.strip() and messages[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
+        return messages
 
     def _beside(self, values: dict[str, Any], usual: tuple[str, ...]) -> str:
         unused = (name for name in values if name not in self.columns.values())
@@ -148,13 +144,14 @@ class Reader:
                 self.check(example)
             except BadRowError as error:
                 self.bad += 1
-                self.problems += [f"{row.place}: {error}"] * (self.bad <= _MOST_REPORTED)
+                if self.bad <= _MOST_REPORTED:
+                    self.problems.append(f"{row.place}: {error}")
                 continue
             self.good += 1
             yield example
 
     def report(self) -> str:
-        more = [f"and {self.bad - _MOST_REPORTED} more"] * (self.bad > _MOST_REPORTED)
+        more = [f"and {self.bad - _MOST_REPORTED} more"] if self.bad > _MOST_REPORTED else []
         count = f"{self.bad} of {self.good + self.bad} rows {'is' if self.bad == 1 else 'are'} bad:"
         return "\n  ".join([count, *self.problems, *more])
 

@@ -115,15 +115,18 @@ def test_a_text_file_has_a_row_on_each_line(read):
     assert read("a.txt", "one\n\n  two \n") == [{"text": "one"}, {"text": "  two"}]
 
 
-def test_a_stray_quote_costs_its_own_row_alone_and_none_between_tabs(read):
+def test_a_stray_quote_stops_a_csv_file_even_if_bad_rows_are_skipped_and_is_text_between_tabs(read):
     table = 'prompt,completion\n"a" said he,b\n"c,d\ne,f\ng,h\n'
-    assert [row["prompt"] for row in read("a.csv", table, skip_bad_rows=True)] == ["e", "g"]
-    assert [row["prompt"] for row in read("a.tsv", table.replace(",", "\t"))] == [
-        '"a" said he',
-        '"c',
-        "e",
-        "g",
-    ]
+    with pytest.raises(RefusalError, match=r"a\.csv:2: this is not valid CSV: ',' expected after"):
+        read("a.csv", table, skip_bad_rows=True)
+    rows = read("a.tsv", table.replace(",", "\t"))
+    assert [row["prompt"] for row in rows] == ['"a" said he', '"c', "e", "g"]
+
+
+def test_half_a_character_in_utf_16_does_not_pass_for_one_bad_row(read):
+    content = "one\n\ud83d\nthree\n".encode("utf-16-be", "surrogatepass")
+    with pytest.raises(RefusalError, match=r"cannot read .*a\.txt: 'utf-16-be' codec"):
+        read("a.txt", content, skip_bad_rows=True)
 
 
 def test_a_slip_in_the_name_of_the_input_column_is_refused(read):
@@ -161,13 +164,16 @@ def test_bad_rows_are_reported_by_line_or_left_out_on_request(read):
     ("name", "content", "complaint"),
     [
         ("a.csv", 'question,answer\n"a\nb",c\nd,e,f\n', "a.csv:4: the header has 2 cells, and it has 3"),
-        ("a.csv", 'question,answer\na,b\n"c,d\ne,f\n', "a.csv:3: a quote is not closed"),
+        ("a.csv", 'question,answer\na,b\n"c,d\ne,f\n', "a.csv:3: this is not valid CSV.* Close the quote"),
         ("a.csv", 'question,answer\n"a,b\nc,d"\n', "a.csv:2: .* it has 1; by its quotes it runs to line 3"),
         ("a.jsonl", '{"question": "a", "answer": NaN}', "a.jsonl:1: its 'answer' is empty"),
         ("a.csv", "question,answer\na,\n", "a.csv:2: its 'answer' is empty"),
         ("a.json", '[\n{"text": "a"},\n\n{"text": ["b"]}\n]', "a.json:4: its 'text' is not text"),
         ("a.json", '[\n{"text": "a"},\n{"text": b}]', "a.json:3: this is not valid JSON"),
-        ("a.json", '[\n{"text": "a"},\n', "the list of rows is cut short"),
+        ("a.json", '[\n{"text": "a"},\n', "a.json:3: this is not valid JSON: Expecting value"),
+        ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "a.json:3: this is not valid JSON: Expecting ','"),
+        ("a.json", '[\n{"text": "a"}]\n[{"text": "b"}]', "a.json:3: this is not valid JSON: Extra data"),
+        ("a.json", '{\n"text": "a"}\n]\n{"text": "b"}', "a.json:3: this is not valid JSON"),
         ("a.jsonl", '{"title": "a", "body": "b"}', "it has the columns title, body, and not text"),
         ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
         ("a.jsonl", "\n", "has no rows"),
