@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from hostprep.bench.verdicts import NETWORK, Judge, Yardstick, gpus_of
+from hostprep.bench.verdicts import NETWORK, Baseline, Judge, gpus_of
 from hostprep.node.checks.findings import Verdict
 
 Pair = tuple[str, str]
@@ -46,7 +46,8 @@ class Links:
         sound = [name for name, speeds in self._speeds.items() if speeds and not self._is_suspect(name)]
         for index, name in enumerate(filter(self._is_suspect, self._speeds)):
             unmet = [at for at in sound if at not in self._speeds[name] and self._are_alike(at, name)]
-            pairs += [(name, unmet[index % len(unmet)])] if unmet else []
+            if unmet:
+                pairs.append((name, unmet[index % len(unmet)]))
         return pairs
 
     def verdict(self, name: str) -> Verdict:
@@ -60,10 +61,8 @@ class Links:
             return replace(found, summary=how, evidence=self._among(name, slow).evidence)
         # A suspect's partners are not to blame, and its figures are not theirs.
         if links := [peer for peer in slow if not self._is_suspect(peer)]:
-            found = self._among(name, links)
-            return replace(
-                found, summary=f"its link to {', '.join(links)} is slow or down, and others are not"
-            )
+            summary = f"its link to {', '.join(links)} is slow or down, and others are not"
+            return replace(self._among(name, links), summary=summary)
         fast = {peer: speed for peer, speed in speeds.items() if peer not in slow}
         return judge.verdict(NETWORK, {max(fast, key=fast.__getitem__): max(fast.values())} if fast else {})
 
@@ -72,9 +71,8 @@ class Links:
         found = judge.verdict(NETWORK, {peer: speeds[peer] for peer in peers if speeds[peer]})
         if failed := [peer for peer in peers if not speeds[peer]]:
             errors = [f"{peer}: {judge.failed_pairs.get(peer, 'it failed')}" for peer in failed]
-            return Verdict(
-                "fail", "", errors + found.evidence, "See doctor's fleet.peers, fleet.mtu and rdma checks."
-            )
+            remedy = "See doctor's fleet.peers, fleet.mtu and rdma checks."
+            return Verdict("fail", "", errors + found.evidence, remedy)
         return found
 
     def _in_doubt(self, name: str) -> list[str]:
@@ -89,10 +87,10 @@ class Links:
     def _is_slow(self, name: str, peer: str) -> bool:
         judge, speed = self._judges[name], self._speeds[name][peer]
         median = judge.medians.get((NETWORK, ""))
-        return not speed or bool(median and judge.status(NETWORK, speed, Yardstick("", median)) != "pass")
+        return not speed or bool(median and judge.status(NETWORK, speed, Baseline("", median)) != "pass")
 
     def _is_suspect(self, name: str) -> bool:
-        return len(self._slow[name]) == len(self._speeds[name]) > 0
+        return bool(self._slow[name]) and len(self._slow[name]) == len(self._speeds[name])
 
     def _are_alike(self, name: str, other: str) -> bool:
         return gpus_of(self._judges[name].results) == gpus_of(self._judges[other].results)

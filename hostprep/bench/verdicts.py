@@ -11,6 +11,7 @@ from hostprep.protocol.bench import CPU, DISK_TESTS, TESTS, BenchResults
 from hostprep.wording import counted
 
 NETWORK = "network"
+ByHost = Mapping[str, BenchResults]
 
 # Floors from the health checks of Azure, OCI and DCGM; for matmul, 80% of the best shape's published speed.
 _REFERENCES = {
@@ -42,7 +43,7 @@ _ELSEWHERE = "Look for other work on it. If there is none, show these figures to
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Baseline:
     name: str
     value: float
     only_warns: bool = False
@@ -62,7 +63,7 @@ def gpus_of(results: BenchResults) -> tuple[str, int]:
 
 
 def earlier_values(test: str, results: BenchResults, earlier: BenchResults | None) -> dict[str, float]:
-    """What other GPUs did is no yardstick."""
+    """What other GPUs did is no baseline."""
     if earlier and (test in DISK_TESTS or gpus_of(earlier) == gpus_of(results)):
         return earlier["values"].get(test, {})
     return {}
@@ -73,7 +74,7 @@ def _compared_by(test: str, label: str) -> str:
     return label if test in DISK_TESTS else ""
 
 
-def fleet_medians(fleet: Mapping[str, BenchResults]) -> dict[str, dict[tuple[str, str], float]]:
+def fleet_medians(fleet: ByHost) -> dict[str, dict[tuple[str, str], float]]:
     """For each host, by test and label, among hosts with the same GPUs. Of two, the faster counts."""
     samples: dict[tuple[str, int], dict[tuple[str, str], list[float]]] = {}
     for results in fleet.values():
@@ -86,7 +87,7 @@ def fleet_medians(fleet: Mapping[str, BenchResults]) -> dict[str, dict[tuple[str
         gpus: {
             (test, label): statistics.median_high(values)
             for (test, label), values in found.items()
-            # Both of a pair have its figure, which must not be its own yardstick.
+            # Both of a pair have its figure, which must not be its own baseline.
             if len(values) > (2 if test == NETWORK else 1)
         }
         for gpus, found in samples.items()
@@ -94,9 +95,7 @@ def fleet_medians(fleet: Mapping[str, BenchResults]) -> dict[str, dict[tuple[str
     return {name: medians[gpus_of(results)] for name, results in fleet.items()}
 
 
-def short_of_gpus(
-    fleet: Mapping[str, BenchResults], earlier: Mapping[str, BenchResults]
-) -> dict[str, Verdict]:
+def short_of_gpus(fleet: ByHost, earlier: ByHost) -> dict[str, Verdict]:
     """Such a host is compared neither with its like nor with its past, and so would pass."""
     counts: dict[str, list[int]] = {}
     for model, count in map(gpus_of, fleet.values()):
@@ -125,75 +124,70 @@ class Judge:
     results: BenchResults
     medians: Mapping[tuple[str, str], float]
     earlier: BenchResults | None
-    site: CheckPolicy
+    policy: CheckPolicy
     failed_pairs: Mapping[str, str] = field(default_factory=dict)  # the error, by peer
 
     def findings(self, tests: list[str]) -> Findings:
         return {f"bench.{test}": self.verdict(test, self.results["values"].get(test, {})) for test in tests}
 
     def verdict(self, test: str, values: Mapping[str, float]) -> Verdict:
-        trouble = self.results["troubles"].get(test)
+        error = self.results["troubles"].get(test)
         evidence = [self._line(test, label, value) for label, value in values.items()]
         shortfalls = [
-            (status, label, value, stick)
+            (status, label, value, base)
             for label, value in values.items()
-            for stick in self._yardsticks(test, label)
-            if (status := self.status(test, value, stick)) != "pass"
+            for base in self._baselines(test, label)
+            if (status := self.status(test, value, base)) != "pass"
         ]
-        if trouble and (trouble["status"] == "fail" or not shortfalls):
-            return Verdict(
-                trouble["status"], trouble["summary"], trouble["evidence"] + evidence, trouble["remedy"]
-            )
+        if error and (error["status"] == "fail" or not shortfalls):
+            return Verdict(error["status"], error["summary"], error["evidence"] + evidence, error["remedy"])
         if not values:
             return Verdict("unknown", "it was not measured")
         is_cpu = self.results["device"] == CPU and test not in DISK_TESTS
         if shortfalls:
-            status, label, value, stick = min(
+            status, label, value, base = min(
                 shortfalls, key=lambda each: (each[0] != "fail", each[2] / each[3].value)
             )
-            evidence += trouble["evidence"] if trouble else []
+            evidence += error["evidence"] if error else []
             remedy = _ELSEWHERE if is_cpu and test != NETWORK else _REMEDIES.get(test, _ELSEWHERE)
-            return Verdict(status, f"{label} has {value / stick.value:.0%} of {stick.name}", evidence, remedy)
+            return Verdict(status, f"{label} has {value / base.value:.0%} of {base.name}", evidence, remedy)
         ends = dict.fromkeys(_speed_text(test, end(values.values())) for end in (min, max))
         return Verdict("pass", " to ".join(ends) + self._circumstances(test, values, is_cpu), evidence)
 
     def _line(self, test: str, label: str, value: float) -> str:
         against = [
-            f"{value / stick.value:.0%} of {stick.name} ({_speed_text(test, stick.value)})"
-            for stick in self._yardsticks(test, label)
+            f"{value / base.value:.0%} of {base.name} ({_speed_text(test, base.value)})"
+            for base in self._baselines(test, label)
         ]
         return f"{label}: {', '.join([_speed_text(test, value), *against])}"
 
-    def _yardsticks(self, test: str, label: str) -> Iterator[Yardstick]:
+    def _baselines(self, test: str, label: str) -> Iterator[Baseline]:
         device, count = gpus_of(self.results)
         if median := self.medians.get((test, _compared_by(test, label))):
-            yield Yardstick("the fleet's median", median)
+            yield Baseline("the fleet's median", median)
         before = earlier_values(test, self.results, self.earlier)
         if value := max(before.values(), default=0) if test == NETWORK else before.get(label):
-            yield Yardstick(_EARLIER, value)
+            yield Baseline(_EARLIER, value)
         known = next((speeds for pattern, speeds in _REFERENCES.items() if re.search(pattern, device)), {})
-        if (
-            test in known
-            and "MIG" not in device
-            and (count == _WHOLE_BOARD or test not in _NEEDS_WHOLE_BOARD)
-        ):
-            yield Yardstick("the reference", known[test], test in _OF_THE_SERVER)
+        is_comparable = "MIG" not in device and (count == _WHOLE_BOARD or test not in _NEEDS_WHOLE_BOARD)
+        if test in known and is_comparable:
+            yield Baseline("the reference", known[test], test in _OF_THE_SERVER)
 
-    def status(self, test: str, value: float, stick: Yardstick) -> Status:
+    def status(self, test: str, value: float, base: Baseline) -> Status:
         # Disks and CPUs are shared with other work, and vary far more than a GPU.
         kind = "bench.noisy" if test in DISK_TESTS or self.results["device"] == CPU else "bench"
-        percent = 100 * value / stick.value
-        if percent < self.site[f"{kind}.fail_percent"] and not stick.only_warns:
+        percent = 100 * value / base.value
+        if percent < self.policy[f"{kind}.fail_percent"] and not base.only_warns:
             return "fail"
-        return "warn" if percent < self.site[f"{kind}.warn_percent"] else "pass"
+        return "warn" if percent < self.policy[f"{kind}.warn_percent"] else "pass"
 
     def _circumstances(self, test: str, values: Mapping[str, float], is_cpu: bool) -> str:
         said = ""
         if is_cpu:
-            said = f" on the CPU{' over gloo' * (test in ('allreduce', 'network'))}, for want of a GPU"
+            said = f" on the CPU{' over gloo' if test in ('allreduce', NETWORK) else ''}, for want of a GPU"
         elif test == "matmul":
             said = f" in {self.results['matrix_type']}"
-        sticks = [(values[label], stick) for label in values for stick in self._yardsticks(test, label)]
-        if shares := [value / stick.value for value, stick in sticks if stick.name == _EARLIER]:
+        bases = [(values[label], base) for label in values for base in self._baselines(test, label)]
+        if shares := [value / base.value for value, base in bases if base.name == _EARLIER]:
             return f"{said}; {statistics.median(shares):.0%} of {_EARLIER}"
-        return said if sticks else f"{said}; nothing to compare it with"
+        return said if bases else f"{said}; nothing to compare it with"

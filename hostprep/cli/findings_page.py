@@ -13,7 +13,7 @@ from hostprep.fleet.redaction import redacted
 from hostprep.node.checks.findings import Findings
 
 
-def write(path: Path, examined: dict[str, Findings]) -> None:
+def write(path: Path, by_host: dict[str, Findings]) -> None:
     hosts = [
         {
             "name": name,
@@ -24,15 +24,15 @@ def write(path: Path, examined: dict[str, Findings]) -> None:
                 for check, verdict in sorted(findings.items(), key=lambda item: severity(item[1]))
             },
         }
-        for name, findings in sorted(examined.items(), key=lambda item: list(STYLES).index(worst(item[1])))
+        for name, findings in sorted(by_host.items(), key=lambda item: list(STYLES).index(worst(item[1])))
     ]
-    looked_at = (check for found in examined.values() for check, v in found.items() if v.status != "skip")
+    looked_at = (check for found in by_host.values() for check, v in found.items() if v.status != "skip")
     text = render(
         "doctor.html.j2",
         hosts=hosts,
         checks=list(dict.fromkeys(looked_at)),
         problems=PROBLEMS,
-        tally=tally(map(worst, examined.values())),
+        tally=tally(map(worst, by_host.values())),
         made=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         version=__version__,
     )

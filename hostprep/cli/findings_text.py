@@ -6,7 +6,7 @@ from itertools import zip_longest
 from textwrap import fill
 
 from hostprep.cli.terminal import say
-from hostprep.node.checks.findings import Findings, Verdict
+from hostprep.node.checks.findings import Findings, Silenced, Verdict
 from hostprep.wording import counted, some_of
 
 STYLES = {"fail": "bold red", "warn": "yellow", "unknown": "magenta", "pass": "green", "skip": "dim"}
@@ -29,11 +29,11 @@ def tally(statuses: Iterable[str]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in STYLES if status in counts)
 
 
-def show(examined: dict[str, Findings]) -> None:
-    if len(examined) == 1:
-        _show_one(*next(iter(examined.items())))
+def show(by_host: dict[str, Findings]) -> None:
+    if len(by_host) == 1:
+        _show_one(*next(iter(by_host.items())))
     else:
-        _show_many(examined)
+        _show_many(by_host)
 
 
 def _show_one(name: str, findings: Findings) -> None:
@@ -41,7 +41,7 @@ def _show_one(name: str, findings: Findings) -> None:
     skipped = []
     ranked = sorted(findings.items(), key=lambda item: severity(item[1]))
     for (check, verdict), following in zip(ranked, [*(each for _, each in ranked[1:]), None], strict=True):
-        if verdict.status == "skip" and not (verdict.is_silenced or check == "drift"):
+        if verdict.status == "skip" and not (isinstance(verdict, Silenced) or check == "drift"):
             skipped.append(check)
             continue
         _headline(check, verdict)
@@ -53,10 +53,10 @@ def _show_one(name: str, findings: Findings) -> None:
         say((fill(", ".join(skipped), 70), "dim"), indent=_DETAILS)
 
 
-def _show_many(examined: dict[str, Findings]) -> None:
+def _show_many(by_host: dict[str, Findings]) -> None:
     """Each problem once, with the hosts that have it."""
     problems: dict[tuple[int, str, str], dict[str, Verdict]] = {}
-    for name, findings in examined.items():
+    for name, findings in by_host.items():
         for check, verdict in findings.items():
             if verdict.status in PROBLEMS:
                 problems.setdefault((severity(verdict), check, verdict.summary), {})[name] = verdict
@@ -72,10 +72,10 @@ def _show_many(examined: dict[str, Findings]) -> None:
             evidence = [f"{name}: {line}" for name, verdict in verdicts.items() for line in verdict.evidence]
         _details(evidence, first.remedy)
     for status, style in STYLES.items():
-        if names := [name for name, findings in examined.items() if worst(findings) == status]:
+        if names := [name for name, findings in by_host.items() if worst(findings) == status]:
             told = "with no problem" if status not in PROBLEMS else f"with {status} at worst"
             say((f"{counted(len(names), 'host')} {told}: ", style), some_of(names, _MOST_HOSTS))
-    silenced = {check for findings in examined.values() for check, v in findings.items() if v.is_silenced}
+    silenced = {check for found in by_host.values() for check, v in found.items() if isinstance(v, Silenced)}
     if silenced:
         say((f"silenced: {', '.join(sorted(silenced))}", "dim"))
 
@@ -90,4 +90,4 @@ def _details(evidence: list[str], remedy: str) -> None:
     if len(evidence) > _MOST_EVIDENCE:
         say((f"and {len(evidence) - _MOST_EVIDENCE} more lines, which --json has", "dim"), indent=_DETAILS)
     if remedy:
-        say(("mend: ", "bold"), remedy, indent=_DETAILS)
+        say(("fix: ", "bold"), remedy, indent=_DETAILS)

@@ -21,6 +21,10 @@ from hostprep.wording import count_text, size_text
 
 _TITLES = {"full": "Full fine-tuning", "lora": "LoRA", "qlora": "QLoRA"}
 _COLUMNS = ("State", "Activations*", "GPU*", "Host*", "Checkpoint")
+_LEGEND = (
+    "* An estimate. State is weights, gradients and optimizer on each GPU; "
+    "GPU adds activations and buffers.\n"
+)
 
 
 class FitReport:
@@ -69,23 +73,16 @@ class FitReport:
 
     def print(self) -> None:
         model, work = self._model, self._works[0]
-        active = f", {count_text(model.active_parameters)} of them active" * bool(model.experts)
+        active = f", {count_text(model.active_parameters)} of them active" if model.experts else ""
         say((self._name, "bold"), f": {model.family}, {count_text(model.parameters)} parameters{active}")
         say(f"On {self._hardware}; {work.batch_size} x {work.sequence_length} tokens on each GPU.\n")
         out.print(self._table(), crop=False)
-        say(
-            (
-                "* An estimate. State is weights, gradients and optimizer on each GPU; GPU adds activations "
-                "and buffers.\n",
-                "dim",
-            )
-        )
+        say((_LEGEND, "dim"))
         for work in self._works:
             told = self._method_fields(work)
             if told["fits"]:
-                proviso = ", but not with these weights" * bool(
-                    why_untrainable(model.quantization, work.method)
-                )
+                is_untrainable = why_untrainable(model.quantization, work.method)
+                proviso = ", but not with these weights" if is_untrainable else ""
                 say((f"{_TITLES[work.method]} fits", "green"), f" with {told['strategy']}{proviso}.")
             else:
                 ways = "; or ".join(told["would_take"])
@@ -105,7 +102,7 @@ class FitReport:
         table.add_column("Fits", no_wrap=True)
         for method, options in self._options.items():
             for option in options:
-                table.add_row(method * (option is options[0]), option.strategy.name, *_cells(option))
+                table.add_row(method if option is options[0] else "", option.strategy.name, *_cells(option))
         return table
 
     def _job_lines(self) -> str:
@@ -113,17 +110,21 @@ class FitReport:
             return ""
         work, strategy, path = self.best.work, self.best.strategy, Path(self._name).expanduser()
         name = str((path.parent if path.is_file() else path).absolute()) if path.exists() else self._name
-        lines = [f"nodes: {self._hardware.nodes}"] * (self._hardware.nodes > 1)
-        lines += [f"deepspeed: {strategy.name}"] * (strategy is not DDP)
+        lines = [f"nodes: {self._hardware.nodes}"] if self._hardware.nodes > 1 else []
+        if strategy is not DDP:
+            lines.append(f"deepspeed: {strategy.name}")
         if why_untrainable(self._model.quantization, work.method) or (path.is_file() and path.name != CONFIG):
             name = "MODEL"
         shown = name if re.fullmatch(r"[\w./-]+", name) else json.dumps(name)
         lines += ["recipe:", f"  model: {shown}"]
-        lines += [f"  revision: {json.dumps(self._revision)}"] * bool(self._revision and name == self._name)
+        if self._revision and name == self._name:
+            lines.append(f"  revision: {json.dumps(self._revision)}")
         lines += ["  data: train.jsonl", f"  method: {work.method}"]
-        lines += [f"  lora: {{rank: {work.lora_rank}}}"] * (work.method != "full")
+        if work.method != "full":
+            lines.append(f"  lora: {{rank: {work.lora_rank}}}")
         lines += [f"  sequence_length: {work.sequence_length}", f"  batch_size: {work.batch_size}"]
-        lines += ["  gradient_checkpointing: false"] * (not work.gradient_checkpointing)
+        if not work.gradient_checkpointing:
+            lines.append("  gradient_checkpointing: false")
         return "\n".join(lines) + "\n"
 
 

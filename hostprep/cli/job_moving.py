@@ -10,7 +10,7 @@ from hostprep.cli.job import JobFile
 from hostprep.cli.terminal import err, say
 
 
-class Target(StrEnum):
+class ExportTarget(StrEnum):
     RAY = "ray"
     KUBERAY = "kuberay"
 
@@ -28,7 +28,9 @@ def import_(
 
 def export(
     job_file: JobFile,
-    target: Annotated[Target, typer.Option("--to", help="Where the job is to run.", show_default=False)],
+    target: Annotated[
+        ExportTarget, typer.Option("--to", help="Where the job is to run.", show_default=False)
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.", show_default=False)],
     storage: Annotated[
         str | None,
@@ -55,7 +57,7 @@ def export(
     from hostprep.jobs.targets.ray.exporting import export_job
     from hostprep.jobs.targets.ray.options import Options
 
-    options = Options(target is Target.KUBERAY, storage, gpus, ray_data, image)
+    options = Options(target is ExportTarget.KUBERAY, storage, gpus, ray_data, image)
     exported = export_job(load_job(job_file), options, out)
     _list(exported.remarks)
     say(f"Wrote {out}. Checkpoints go to {exported.output_dir}. Next:")

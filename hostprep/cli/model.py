@@ -1,8 +1,9 @@
 """`model ...`."""
 
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +11,7 @@ from hostprep.cli.exits import leave
 from hostprep.cli.options import Hosts, Json, on_hosts
 from hostprep.cli.terminal import print_json, say
 from hostprep.errors import InputError
+from hostprep.wording import counted, size_text
 
 if TYPE_CHECKING:
     from hostprep.models.hardware import Hardware
@@ -19,19 +21,21 @@ app = typer.Typer(help="Know whether a model fits, and make its weights trainabl
 _MOST = 2**24
 
 
-class Method(StrEnum):
+class MethodChoice(StrEnum):
     full = "full"
     lora = "lora"
     qlora = "qlora"
+
+
+def _argument(metavar: str, meaning: str) -> Any:
+    return typer.Argument(metavar=metavar, help=meaning, show_default=False)
 
 
 @app.command(epilog="Example: hostprep model fit Qwen/Qwen3-8B --gpus 8xA100-80GB --host-memory 1TiB")
 @on_hosts
 def fit(
     hosts: Hosts,
-    name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a config.json.", show_default=False)
-    ],
+    name: Annotated[str, _argument("MODEL", "A hub id, a folder or a config.json.")],
     gpus: Annotated[
         str | None,
         typer.Option(metavar="GPUS", help="Such as 8xH100, 4xA100-80GB or 1x24GB; in place of -i."),
@@ -42,7 +46,9 @@ def fit(
     host_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Of each node, such as 512GiB.")
     ] = None,
-    method: Annotated[Method | None, typer.Option(case_sensitive=False, help="Judge only this one.")] = None,
+    method: Annotated[
+        MethodChoice | None, typer.Option(case_sensitive=False, help="Judge only this one.")
+    ] = None,
     sequence_length: Annotated[
         int | None, typer.Option("--sequence-length", "--seq-len", min=1, max=_MOST, help="Default: 2048.")
     ] = None,
@@ -79,8 +85,6 @@ def fit(
 
 
 def _hardware(hosts: Hosts, gpus: str | None, nodes: int | None, host_memory: str | None) -> "Hardware":
-    from dataclasses import replace
-
     from hostprep.models.hardware import memory_size, named_hardware
 
     size = memory_size(host_memory) if host_memory else None
@@ -98,24 +102,13 @@ def _hardware(hosts: Hosts, gpus: str | None, nodes: int | None, host_memory: st
 
 @app.command("to-bf16", epilog="Example: hostprep model to-bf16 /data/DeepSeek-R1 /data/DeepSeek-R1-bf16")
 def to_bf16(
-    source: Annotated[
-        Path,
-        typer.Argument(
-            metavar="SOURCE", help="The folder of an FP8 model; it is only read.", show_default=False
-        ),
-    ],
-    target: Annotated[
-        Path,
-        typer.Argument(
-            metavar="TARGET", help="A new folder, or that of an interrupted run.", show_default=False
-        ),
-    ],
+    source: Annotated[Path, _argument("SOURCE", "The folder of an FP8 model; it is only read.")],
+    target: Annotated[Path, _argument("TARGET", "A new folder, or that of an interrupted run.")],
     as_json: Json = False,
 ) -> None:
     """Convert block-scaled FP8 weights, such as DeepSeek-R1's, to BF16 that can be trained. Needs no GPU."""
     from hostprep.cli.progress import byte_progress
     from hostprep.models.conversion import Conversion
-    from hostprep.wording import counted, size_text
 
     conversion = Conversion(source, target)
     with byte_progress("Converting", conversion.size) as advance:
@@ -130,7 +123,7 @@ def to_bf16(
             left_out=conversion.left_out,
         )
     else:
-        earlier = f", {reused} of them from an earlier run" * bool(reused)
+        earlier = f", {reused} of them from an earlier run" if reused else ""
         held = f"{size_text(conversion.size)} in {counted(shards, 'shard')}"
         say(f"{target} holds the BF16 model: {held}{earlier}.")
         if conversion.left_out:

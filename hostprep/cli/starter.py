@@ -20,10 +20,8 @@ def init(
     for source in sorted(STARTER.rglob("*")):
         if source.is_file() and "__pycache__" not in source.parts:
             target = folder / source.relative_to(STARTER)
-            say(
-                ("wrote ", "green") if _create(target, source.read_bytes()) else ("kept  ", "yellow"),
-                str(target),
-            )
+            is_new = _create(target, source.read_bytes())
+            say(("wrote ", "green") if is_new else ("kept  ", "yellow"), str(target))
     inventory = folder / "hosts.ini"
     say(f"\nNext: list your machines in {inventory}, then run `hostprep plan -i {inventory}`.")
     say("For this machine, use --local in place of -i.")

@@ -53,7 +53,7 @@ def _sshd_options(options: dict[str, str]) -> dict[str, str]:
     return {name: words[as_boolean(value)] or value for name, value in options.items()}
 
 
-Network = Annotated[Text, AfterValidator(_network)]
+Cidr = Annotated[Text, AfterValidator(_network)]
 SshdOption = Annotated[Text, matching(r"[A-Za-z][A-Za-z0-9]*", "the name of an sshd option")]
 
 
@@ -61,12 +61,12 @@ class Firewall(Switchable):
     allow: Annotated[list[Annotated[Word, AfterValidator(_opening)]], OneOrMany] = []
     """What to let in besides SSH and the peers: `8888`, `60000:61000/udp`, `6006 from 10.8.0.0/24` or
     `all from 10.8.0.5`. A port without a protocol is TCP."""
-    ssh_from: Annotated[list[Network], OneOrMany] = []
+    ssh_from: Annotated[list[Cidr], OneOrMany] = []
     """The only networks that may reach sshd. Default: anywhere."""
 
 
 class Fail2ban(Switchable):
-    ignore: Annotated[list[Network], OneOrMany] = []
+    ignore: Annotated[list[Cidr], OneOrMany] = []
     """Networks that are never banned, besides the controller and the peers."""
     attempts: Annotated[int, Field(ge=1)] = 5
     """Failed logins within ten minutes that earn a ban."""

@@ -36,7 +36,7 @@ Devices = Annotated[
     AfterValidator(str.lower),
     matching(r"[0-9a-f]{4}(-[0-9a-f]{4})?", "an id or range such as 1e00-28ff"),
 ]
-Packages = Annotated[
+PackageChoices = Annotated[
     Text, _template(rf"{_NAME}( \| {_NAME})*", "a package's name", "branch open server flavour release cuda")
 ]
 UrlPart = Annotated[Text, _template(r"[\w.:/~%+-]*", "part of a URL", _PLACE)]
@@ -78,7 +78,7 @@ class Catalog(Section):
     rocm_suites: dict[Text, UrlPart]
     torch: TorchBuilds
     repositories: dict[Text, Repository]
-    packages: dict[Text, Annotated[list[Packages], Field(min_length=1), OneOrMany]]
+    packages: dict[Text, Annotated[list[PackageChoices], Field(min_length=1), OneOrMany]]
 
     def generation_of(self, device: str) -> str | None:
         """`device` is a PCI id, such as 0x2330."""

@@ -2,11 +2,12 @@
 
 import fnmatch
 import math
+from contextlib import suppress
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from hostprep.config.access import Network as Cidr
+from hostprep.config.access import Cidr
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import Count, NoneAsEmpty, OneOrMany, Section, Switchable, Text
 from hostprep.node.checks import CHECKS, fleet
@@ -29,11 +30,9 @@ def _threshold(name: str) -> str:
 
 
 def _amount(text: str) -> str:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return text
-    except ValueError:
-        pass
     raise ValueError(f"{text!r} is not a number from 0 up")
 
 

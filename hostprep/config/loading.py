@@ -8,7 +8,7 @@ from hostprep.config.schema import Config, HostConfig
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.validation import validate
 from hostprep.config.values import merged
-from hostprep.config.yamlfile import Document, Location, parse_yaml, read_yaml
+from hostprep.config.yamlfile import Document, parse_yaml, read_yaml
 from hostprep.errors import InputError
 
 FILE_NAME = "hostprep.yaml"
@@ -39,10 +39,7 @@ class Settings:
                 value = parse_yaml(value, origin(variable)).data
             data[key] = merged(data.get(key, {}), value)
 
-        def where(location: Location) -> str:
-            return origin(f"{VARIABLE_PREFIX}{location[0]}")
-
-        return validate(HostConfig, data, where)
+        return validate(HostConfig, data, lambda location: origin(f"{VARIABLE_PREFIX}{location[0]}"))
 
 
 def load_settings(named: Path | None, inventories: Sequence[str] = ()) -> Settings:
@@ -52,8 +49,7 @@ def load_settings(named: Path | None, inventories: Sequence[str] = ()) -> Settin
     if path is None:
         for stray in (folder / "hostprep.yml" for folder in folders):
             if stray.exists():
-                raise InputError(
-                    f"{stray} would be ignored", f"Rename it to {FILE_NAME}, or name it with --config."
-                )
+                remedy = f"Rename it to {FILE_NAME}, or name it with --config."
+                raise InputError(f"{stray} would be ignored", remedy)
     document = read_yaml(path) if path else Document("the defaults", {}, {})
     return Settings(path, document, validate(Config, document.data, document.where), named is not None)

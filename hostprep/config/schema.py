@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hostprep.config.access import Access
-from hostprep.config.access import Network as Cidr
+from hostprep.config.access import Access, Cidr
 from hostprep.config.catalog import Catalog
 from hostprep.config.health import Doctor, Monitoring
 from hostprep.config.stack import Containers, Driver
@@ -44,17 +43,7 @@ def _sysctl_value(value: str) -> str:
     if as_boolean(value) is not None:
         raise ValueError(f"the kernel takes 1 or 0 for {value!r}; null leaves the setting alone")
     # As the kernel will show it, so that the two compare equal.
-    return " ".join(
-        str(int(word, 16)) if re.fullmatch(r"0x[0-9a-fA-F]+", word) else word for word in value.split()
-    )
-
-
-def _mount_options(options: list[str]) -> list[str]:
-    return sorted(set(options))
-
-
-def _split_commas(value: object) -> object:
-    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+    return re.sub(r"(?<!\S)0x[0-9a-fA-F]+(?!\S)", lambda word: str(int(word[0], 16)), " ".join(value.split()))
 
 
 def _address(value: str) -> str:
@@ -82,8 +71,12 @@ PackageName = Annotated[
 SysctlName = Annotated[Text, AfterValidator(_sysctl_name)]
 SysctlValue = Annotated[Word, AfterValidator(_sysctl_value)]
 MountOptions = Annotated[
-    list[Literal["noatime", "ro"]], OneOrMany, BeforeValidator(_split_commas), AfterValidator(_mount_options)
+    list[Literal["noatime", "ro"]],
+    OneOrMany,
+    BeforeValidator(lambda v: [word.strip() for word in v.split(",")] if isinstance(v, str) else v),
+    AfterValidator(lambda options: sorted(set(options))),
 ]
+HostPattern = Annotated[Word, BeforeValidator(lambda v: ",".join(map(str, v)) if isinstance(v, list) else v)]
 NcclName = Annotated[Text, matching(r"NCCL_[A-Z0-9_]+", "an NCCL variable; others go in training.env")]
 PublicKey = Annotated[
     Line,
@@ -210,16 +203,13 @@ class HostConfig(Section):
 
     @property
     def site(self) -> CheckPolicy:
-        thresholds = {name: float(value) for name, value in self.doctor.thresholds.items()}
-        return CheckPolicy(
-            self.doctor.silence, thresholds, self.doctor.gpus, self.driver.gds, self.training.runs
-        )
+        doctor = self.doctor
+        thresholds = {name: float(value) for name, value in doctor.thresholds.items()}
+        return CheckPolicy(doctor.silence, thresholds, doctor.gpus, self.driver.gds, self.training.runs)
 
 
 class Config(HostConfig):
-    hosts: Annotated[Word, BeforeValidator(lambda v: ",".join(map(str, v)) if isinstance(v, list) else v)] = (
-        "all"
-    )
+    hosts: HostPattern = "all"
     """An Ansible pattern for the hosts to prepare. They are each other's peers."""
     jobs: Annotated[list[Word], OneOrMany] = []
     """Job files that `apply` installs and starts, relative to this file."""

@@ -12,7 +12,7 @@ from hostprep.config.textfile import did_you_mean
 from hostprep.config.yamlfile import Location
 from hostprep.errors import InputError
 
-Model = TypeVar("Model", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
 
 _MOST_REPORTED = 10
 _EXPECTED = {
@@ -30,7 +30,7 @@ _EXPECTED = {
 }
 
 
-def validate(model: type[Model], data: object, where: Callable[[Location], str]) -> Model:
+def validate(model: type[Schema], data: object, where: Callable[[Location], str]) -> Schema:
     try:
         return model.model_validate(data)
     except ValidationError as failure:

@@ -125,10 +125,8 @@ class _Builder:
             if not isinstance(key, ScalarNode):
                 raise self._error(key, "a key must be plain text", "Put quotes around a value with '{{'.")
             if key.value in own:
-                first = self.lines[(*location, key.value)]
-                raise self._error(
-                    key, f"{key.value!r} is already set on line {first}", "Keep one of the two."
-                )
+                problem = f"{key.value!r} is already set on line {self.lines[(*location, key.value)]}"
+                raise self._error(key, problem, "Keep one of the two.")
             if key.tag == f"{_STANDARD}merge":
                 merged |= self._merged(value, location)
             else:

@@ -28,7 +28,7 @@ def examine_files(
             if captures.is_snapshot(path):
                 name, member = _member(path, settings)
                 name = str(path) if name in findings else name
-                members[name], findings[name] = member, run_checks(member.snapshot, member.site)
+                members[name], findings[name] = member, run_checks(member.snapshot, member.policy)
             else:
                 findings[str(path)] = _of_capture(captures.read_capture(path), settings.config.site)
         except InputError as error:
@@ -36,17 +36,14 @@ def examine_files(
             findings[str(path)] = {"capture.complete": Verdict("unknown", "it was not read", [error.message])}
     for name, found in compare(members).items():
         # Clocks and connections can be tried only on live hosts.
-        findings[name] |= silenced(
-            {check: found[check] for check in found if check not in OTHERS}, members[name].site
-        )
+        compared = {check: verdict for check, verdict in found.items() if check not in OTHERS}
+        findings[name] |= silenced(compared, members[name].policy)
     return findings, errors
 
 
 def _files(sources: Sequence[Path]) -> Iterator[Path]:
     for source in sources:
-        inside = (
-            sorted(path for path in source.glob("[!.]*") if path.is_file()) if source.is_dir() else [source]
-        )
+        inside = sorted(filter(Path.is_file, source.glob("[!.]*"))) if source.is_dir() else [source]
         if not inside:
             raise InputError(f"{source} holds no file", captures.KNOWN)
         yield from inside
@@ -61,8 +58,8 @@ def _member(path: Path, settings: Settings) -> tuple[str, Member]:
     return document["host"]["name"], Member(snapshot, config_of(document, settings).site, interface)
 
 
-def _of_capture(capture: captures.Capture, site: CheckPolicy) -> Findings:
-    findings = run_checks(capture.snapshot, site, is_partial=True)
+def _of_capture(capture: captures.Capture, policy: CheckPolicy) -> Findings:
+    findings = run_checks(capture.snapshot, policy, is_partial=True)
     gaps, kinds = list(capture.gaps), " and ".join(capture.kinds)
     if "kernel.xid" in findings and not capture.has_kernel_lines:
         findings = {

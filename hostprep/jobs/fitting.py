@@ -23,7 +23,7 @@ from hostprep.models.hardware import Hardware
 from hostprep.models.memory import Workload
 from hostprep.models.model import Model
 from hostprep.models.reading import CONFIG, HUB_ID, hub_model, parse_model
-from hostprep.models.strategies import AUTO, DDP, STRATEGIES, Strategy
+from hostprep.models.strategies import AUTO, DDP, STRATEGIES
 from hostprep.protocol import recipe_record
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.recipe_settings import best_precision, usual_length, why_untrainable
@@ -44,7 +44,7 @@ def files_on_node(job: Job, output_dir: str) -> list[str]:
     """What `settle` may read there."""
     if (recipe := job.settings.recipe) is None:
         return []
-    model = [posixpath.join(recipe.model, CONFIG)] * recipe.model.startswith("/")
+    model = [posixpath.join(recipe.model, CONFIG)] if recipe.model.startswith("/") else []
     return [posixpath.join(output_dir, recipe_record.FILE_NAME), *model]
 
 
@@ -57,25 +57,29 @@ def settle(job: Job, seen: Iterable[Node], read: Read, output_dir: str, start: S
     processes = max(1, len(nodes[0].gpus)) if settings.processes == "auto" else settings.processes
     check_batch(job, settings.nodes * processes)
     check_optimizer(job)
-    hardware = _known(lambda: hardware_of(nodes, settings.nodes, processes))
-    if isinstance(hardware, Hardware):
-        _require_bf16(job, hardware)
+    try:
+        hardware = hardware_of(nodes, settings.nodes, processes)
+    except HostprepError as error:
+        return _unjudged(job, error) if settings.recipe else Settled(job)
+    _require_bf16(job, hardware)
     if settings.recipe is None:
         return Settled(job)
-
-    model = _known(lambda: _model_of(job, read))
-    if not (isinstance(model, Model) and isinstance(hardware, Hardware)):
-        error = model if isinstance(model, HostprepError) else hardware
-        assert isinstance(error, HostprepError)
-        if settings.deepspeed == AUTO:
-            remedy = f"{error.remedy} Or name a preset in place of auto.".strip()
-            raise InputError(f"{job.path}: `deepspeed: auto` cannot choose: {error.message}", remedy)
-        return Settled(job, warnings=[f"whether it fits is not known: {error.message}"])
+    try:
+        model = _model_of(job, read)
+    except HostprepError as error:
+        return _unjudged(job, error)
     work = _workload(job, model, hardware)
     if reason := why_untrainable(model.quantization, work.method) or why_too_long(model, work):
         raise InputError(f"{job.path}: {settings.recipe.model}: {reason}")
     layout = None if start.from_step == 0 else _layout_of_checkpoints(read, output_dir)
     return _judged(job, model, work, hardware, layout, start.force)
+
+
+def _unjudged(job: Job, error: HostprepError) -> Settled:
+    if job.settings.deepspeed == AUTO:
+        remedy = f"{error.remedy} Or name a preset in place of auto.".strip()
+        raise InputError(f"{job.path}: `deepspeed: auto` cannot choose: {error.message}", remedy)
+    return Settled(job, warnings=[f"whether it fits is not known: {error.message}"])
 
 
 def _judged(
@@ -90,12 +94,11 @@ def _judged(
         job = replace(job, settings=job.settings.model_copy(update={"deepspeed": preset}))
     else:
         option = Option.of(model, work, job.strategy, hardware)
-    least = Option.of(
-        model, replace(work, optimizer_bytes=_optimizer_bytes(job)[0]), option.strategy, hardware
-    )
+    lightest = replace(work, optimizer_bytes=_optimizer_bytes(job)[0])
+    least = Option.of(model, lightest, option.strategy, hardware)
     if job.deepspeed_file and job.deepspeed_file.uses_nvme:
         option, least = (replace(o, memory=replace(o.memory, offloaded=0, host=0)) for o in (option, least))
-    choice = f"`deepspeed: auto` is {option.strategy.name}, which takes {_need(option)}" * is_auto
+    choice = f"`deepspeed: auto` is {option.strategy.name}, which takes {_need(option)}" if is_auto else ""
     if option.fits:
         return Settled(job, choice)
     problem = f"{option.strategy.name} takes {_need(option)}, and the job has {hardware}"
@@ -120,19 +123,10 @@ def _remedy(
 ) -> str:
     if better is None:
         return f"It would take {'; or '.join(what_it_would_take(model, work, hardware))}."
-    anew = ", but cannot resume its checkpoints: begin again with --from-step 0"
-    return f"{_setting(better.strategy)} would fit{anew * (layout not in (None, better.strategy.layout))}."
-
-
-def _setting(strategy: Strategy) -> str:
-    return "Leaving `deepspeed` out" if strategy is DDP else f"`deepspeed: {strategy.name}`"
-
-
-def _known(find: Callable[[], Model | Hardware]) -> Model | Hardware | HostprepError:
-    try:
-        return find()
-    except HostprepError as error:
-        return error
+    setting = "Leaving `deepspeed` out" if better.strategy is DDP else f"`deepspeed: {better.strategy.name}`"
+    if layout in (None, better.strategy.layout):
+        return f"{setting} would fit."
+    return f"{setting} would fit, but cannot resume its checkpoints: begin again with --from-step 0."
 
 
 def _require_bf16(job: Job, hardware: Hardware) -> None:
@@ -161,16 +155,16 @@ def _model_of(job: Job, read: Read) -> Model:
     found = _from_hub(recipe.model, recipe.revision, env.get("HF_TOKEN"), env.get("HF_ENDPOINT"))
     if isinstance(found, HostprepError):
         raise found
-    assert isinstance(found, Model)
     return found
 
 
 @functools.cache
-def _from_hub(
-    name: str, revision: str | None, token: str | None, endpoint: str | None
-) -> Model | Hardware | HostprepError:
-    """Once, though an apply plans several times."""
-    return _known(lambda: hub_model(name, revision, token, endpoint, prefer_cache=True))
+def _from_hub(name: str, revision: str | None, token: str | None, url: str | None) -> Model | HostprepError:
+    """Once, also if it fails, though an apply plans several times."""
+    try:
+        return hub_model(name, revision, token, url, prefer_cache=True)
+    except HostprepError as error:
+        return error
 
 
 def _workload(job: Job, model: Model, hardware: Hardware) -> Workload:

@@ -68,9 +68,8 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"cannot copy {error.filename}: {error.strerror}", "List it in .hostprepignore."
-        ) from None
+        problem = f"cannot copy {error.filename}: {error.strerror}"
+        raise InputError(problem, "List it in .hostprepignore.") from None
 
 
 def _rules_in(folder: Path) -> Rules:
@@ -91,7 +90,7 @@ def _rules_above(folder: Path) -> Rules:
 
 def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     for base, spec in reversed(rules):
-        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        verdict = spec.check_file(path.relative_to(base).as_posix() + ("/" if is_folder else "")).include
         if verdict is not None:
             return verdict
     return False
@@ -146,10 +145,8 @@ def _needed(job: Job) -> Iterator[str]:
         yield script
     yield from (os.path.relpath(path, job.folder) for path in local_data(job, is_here=False))
     if (recipe := job.settings.recipe) and (job.folder / recipe.model).is_dir():
-        model = sorted((job.folder / recipe.model).glob("*.safetensors"))
-        yield from (
-            os.path.join(recipe.model, name) for name in ("config.json", *(path.name for path in model))
-        )
+        weights = sorted(path.name for path in (job.folder / recipe.model).glob("*.safetensors"))
+        yield from (os.path.join(recipe.model, name) for name in ("config.json", *weights))
 
 
 def _archive(folder: Path, paths: list[Path]) -> bytes:
@@ -158,9 +155,7 @@ def _archive(folder: Path, paths: list[Path]) -> bytes:
         gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as archive,
     ):
-        for inner in sorted(
-            {parent for path in paths for parent in path.parents if folder in parent.parents}
-        ):
+        for inner in sorted({above for path in paths for above in path.parents if folder in above.parents}):
             member = tarfile.TarInfo(inner.relative_to(folder).as_posix())
             member.type, member.mode = tarfile.DIRTYPE, inner.stat().st_mode & _KEPT_BITS
             # The others get the usual mode without being named.

@@ -64,7 +64,7 @@ def hardware_of(nodes: Sequence[Node], count: int, processes: int) -> Hardware:
     if not cards:
         return Hardware(count, processes, None, 0, host_memory)
     least = min(cards, key=lambda card: (card["memory"], card["has_bf16"]))
-    is_mixed = len({(len(node.gpus)) for node in nodes}) > 1 or len({card["name"] for card in cards}) > 1
-    said = ["The nodes or their GPUs differ, and each is taken as the smallest."] * is_mixed
+    is_mixed = len({len(node.gpus) for node in nodes}) > 1 or len({card["name"] for card in cards}) > 1
+    said = ["The nodes or their GPUs differ, and each is taken as the smallest."] if is_mixed else []
     has_bf16 = all(card["has_bf16"] for card in cards)
     return Hardware(count, processes, least["name"], least["memory"] or 0, host_memory, has_bf16, said)

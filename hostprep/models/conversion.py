@@ -29,29 +29,23 @@ class Conversion:
     def __init__(self, source: Path, target: Path) -> None:
         real_source, real_target = source.resolve(), target.resolve()
         if real_target.is_relative_to(real_source) or real_source.is_relative_to(real_target):
-            raise InputError(
-                f"{target} and {source} overlap", "The source is never written to; name a folder beside it."
-            )
+            remedy = "The source is never written to; name a folder beside it."
+            raise InputError(f"{target} and {source} overlap", remedy)
         self.source, self._target = Fp8Model(source), target
         self._tensors = {name: kept for name in self.source.shards if (kept := self.source.converted(name))}
         self._sizes = {
             name: len(header_for(kept)) + sum(t.size for t in kept) for name, kept in self._tensors.items()
         }
-        self._extras = [
-            path
-            for path in sorted(source.iterdir())
-            if path.is_file()
-            and path.name not in (CONFIG, INDEX, RECORD)
-            and path.suffix != ".safetensors"
-            and not path.name.startswith(".")
-        ]
-        self.left_out = [
-            path.name + "/" * path.is_dir()
-            for path in sorted(source.iterdir())
-            if (path.is_dir() or path.suffix == ".safetensors")
-            and path.name not in self.source.shards
-            and not path.name.startswith(".")
-        ]
+        self._extras: list[Path] = []
+        self.left_out: list[str] = []
+        for path in sorted(path for path in source.iterdir() if not path.name.startswith(".")):
+            if path.is_dir():
+                self.left_out.append(f"{path.name}/")
+            elif path.suffix == ".safetensors":
+                if path.name not in self.source.shards:
+                    self.left_out.append(path.name)
+            elif path.is_file() and path.name not in (CONFIG, INDEX, RECORD):
+                self._extras.append(path)
         self.size = sum(self._sizes.values())
         self._stop = threading.Event()
 
@@ -59,14 +53,14 @@ class Conversion:
         """Returns how many shards an earlier run had left."""
         try:
             self._require_own_folder()
-            self._require_room()
+            self._require_space()
             with self._locked():
                 to_do = self._unfinished()
                 advance(self.size - sum(self._sizes[name] for name in to_do))
                 self._write_shards(to_do, advance)
                 self._finish()
         except OSError as error:
-            remedy = "Once that is mended, the same command goes on from the shards that are done."
+            remedy = "Once that is fixed, the same command goes on from the shards that are done."
             raise HostprepError(f"{error.filename or self._target}: {error.strerror}", remedy) from None
         return len(self._sizes) - len(to_do)
 
@@ -94,16 +88,12 @@ class Conversion:
 
         return [name for name in self._sizes if not is_done(name)]
 
-    def _require_room(self) -> None:
+    def _require_space(self) -> None:
         if not (to_do := self._unfinished()):
             return
         needed = sum(self._sizes[name] for name in to_do) + sum(path.stat().st_size for path in self._extras)
-        needed += _SPARE_BYTES - sum(
-            draft.stat().st_size for draft in map(self._draft, to_do) if draft.exists()
-        )
-        free = free_bytes(
-            next(path for path in (self._target, *self._target.absolute().parents) if path.exists())
-        )
+        needed += _SPARE_BYTES - sum(path.stat().st_size for path in map(self._draft, to_do) if path.exists())
+        free = free_bytes(next(filter(Path.exists, (self._target, *self._target.absolute().parents))))
         if free is not None and free < needed:
             raise InputError(
                 f"{self._target} needs {size_text(needed)}, and its disk has {size_text(free)} free",
@@ -121,9 +111,8 @@ class Conversion:
                 raise HostprepError(f"another conversion is writing to {self._target}") from None
             except OSError:
                 pass  # NFS cannot lock a folder
-            replace_file(
-                self._target / RECORD, json.dumps({"version": VERSION, "source": self._origin()}).encode()
-            )
+            record = {"version": VERSION, "source": self._origin()}
+            replace_file(self._target / RECORD, json.dumps(record).encode())
             yield
         finally:
             os.close(folder)

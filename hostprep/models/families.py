@@ -54,7 +54,7 @@ class Sizes:
 
 
 def _linear(name: str, inputs: int, outputs: int, copies: int, bias: bool = False) -> ModelPart:
-    return ModelPart(name, (inputs + bias) * outputs, copies, inputs + outputs)
+    return ModelPart(name, (inputs + 1 if bias else inputs) * outputs, copies, inputs + outputs)
 
 
 def _vocabulary(size: Sizes, width: int) -> ModelPart:
@@ -128,9 +128,8 @@ def _expert_blocks(size: Sizes, hidden: int, layers: int) -> tuple[list[ModelPar
     if size.family == "deepseek_v3":
         shared = width * size("n_shared_experts", least=0)
         parts += _gated("mlp.shared_experts", hidden, shared, layers)
-        parts.append(
-            ModelPart("router's bias", count, layers)
-        )  # stored and published; a buffer in transformers
+        # Stored and published; a buffer in transformers.
+        parts.append(ModelPart("router's bias", count, layers))
     elif size.family == "qwen2_moe":
         shared = size("shared_expert_intermediate_size", least=0)
         parts += _gated("mlp.shared_expert", hidden, shared, layers)
@@ -151,10 +150,8 @@ def _like_llama(size: Sizes) -> Model:
         blocks, experts, width = _expert_blocks(size, hidden, sparse)
         parts += blocks
     if sparse < layers:
-        dense = size("intermediate_size")
-        parts += _gated(
-            "mlp", hidden, dense, layers - sparse, size.family == "llama" and size.has("mlp_bias")
-        )
+        dense, bias = size("intermediate_size"), size.family == "llama" and size.has("mlp_bias")
+        parts += _gated("mlp", hidden, dense, layers - sparse, bias)
         width = max(width, dense)
     return Model(size.family, parts, layers, hidden, size("vocab_size"), queries, width, experts, norm_bytes)
 
@@ -214,7 +211,7 @@ def _opt(size: Sizes) -> Model:
     parts = [
         _vocabulary(size, words),
         ModelPart("positions", (positions + 2) * hidden),
-        ModelPart("norms", 2 * hidden, norms * size.has("layer_norm_elementwise_affine")),
+        ModelPart("norms", 2 * hidden, norms if size.has("layer_norm_elementwise_affine") else 0),
         *(_linear(f"self_attn.{name}_proj", hidden, hidden, layers, bias) for name in ("q", "k", "v", "out")),
         _linear("fc1", hidden, width, layers, bias),
         _linear("fc2", width, hidden, layers, bias),

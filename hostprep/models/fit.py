@@ -1,10 +1,10 @@
 """Which ways of training fit the hardware, and what it would take where none does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from hostprep.models.hardware import GPUS_IN_A_NODE, Hardware
-from hostprep.models.memory import Memory, Workload, memory_of
+from hostprep.models.memory import MemoryEstimate, Workload, memory_of
 from hostprep.models.model import Model
 from hostprep.models.strategies import STRATEGIES, Strategy
 from hostprep.wording import counted, size_text
@@ -18,7 +18,7 @@ class Option:
     work: Workload
     strategy: Strategy
     hardware: Hardware
-    memory: Memory
+    memory: MemoryEstimate
 
     @classmethod
     def of(cls, model: Model, work: Workload, strategy: Strategy, hardware: Hardware) -> "Option":
@@ -40,8 +40,9 @@ class Option:
     def _short_of(self, on_gpu: int, on_host: int) -> list[str]:
         have = self.hardware
         if have.gpu is None:
-            return ["host"] * (on_gpu * have.processes + on_host > have.host_memory)
-        return ["gpu"] * (on_gpu > have.gpu_memory) + ["host"] * (on_host > have.host_memory)
+            return ["host"] if on_gpu * have.processes + on_host > have.host_memory else []
+        spare = {"gpu": have.gpu_memory - on_gpu, "host": have.host_memory - on_host}
+        return [name for name, size in spare.items() if size < 0]
 
 
 def options_of(
@@ -51,7 +52,7 @@ def options_of(
     return [Option.of(model, work, strategy, hardware) for strategy in strategies]
 
 
-def simplest(options: Sequence[Option]) -> Option | None:
+def simplest(options: Iterable[Option]) -> Option | None:
     return next((option for option in options if option.fits), None)
 
 
@@ -69,9 +70,7 @@ def what_it_would_take(model: Model, work: Workload, hardware: Hardware) -> list
         ways.append(f"{size_text(least.memory.host)} of host memory on each node, with {least.strategy.name}")
     if found := fewest_gpus(model, work, hardware):
         more = found.hardware
-        count = (
-            f"{counted(more.nodes, 'node')} of {more.processes}" if more.nodes > 1 else f"{more.processes}"
-        )
+        count = f"{counted(more.nodes, 'node')} of {more.processes}" if more.nodes > 1 else more.processes
         ways.append(f"{count} such GPUs, with {found.strategy.name}")
     else:
         least = min(options_of(model, work, hardware), key=lambda option: option.memory.gpu)
@@ -83,9 +82,7 @@ def what_it_would_take(model: Model, work: Workload, hardware: Hardware) -> list
 def fewest_gpus(model: Model, work: Workload, hardware: Hardware) -> Option | None:
     """Without offloading, which the host's memory is asked for instead."""
     plain = [strategy for strategy in STRATEGIES if not strategy.offloads_optimizer]
-    return next(
-        filter(None, (simplest(options_of(model, work, more, plain)) for more in _larger(hardware))), None
-    )
+    return simplest(option for more in _larger(hardware) for option in options_of(model, work, more, plain))
 
 
 def _lighter(work: Workload) -> Iterator[tuple[Workload, str]]:

@@ -53,9 +53,8 @@ def flags_of(model: Model, work: Workload, hardware: Hardware, methods: list[Met
             "This size calls for pipeline or tensor parallelism, which takes a script of your own.",
         )
     if not hardware.has_bf16:
-        yield Flag(
-            "no-bf16", f"{hardware.gpu} has no bf16, so it trains in fp16, where some models overflow."
-        )
+        text = f"{hardware.gpu} has no bf16, so it trains in fp16, where some models overflow."
+        yield Flag("no-bf16", text)
     if (logits := whole_logits(model, work)) > GIB:
         yield Flag(
             "logits",

@@ -47,14 +47,12 @@ class Fp8Model:
         self.config = parse_json_object(read_text(folder / CONFIG), str(folder / CONFIG))
         self._block = self._block_size()
         listed = self._listed()
-        self.shards = {
-            name: tensors_in(folder / name) for name in sorted(set(listed.values())) or ["model.safetensors"]
-        }
+        names = sorted(set(listed.values())) or ["model.safetensors"]
+        self.shards = {name: tensors_in(folder / name) for name in names}
         self._tensors = {tensor.name: tensor for tensors in self.shards.values() for tensor in tensors}
         for name in listed.keys() - self._tensors.keys():
-            raise InputError(
-                f"{INDEX} lists {name} in {listed[name]}, which does not hold it", "Download both again."
-            )
+            problem = f"{INDEX} lists {name} in {listed[name]}, which does not hold it"
+            raise InputError(problem, "Download both again.")
         scaled = [tensor for tensor in self._tensors.values() if tensor.dtype in _VALUES]
         if not scaled:
             raise InputError(f"{folder} has no FP8 weights", f"Remove quantization_config from its {CONFIG}.")
@@ -90,24 +88,18 @@ class Fp8Model:
         for band, scales in enumerate(_floats(scale).reshape(-1, scale.shape[-1])):
             matrix, top = divmod(band, scale.shape[-2])
             first, count = matrix * rows + top * height, min(height, rows - top * height)
-            codes = np.frombuffer(tensor.read(first * columns, count * columns), np.uint8).reshape(
-                count, columns
-            )
+            data = tensor.read(first * columns, count * columns)
+            codes = np.frombuffer(data, np.uint8).reshape(count, columns)
             yield _to_bf16(np.outer(scales, _VALUES[tensor.dtype])).take(codes + table_of_column).tobytes()
 
     def _block_size(self) -> list[int]:
         if (kind := quantization_of(self.config)) != "fp8":
-            problem = (
-                f"is quantized with {kind}" if kind else "is not quantized, so there is nothing to convert"
-            )
-            raise InputError(f"{self.folder} {problem}", "to-bf16 reads block-scaled FP8, as in DeepSeek-V3.")
+            problem = f"quantized with {kind}" if kind else "not quantized, so there is nothing to convert"
+            remedy = "to-bf16 reads block-scaled FP8, as in DeepSeek-V3."
+            raise InputError(f"{self.folder} is {problem}", remedy)
         told = self.config.get("quantization_config") or self.config["text_config"]["quantization_config"]
         block = told.get("weight_block_size", [128, 128])
-        if not (
-            isinstance(block, list)
-            and len(block) == 2
-            and all(type(side) is int and side > 0 for side in block)
-        ):
+        if not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
             raise InputError(
                 f"{self.folder} is not block-scaled: its weight_block_size is {json.dumps(block)}",
                 "FP8 with a scale for each tensor or row is made from a 16-bit model; take that one.",
@@ -128,11 +120,10 @@ class Fp8Model:
 
     def _scale_of(self, tensor: Tensor) -> Tensor:
         if (scale := self._tensors.get(tensor.name + _SCALE)) is None:
-            raise InputError(
-                f"{tensor.name} is FP8, and no shard has {tensor.name}{_SCALE}", "Is the download complete?"
-            )
+            problem = f"{tensor.name} is FP8, and no shard has {tensor.name}{_SCALE}"
+            raise InputError(problem, "Is the download complete?")
         blocks = [-(-side // block) for side, block in zip(tensor.shape[-2:], self._block, strict=False)]
-        is_whole = scale.size == _SCALE_BYTES.get(scale.dtype, -1) * math.prod(scale.shape) > 0
+        is_whole = scale.size > 0 and scale.size == _SCALE_BYTES.get(scale.dtype, 0) * math.prod(scale.shape)
         if len(blocks) < 2 or scale.shape != [*tensor.shape[:-2], *blocks] or not is_whole:
             raise InputError(
                 f"{scale.name} is {scale.dtype} {scale.shape}, which does not suit a weight of "
@@ -146,9 +137,8 @@ def _floats(scale: Tensor) -> NDArray[np.float32]:
     if scale.dtype == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     if scale.dtype == "F8_E8M0":
-        return np.ldexp(np.float32(1), np.frombuffer(data, np.uint8).astype(np.int32) - 127).astype(
-            np.float32
-        )
+        exponents = np.frombuffer(data, np.uint8).astype(np.int32) - 127
+        return np.ldexp(np.float32(1), exponents).astype(np.float32)
     return np.frombuffer(data, "<f4" if scale.dtype == "F32" else "<f2").astype(np.float32)
 
 

@@ -80,10 +80,9 @@ class Hardware:
 
     def __str__(self) -> str:
         ranks = f"{self.processes}x {self.gpu} ({size_text(self.gpu_memory)})"
-        node = (
-            f"{ranks if self.gpu else counted(self.processes, 'CPU rank')} and {size_text(self.host_memory)}"
-        )
-        return f"{counted(self.nodes, 'node')} with {node} of host memory"
+        if not self.gpu:
+            ranks = counted(self.processes, "CPU rank")
+        return f"{counted(self.nodes, 'node')} with {ranks} and {size_text(self.host_memory)} of host memory"
 
 
 def named_hardware(gpus: str, nodes: int | None, host_memory: int | None) -> Hardware:
@@ -95,13 +94,11 @@ def named_hardware(gpus: str, nodes: int | None, host_memory: int | None) -> Har
     if not found or not 0 < (count := int(found[1] or found[3] or 1)) <= _MOST_GPUS:
         raise InputError(f"--gpus: cannot read {gpus!r}", _EXAMPLES)
     name, memory, assumptions = _card(found[2])
-    if nodes is None and count > GPUS_IN_A_NODE and count % GPUS_IN_A_NODE == 0:
-        nodes, count = count // GPUS_IN_A_NODE, GPUS_IN_A_NODE
-        assumptions.append(
-            f"Taken as {nodes} nodes of {count}. With --nodes, --gpus counts those of one node."
-        )
-    elif nodes is None and count > GPUS_IN_A_NODE:
-        assumptions.append(f"Taken as one node of {count}. With --nodes, --gpus counts those of one node.")
+    if nodes is None and count > GPUS_IN_A_NODE:
+        if count % GPUS_IN_A_NODE == 0:
+            nodes, count = count // GPUS_IN_A_NODE, GPUS_IN_A_NODE
+        taken = f"{nodes} nodes" if nodes else "one node"
+        assumptions.append(f"Taken as {taken} of {count}. With --nodes, --gpus counts those of one node.")
     if host_memory is None:
         host_memory = _USUAL_HOST_SHARE * count * memory
         assumptions.append(
@@ -125,12 +122,11 @@ def _card(typed: str) -> tuple[str, int, list[str]]:
     if sizes := _CARDS.get(name):
         usual = next(iter(sizes))
         is_unclear = not sold_as and max(sizes.values()) >= 2 * sizes[usual]
-        said = [f"{name} is taken as the {usual} GB card; the other is {name}-{max(sizes)}GB."] * is_unclear
-        return name, sizes.get(sold_as or usual, (sold_as or 0) * 1024) * MIB, said
+        said = f"{name} is taken as the {usual} GB card; the other is {name}-{max(sizes)}GB."
+        return name, sizes.get(sold_as or usual, (sold_as or 0) * 1024) * MIB, [said] if is_unclear else []
     if sold_as:
-        unknown = [f"{name} is no GPU that hostprep knows; it is taken to have bf16."] * bool(name)
+        unknown = [f"{name} is no GPU that hostprep knows; it is taken to have bf16."] if name else []
         return name or "GPU", sold_as * GIB, unknown
-    remedy = f"{did_you_mean(name, list(_CARDS))} Add its memory, as in 8x{name}-48GB." if name else _EXAMPLES
-    raise InputError(
-        f"--gpus: {typed!r} is no GPU that hostprep knows", _EXAMPLES if len(name) < 2 else remedy.strip()
-    )
+    remedy = f"{did_you_mean(name, list(_CARDS))} Add its memory, as in 8x{name}-48GB.".strip()
+    problem = f"--gpus: {typed!r} is no GPU that hostprep knows"
+    raise InputError(problem, _EXAMPLES if len(name) < 2 else remedy)

@@ -37,7 +37,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     model_state: int  # on each GPU: weights, gradients and optimizer state
     activations: int
     buffers: int
@@ -51,11 +51,9 @@ class Memory:
 
 
 def trained_parameters(model: Model, work: Workload) -> int:
-    return (
-        model.parameters
-        if work.method == "full"
-        else model.adapter_parameters(work.lora_rank, work.lora_targets)
-    )
+    if work.method == "full":
+        return model.parameters
+    return model.adapter_parameters(work.lora_rank, work.lora_targets)
 
 
 def whole_logits(model: Model, work: Workload) -> int:
@@ -63,7 +61,7 @@ def whole_logits(model: Model, work: Workload) -> int:
     return work.tokens * model.vocabulary * _LOGIT
 
 
-def memory_of(model: Model, work: Workload, strategy: Strategy, hardware: Hardware) -> Memory:
+def memory_of(model: Model, work: Workload, strategy: Strategy, hardware: Hardware) -> MemoryEstimate:
     trained, width = trained_parameters(model, work), work.weight_bytes
     weights = _weights(model, work, strategy)
     master = (_FP32 + work.optimizer_bytes) * trained
@@ -84,7 +82,7 @@ def memory_of(model: Model, work: Workload, strategy: Strategy, hardware: Hardwa
         on_gpu = max(on_gpu, weights)  # each rank loads and quantizes all of it before it is sharded
     host = offloaded * _OFFLOAD_MARGIN + saving + _PROCESS * hardware.processes
     activations, buffers = _activations(model, work, strategy), _buffers(model, work, strategy, hardware)
-    return Memory(int(on_gpu), activations, buffers, int(offloaded), int(host), checkpoint)
+    return MemoryEstimate(int(on_gpu), activations, buffers, int(offloaded), int(host), checkpoint)
 
 
 def _weights(model: Model, work: Workload, strategy: Strategy) -> float:
@@ -98,7 +96,7 @@ def _weights(model: Model, work: Workload, strategy: Strategy) -> float:
 
 def _without_deepspeed(model: Model, work: Workload, strategy: Strategy, hardware: Hardware) -> float:
     trained = trained_parameters(model, work)
-    adapter = _FP32 * trained * (work.method != "full")
+    adapter = 0 if work.method == "full" else _FP32 * trained
     state = _weights(model, work, strategy) + adapter + (_FP32 + work.optimizer_bytes) * trained
     if not strategy.is_fsdp:
         return state
@@ -111,11 +109,11 @@ def _under_deepspeed(
 ) -> tuple[float, float]:
     """On each GPU and on each host. For full fine-tuning these are the sums of DeepSpeed's estimators."""
     trained, width, ranks = trained_parameters(model, work), work.weight_bytes, hardware.world_size
-    weights = _weights(model, work, strategy) + width * trained * (work.method != "full")
+    weights = _weights(model, work, strategy) + (0 if work.method == "full" else width * trained)
     gradients = width * trained
     optimizer = (2 * _FP32 + work.optimizer_bytes) * trained  # with fp32 weights and gradients
-    offloaded = optimizer * strategy.offloads_optimizer + weights * strategy.offloads_weights
     kept = 0 if strategy.offloads_optimizer else optimizer
+    offloaded = optimizer - kept + (weights if strategy.offloads_weights else 0)
     if strategy.stage == 3:
         gathered = model.largest_module * width * (2 if work.method == "full" else 1)
         on_gpu = gathered + (kept + (0 if strategy.offloads_weights else weights)) / ranks
@@ -142,7 +140,7 @@ def _activations(model: Model, work: Workload, strategy: Strategy) -> int:
     stream = _FP32 if work.method == "full" and strategy.stage is None else work.weight_bytes
     kept = model.layers * (model.hidden * stream if work.gradient_checkpointing else layer)
     loss = min(work.tokens, _LOSS_TOKENS) * min(model.vocabulary, _LOSS_WORDS) * _LOGIT
-    head_gradient = _FP32 * model.vocabulary * model.hidden * (work.method == "full")
+    head_gradient = _FP32 * model.vocabulary * model.hidden if work.method == "full" else 0
     # The layer that is being differentiated has its gradients beside it, and by then the loss is done.
     return work.tokens * kept + max(2 * work.tokens * layer, loss + head_gradient)
 
@@ -155,5 +153,5 @@ def _buffers(model: Model, work: Workload, strategy: Strategy, hardware: Hardwar
         own = 3 * width * min(trained, _BUCKET)
     else:
         # DDP's buckets, and autocast's copy of the weights.
-        own = trained * (_FP32 * (hardware.world_size > 1) + width * (width < _FP32))
-    return own + _CUDA_CONTEXT * (hardware.gpu is not None)
+        own = trained * ((_FP32 if hardware.world_size > 1 else 0) + (width if width < _FP32 else 0))
+    return own if hardware.gpu is None else own + _CUDA_CONTEXT

@@ -71,12 +71,9 @@ def parse_model(text: str, source: str) -> Model:
     family = config.get("model_type")
     if not isinstance(family, str):
         raise InputError(f"{source} has no model_type", "It is not a transformers model's configuration.")
+    build = FAMILIES.get(family)
     try:
-        model = (
-            FAMILIES[family](Sizes(family, config))
-            if family in FAMILIES
-            else _ask_transformers(config, source)
-        )
+        model = build(Sizes(family, config)) if build else _ask_transformers(config, source)
     except UnclearError as error:
         raise InputError(f"{source} cannot be counted: {error}") from None
     return replace(model, quantization=quantization_of(config))

@@ -27,8 +27,8 @@ class RecipeRecord:
         lora = settings.lora
         layers = ", ".join(sorted(lora.targets)) or "the usual layers"
         adapter = f"rank {lora.rank} and alpha {lora.scale:g} on {layers}"
-        model = settings.model + f" at {settings.revision}" * bool(settings.revision)
-        return cls(model, settings.method, adapter * (settings.method != "full"), settings.layout)
+        model = f"{settings.model} at {settings.revision}" if settings.revision else settings.model
+        return cls(model, settings.method, "" if settings.method == "full" else adapter, settings.layout)
 
     @classmethod
     def loads(cls, text: str | bytes, source: str) -> "RecipeRecord | None":
@@ -36,9 +36,8 @@ class RecipeRecord:
         try:
             fields = json.loads(text)
             if (version := fields.pop("version")) > VERSION:
-                raise RefusalError(
-                    f"{source} is of version {version}, from a later hostprep. Upgrade this one."
-                )
+                problem = f"{source} is of version {version}, from a later hostprep."
+                raise RefusalError(f"{problem} Upgrade this one.")
             return cls(**fields)
         except (AttributeError, KeyError, TypeError, ValueError):
             return None

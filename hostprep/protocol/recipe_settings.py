@@ -67,9 +67,8 @@ class RecipeSettings:
     @classmethod
     def read(cls, path: Path) -> "RecipeSettings":
         fields = json.loads(path.read_bytes())
-        return cls(
-            **fields | {"lora": LoraSettings(**fields["lora"]), "data": DataSettings(**fields["data"])}
-        )
+        fields |= {"lora": LoraSettings(**fields["lora"]), "data": DataSettings(**fields["data"])}
+        return cls(**fields)
 
 
 def usual_length(positions: int | None) -> int:
@@ -77,8 +76,8 @@ def usual_length(positions: int | None) -> int:
 
 
 def best_precision(allowed: list[str], has_gpu: bool, has_bf16: bool) -> str:
-    best = ["bf16"] * has_bf16 + ["fp16", "fp32", "bf16"] if has_gpu else ["fp32", "bf16", "fp16"]
-    return next(name for name in best if name in allowed)
+    on_gpu = ("bf16", "fp16", "fp32") if has_bf16 else ("fp16", "fp32", "bf16")
+    return next(name for name in (on_gpu if has_gpu else ("fp32", "bf16", "fp16")) if name in allowed)
 
 
 def is_file_name(path: str) -> bool:
@@ -115,14 +114,7 @@ def quantization_of(config: dict[str, Any]) -> str | None:
 
 
 def packages_for(method: Method, report_to: list[str], trainer: dict[str, Any]) -> list[str]:
-    is_quantized = method == "qlora" or re.search("paged|bnb|8bit", str(trainer.get("optim")))
-    trackers = [name for name in report_to if name in ("tensorboard", "wandb", "mlflow", "trackio")]
-    return [
-        "torch",
-        "transformers",
-        "trl",
-        "peft",
-        "datasets",
-        *["bitsandbytes"] * bool(is_quantized),
-        *trackers,
-    ]
+    packages = ["torch", "transformers", "trl", "peft", "datasets"]
+    if method == "qlora" or re.search("paged|bnb|8bit", str(trainer.get("optim"))):
+        packages.append("bitsandbytes")
+    return packages + [name for name in report_to if name in ("tensorboard", "wandb", "mlflow", "trackio")]

@@ -74,7 +74,7 @@ def test_the_page_in_a_real_browser(tmp_path):
         "--no-proxy-server",
         f"--user-data-dir={tmp_path}/profile",
     ]
-    browser = ["chromium", "--headless", *["--no-sandbox"] * (os.geteuid() == 0), *offline]
+    browser = ["chromium", "--headless", *(["--no-sandbox"] if os.geteuid() == 0 else []), *offline]
     shown = subprocess.run(
         [*browser, "--dump-dom", tmp_path / "page.html"], capture_output=True, text=True
     ).stdout

@@ -7,7 +7,7 @@ from typing import Any
 
 from hostprep.config.text_stream import TextStream
 from hostprep.doctor.captures import ibstat, rocm, smi_brief, smi_query
-from hostprep.doctor.captures.reading import CUT_SHORT, Reading
+from hostprep.doctor.captures.parsed import Parsed
 from hostprep.errors import InputError
 from hostprep.node.probe.gpu_health import GpuHealth, gpu_health
 from hostprep.node.probe.kernel_events import kernel_events
@@ -23,6 +23,7 @@ _READERS = (
     ibstat.read,
     rocm.read,
 )
+CUT_SHORT = "it is cut short"
 # Only a log is read beyond this.
 _HEAD = 8 * 2**20
 _KERNEL_LINE = re.compile(
@@ -60,33 +61,27 @@ def is_snapshot(path: Path) -> bool:
 def read_capture(path: Path) -> Capture:
     source, log, head, has_kernel_lines = TextStream(path), EventTally(), "", False
     for text in source.blocks():
-        head += text * (len(head) < _HEAD)
+        if len(head) < _HEAD:
+            head += text
         log.feed(text)
         has_kernel_lines = has_kernel_lines or " kernel: " in text
     has_kernel_lines = has_kernel_lines or bool(_KERNEL_LINE.search(head[: _HEAD // 8]))
     readings = [reading for read in _READERS if (reading := read(head))]
     if has_kernel_lines or log.events:
-        readings.append(Reading("a log", {kernel_events.name: log.events}))
+        readings.append(Parsed("a log", {kernel_events.name: log.events}))
     if not readings:
-        problem = (
-            "is cut short"
-            if source.is_cut
-            else "is nothing that doctor knows"
-            if head.strip()
-            else "is empty"
-        )
-        raise InputError(f"{path} {problem}", KNOWN)
+        problem = "is nothing that doctor knows" if head.strip() else "is empty"
+        raise InputError(f"{path} {'is cut short' if source.is_cut else problem}", KNOWN)
 
     sections: dict[str, Any] = {}
     for name, value in (item for reading in readings for item in reading.sections.items()):
-        sections[name] = (
-            _joined(sections[name], value) if name == gpu_health.name and name in sections else value
-        )
-    gaps = [CUT_SHORT] * source.is_cut + [gap for reading in readings for gap in reading.gaps]
+        is_second = name == gpu_health.name and name in sections
+        sections[name] = _joined(sections[name], value) if is_second else value
+    gaps = [CUT_SHORT] if source.is_cut else []
+    for reading in readings:
+        gaps += [CUT_SHORT, *reading.gaps] if reading.is_cut else reading.gaps
     snapshot = Snapshot({name: {"value": value} for name, value in sections.items()}, {})
-    return Capture(
-        [reading.kind for reading in readings], snapshot, list(dict.fromkeys(gaps)), has_kernel_lines
-    )
+    return Capture([each.kind for each in readings], snapshot, list(dict.fromkeys(gaps)), has_kernel_lines)
 
 
 def _joined(first: GpuHealth, second: GpuHealth) -> GpuHealth:

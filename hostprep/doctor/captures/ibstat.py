@@ -2,8 +2,8 @@
 
 import re
 
-from hostprep.doctor.captures.reading import CUT_SHORT, Reading
-from hostprep.node.probe.interconnect import Port, Rdma, rdma
+from hostprep.doctor.captures.parsed import Parsed
+from hostprep.node.probe.interconnect import Rdma, RdmaPort, rdma
 
 _ADAPTER = re.compile(r"(?:CA|Infiniband device) '([^']{1,64})'(?: port (\d+) status:)?")
 _PORT = re.compile(r"Port (\d+):")
@@ -11,7 +11,7 @@ _NAMES = {"phys state": "physical state", "link_layer": "link layer"}
 _NEEDED = {"state", "physical state", "rate", "link layer"}
 
 
-def read(text: str) -> Reading | None:
+def read(text: str) -> Parsed | None:
     ports: dict[str, dict[str, str]] = {}
     adapter, complaints, awaits_port = "", [], False
     of_adapter: dict[str, str] = {}
@@ -33,12 +33,12 @@ def read(text: str) -> Reading | None:
         return None
     whole = [_port(name, told) for name, told in ports.items() if all(map(told.get, _NEEDED))]
     sections = {rdma.name: Rdma(ports=whole, complaints=complaints)} if whole or complaints else {}
-    return Reading("ibstat", sections, [CUT_SHORT] * (awaits_port or len(whole) < len(ports)))
+    return Parsed("ibstat", sections, is_cut=awaits_port or len(whole) < len(ports))
 
 
-def _port(name: str, told: dict[str, str]) -> Port:
+def _port(name: str, told: dict[str, str]) -> RdmaPort:
     rate = re.match(r"\d{1,6}(\.\d+)?", told["rate"])
-    return Port(
+    return RdmaPort(
         name=name,
         model=told.get("ca type", ""),
         firmware=told.get("firmware version", ""),

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from hostprep.doctor.captures.reading import CUT_SHORT, Reading
+from hostprep.doctor.captures.parsed import Parsed
 from hostprep.node.probe.amd_health import amd_health
 from hostprep.node.probe.gpu_health import Card
 
@@ -14,7 +14,7 @@ _SENSOR = re.compile(r"temperature \(sensor (.+)\) \(c\)")
 _NUMBER = re.compile(r"\d{1,20}(\.\d+)?")
 
 
-def read(text: str) -> Reading | None:
+def read(text: str) -> Parsed | None:
     """Card by card, so that neither a warning before the JSON nor a missing end costs the rest."""
     starts, cards = list(_CARD.finditer(text))[:256], []
     for start in starts:
@@ -22,22 +22,17 @@ def read(text: str) -> Reading | None:
             cards.append(_card(int(start[1]), json.JSONDecoder().raw_decode(text, start.end())[0]))
     if not starts:
         return None
-    gaps = [CUT_SHORT] * (len(cards) < len(starts) or text.count("{") > text.count("}"))
-    return Reading("rocm-smi", {amd_health.name: cards} if cards else {}, gaps)
+    is_cut = len(cards) < len(starts) or text.count("{") > text.count("}")
+    return Parsed("rocm-smi", {amd_health.name: cards} if cards else {}, is_cut)
 
 
 def _card(index: int, printed: dict[str, Any]) -> Card:
     told = {name.lower(): str(value) for name, value in printed.items()}
     numbers = {name: float(value) for name, value in told.items() if _NUMBER.fullmatch(value)}
-    sensors = {
-        found[1]: [value, None] for name, value in numbers.items() if (found := _SENSOR.fullmatch(name))
-    }
+    sensors = {found[1]: [now, None] for name, now in numbers.items() if (found := _SENSOR.fullmatch(name))}
     values: dict[str, Any] = {"temperatures": sensors} if sensors else {}
-    if "pcie replay count" in numbers:
+    if (replays := numbers.get("pcie replay count")) is not None:
         width = re.search(r"\bx(\d{1,2})\b", told.get("pcie clock level", ""))
-        values["links"] = {
-            "width": int(width[1]) if width else None,
-            "replays": int(numbers["pcie replay count"]),
-        }
+        values["links"] = {"width": int(width[1]) if width else None, "replays": int(replays)}
     name = told.get("card series", "")
     return Card(index=index, name=name, address=told.get("pci bus"), values=values, errors={})

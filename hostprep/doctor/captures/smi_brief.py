@@ -2,7 +2,7 @@
 
 import re
 
-from hostprep.doctor.captures.reading import CUT_SHORT, Reading
+from hostprep.doctor.captures.parsed import Parsed
 from hostprep.node.probe.gpu_health import Card, GpuHealth, gpu_health
 
 _GPU = re.compile(r"^[ \t]{0,20}GPU (\d{1,4}): (.{1,80}?) \(UUID: .*$", re.MULTILINE)
@@ -17,7 +17,7 @@ _COMPLAINT = re.compile(
 )
 
 
-def read_nvlinks(text: str) -> Reading | None:
+def read_nvlinks(text: str) -> Parsed | None:
     parts, cards = _GPU.split(text), []
     for index, name, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         states = {int(link): state for link, state in _LINK.findall(body)}
@@ -33,10 +33,10 @@ def read_nvlinks(text: str) -> Reading | None:
         is_cut = is_cut or 0 < last < before
     # Half a list of links would pass for links that are down.
     health = GpuHealth(cards=cards[:-1] if is_cut and len(cards) > 1 else cards, complaints=[])
-    return Reading("nvidia-smi nvlink -s", {gpu_health.name: health}, [CUT_SHORT] * is_cut)
+    return Parsed("nvidia-smi nvlink -s", {gpu_health.name: health}, is_cut)
 
 
-def read_table(text: str) -> Reading | None:
+def read_table(text: str) -> Parsed | None:
     complaints = [" ".join(found.split()) for found in _COMPLAINT.findall(text)]
     if not (complaints or _TABLE.search(text)):
         return None
@@ -46,6 +46,5 @@ def read_table(text: str) -> Reading | None:
     ]
     sections = {gpu_health.name: GpuHealth(cards=cards, complaints=complaints)} if cards or complaints else {}
     is_alone = "NVSMI LOG" not in text and "<nvidia_smi_log" not in text
-    return Reading(
-        "nvidia-smi", sections, ["it tells little of a GPU's health; `nvidia-smi -q` tells more"] * is_alone
-    )
+    gaps = ["it tells little of a GPU's health; `nvidia-smi -q` tells more"] if is_alone else []
+    return Parsed("nvidia-smi", sections, gaps=gaps)

@@ -113,8 +113,8 @@ def _temperature(gpu: _Gpu) -> dict[str, Any] | None:
     slowdown = degrees("gpu_slowdown_temp|gpu_temp_slow_threshold")
     most = degrees("gpu_max_operating_temp|gpu_temp_max_gpu_threshold")
     # Newer cards count down to their limit instead.
-    if most is None and (room := degrees(r"gpu_t\.limit_temp|gpu_temp_tlimit")) is not None:
-        most = now + room
+    if most is None and (margin := degrees(r"gpu_t\.limit_temp|gpu_temp_tlimit")) is not None:
+        most = now + margin
         slowdown = most - (degrees(r"gpu_slowdown_t\.limit_temp|gpu_temp_slow_tlimit_threshold") or 0)
     memory = degrees("memory_(current_)?temp")
     memory_most = degrees("memory_max_operating_temp|gpu_temp_max_mem_threshold")
@@ -139,8 +139,9 @@ def _fabric(gpu: _Gpu) -> dict[str, Any] | None:
     summary, bandwidth, route = (
         gpu.maybe(f"fabric/health/{at}") for at in ("summary", "bandwidth", "route_unhealthy")
     )
-    faults = ["unhealthy"] * (summary == "Unhealthy" or route == "True")
-    faults += ["degraded"] * (bandwidth == "Degraded" or summary == "Limited Capacity")
+    faults = ["unhealthy"] if summary == "Unhealthy" or route == "True" else []
+    if bandwidth == "Degraded" or summary == "Limited Capacity":
+        faults.append("degraded")
     return {"state": state.lower(), "problem": "" if status == "Success" else status, "faults": faults}
 
 

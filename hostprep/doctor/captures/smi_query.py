@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import cast
 from xml.etree import ElementTree
 
-from hostprep.doctor.captures.reading import CUT_SHORT, Reading
+from hostprep.doctor.captures.parsed import Parsed
 from hostprep.doctor.captures.smi_fields import Fields, card_of, complaints_of
 from hostprep.node.probe.gpu_health import GpuHealth, gpu_health
 from hostprep.wording import counted
@@ -15,7 +15,7 @@ _ATTACHED = re.compile(r"(?:Attached GPUs\s*: |<attached_gpus>)(\d{1,4})\b")
 _DEEPEST = 8
 
 
-def read_text(text: str) -> Reading | None:
+def read_text(text: str) -> Parsed | None:
     gpus: list[tuple[str, Fields]] = []
     fields: Fields | None = None
     parents: list[tuple[int, str]] = []
@@ -41,7 +41,7 @@ def read_text(text: str) -> Reading | None:
     return _reading("nvidia-smi -q", text, gpus, is_cut)
 
 
-def read_xml(text: str) -> Reading | None:
+def read_xml(text: str) -> Parsed | None:
     # From the root element on, so that no entity is ever declared.
     if (start := text.find("<nvidia_smi_log")) < 0:
         return None
@@ -65,12 +65,12 @@ def read_xml(text: str) -> Reading | None:
     return _reading("nvidia-smi -q -x", text, gpus, is_cut)
 
 
-def _reading(kind: str, text: str, gpus: list[tuple[str, Fields]], is_cut: bool) -> Reading:
+def _reading(kind: str, text: str, gpus: list[tuple[str, Fields]], is_cut: bool) -> Parsed:
     indexes = {address: index for index, address in enumerate(dict(gpus))}
     cards = [card_of(indexes[address], address, fields) for address, fields in gpus]
     complaints = [told for address, fields in gpus for told in complaints_of(indexes[address], fields)]
-    gaps = [CUT_SHORT] * is_cut + ["only its first document was read"] * (text.count("<nvidia_smi_log") > 1)
+    gaps = ["only its first document was read"] if text.count("<nvidia_smi_log") > 1 else []
     if (attached := _ATTACHED.search(text)) and int(attached[1]) > len(cards):
         gaps.append(f"it holds {len(cards)} of the {counted(int(attached[1]), 'GPU')}")
     health = GpuHealth(cards=cards, complaints=complaints)
-    return Reading(kind, {gpu_health.name: health} if cards else {}, gaps)
+    return Parsed(kind, {gpu_health.name: health} if cards else {}, is_cut, gaps)

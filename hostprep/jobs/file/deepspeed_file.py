@@ -51,9 +51,8 @@ class DeepSpeedFile:
     @property
     def strategy(self) -> Strategy:
         stage = section(self.config, _ZERO).get("stage", 0)
-        return Strategy(
-            Path(self.source).name, 2 if stage == AUTO else stage, *map(self._offloads, _OFFLOADS)
-        )
+        offloads = map(self._offloads, _OFFLOADS)
+        return Strategy(Path(self.source).name, 2 if stage == AUTO else stage, *offloads)
 
     @property
     def uses_nvme(self) -> bool:
@@ -62,11 +61,8 @@ class DeepSpeedFile:
     @property
     def precisions(self) -> list[str]:
         """Those that it leaves open. DeepSpeed takes a missing section for one that is switched off."""
-        told = {
-            name: section(self.config, key).get("enabled")
-            for key, name in _PRECISIONS.items()
-            if key in self.config
-        }
+        present = (key for key in _PRECISIONS if key in self.config)
+        told = {_PRECISIONS[key]: section(self.config, key).get("enabled") for key in present}
         fixed = [name for name, enabled in told.items() if enabled and enabled != AUTO]
         return fixed or [name for name in ("bf16", "fp16") if told.get(name) == AUTO] + ["fp32"]
 
@@ -79,9 +75,8 @@ class DeepSpeedFile:
         self._check_names()
         for key in BATCH_KEYS:
             value = self.config.get(key)
-            if value not in (None, AUTO) and not (
-                type(value) in (int, float) and value >= 1 and value % 1 == 0
-            ):
+            is_count = isinstance(value, int | float) and value is not True and value >= 1 and value % 1 == 0
+            if value not in (None, AUTO) and not is_count:
                 self._refuse(f'{key} is {value!r}; it takes a whole number above 0, or "auto"')
         for key in (_ZERO, *_PRECISIONS):
             if not isinstance(self.config.get(key, {}), dict):
@@ -100,9 +95,7 @@ class DeepSpeedFile:
             return
         product = world_size * (micro or 1) * (steps or 1)
         if whole != product if micro and steps else whole % product:
-            factors = [
-                f"{key} {value}" for key, value in ((MICRO_BATCH, micro), (ACCUMULATION, steps)) if value
-            ]
+            factors = [f"{key} {n}" for key, n in ((MICRO_BATCH, micro), (ACCUMULATION, steps)) if n]
             self._refuse(
                 f"{GLOBAL_BATCH} is {whole}, and {' x '.join([*factors, f'a world size of {world_size}'])} "
                 + (f"is {product}" if micro and steps else "does not divide it"),
@@ -115,10 +108,8 @@ class DeepSpeedFile:
             lacking = [name for name in known if name not in keys]
             for key in (key for key in keys if key not in known):
                 # DeepSpeed passes over keys of the user's own, which may be like one that is there as well.
-                for meant in get_close_matches(key, known, 1, 0.9) or get_close_matches(
-                    key, lacking, 1, 0.75
-                ):
-                    self._refuse(f"DeepSpeed does not know {key!r}", f"Did you mean {meant!r}?")
+                if meant := get_close_matches(key, known, 1, 0.9) or get_close_matches(key, lacking, 1, 0.75):
+                    self._refuse(f"DeepSpeed does not know {key!r}", f"Did you mean {meant[0]!r}?")
         for key in (key for key in _IN_ZERO if key in self.config):
             self._refuse(f"DeepSpeed would ignore {key!r} here", f"It belongs inside {_ZERO}.")
         for key in (key for key in (*BATCH_KEYS, *_PRECISIONS) if key in zero):

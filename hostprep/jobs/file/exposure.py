@@ -31,7 +31,7 @@ def exposures(
     holders = {name: name for name in secrets}
     for key, scripts in (("setup", setup), ("command", _script_in(command))):
         for script in scripts:
-            for secret, program in _passed(_parsed(script), holders):
+            for secret, program in _passed(parse_shell(script), holders):
                 yield Exposure(key, secret, f"the shell would put it into the arguments of {program}")
         if key == "setup":
             for name in filter(holders.__contains__, expand):
@@ -48,7 +48,7 @@ def _script_in(words: Sequence[str]) -> list[str]:
     return []
 
 
-def _parsed(script: str) -> Node:
+def parse_shell(script: str) -> Node:
     return Parser(Language(tree_sitter_bash.language())).parse(script.encode(errors="replace")).root_node
 
 
@@ -56,7 +56,7 @@ def _passed(node: Node, holders: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Each secret with the program that gets it. `holders` learns of the variables that come to hold one."""
     for child in node.children:
         yield from _passed(child, holders)
-    name = _text(node.child_by_field_name("name"))
+    name = text_of(node.child_by_field_name("name"))
     if node.type == "variable_assignment":
         for secret in _values_in(node, holders):
             holders.setdefault(name, secret)
@@ -64,27 +64,27 @@ def _passed(node: Node, holders: dict[str, str]) -> Iterator[tuple[str, str]]:
         arguments = node.children_by_field_name("argument")
         for argument in arguments:
             yield from ((secret, name) for secret in _values_in(argument, holders))
-        for script in _script_in([name, *(_text(each).strip("'") for each in arguments)]):
-            yield from _passed(_parsed(script), dict(holders))
+        for script in _script_in([name, *(text_of(each).strip("'") for each in arguments)]):
+            yield from _passed(parse_shell(script), dict(holders))
 
 
 def _values_in(node: Node, holders: dict[str, str]) -> Iterator[str]:
     """The secrets whose values become part of the node's text."""
-    parts, name = node.children, _text(node.child_by_field_name("name"))
+    parts, name = node.children, text_of(node.child_by_field_name("name"))
     if node.type in _NOT_ARGUMENTS:
         return
     if node.type in ("simple_expansion", "expansion"):
-        found = re.match(r"\$\{?(\w+)(:?\+)?", _text(node))
+        found = re.match(r"\$\{?(\w+)(:?\+)?", text_of(node))
         if found and found[1] in holders and not found[2]:
             yield holders[found[1]]
     elif node.type == "command":
         # Of what other programs print, nothing is known.
         parts = node.children_by_field_name("argument") if name in ("echo", "printf", "printenv") else []
         if name == "printenv":
-            yield from (holders[word] for word in map(_text, parts) if word in holders)
+            yield from (holders[word] for word in map(text_of, parts) if word in holders)
     for part in parts:
         yield from _values_in(part, holders)
 
 
-def _text(node: Node | None) -> str:
+def text_of(node: Node | None) -> str:
     return (node.text or b"").decode() if node else ""

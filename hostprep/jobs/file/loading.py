@@ -12,7 +12,7 @@ from hostprep.config.yamlfile import Document, read_yaml
 from hostprep.errors import InputError
 from hostprep.jobs.file.accelerate_file import read_accelerate_file
 from hostprep.jobs.file.deepspeed_file import DeepSpeedFile, section
-from hostprep.jobs.file.exposure import Exposure, exposures
+from hostprep.jobs.file.exposure import exposures
 from hostprep.jobs.file.resumability import can_resume
 from hostprep.jobs.file.schema import CheckpointSettings, Job, JobFile, Pip
 from hostprep.models.strategies import AUTO, PRESETS
@@ -31,7 +31,13 @@ def job_from(document: Document, path: Path) -> Job:
     settings = validate(JobFile, document.data, document.where)
     command = [*settings.command, *settings.args] if settings.command else []
     for exposure in exposures(settings.all_secrets, settings.setup, command, settings.expand):
-        raise _refusal_of(document, exposure)
+        name = exposure.secret
+        raise InputError(
+            f"{document.where((exposure.key,))}: {exposure.key}: {name} is a secret, and {exposure.how}, "
+            "which every user of the node can read",
+            f'Have the program read the variable, as with os.environ["{name}"], or pipe it in: '
+            f'`printf %s "${name}" | PROGRAM`. If it is no secret, move it from `secrets` to `env`.',
+        )
     folder = path.absolute().parent
     # An absolute script is one that is already on the node.
     if settings.script and not settings.script.startswith("/") and not settings.setup:
@@ -54,21 +60,10 @@ def job_from(document: Document, path: Path) -> Job:
     return replace(job, requirements=_requirements(document, job))
 
 
-def _refusal_of(document: Document, exposure: Exposure) -> InputError:
-    name = exposure.secret
-    return InputError(
-        f"{document.where((exposure.key,))}: {exposure.key}: {name} is a secret, and {exposure.how}, "
-        "which every user of the node can read",
-        f'Have the program read the variable, as with os.environ["{name}"], or pipe it in: '
-        f'`printf %s "${name}" | PROGRAM`. If it is no secret, move it from `secrets` to `env`.',
-    )
-
-
 def _existing(document: Document, key: str, path: Path, remedy: str = "") -> Path:
     if not path.is_file():
-        raise InputError(
-            f"{document.where((key,))}: {key}: there is no file {path}", remedy or suggest_file(path)
-        )
+        problem = f"{document.where((key,))}: {key}: there is no file {path}"
+        raise InputError(problem, remedy or suggest_file(path))
     return path
 
 
@@ -92,9 +87,9 @@ def _requirements(document: Document, job: Job) -> list[str] | None:
                 "the job's own code is importable as it is.",
             )
     # hostprep's launcher and DeepSpeed's op builder, which the script itself may never import.
-    needed = ([] if settings.command else ["accelerate"]) + (
-        ["deepspeed", "ninja"] if job.uses_deepspeed else []
-    )
+    needed = [] if settings.command else ["accelerate"]
+    if job.uses_deepspeed:
+        needed += ["deepspeed", "ninja"]
     if recipe := settings.recipe:
         needed = packages_for(recipe.method, recipe.report_to, recipe.trainer) + needed
     named = {re.split(r"[^\w.-]", line)[0].lower() for line in lines}
@@ -103,8 +98,10 @@ def _requirements(document: Document, job: Job) -> list[str] | None:
 
 
 def _pip_options(pip: Pip) -> list[str]:
-    index = [f"--index-url {pip.index}"] if pip.index else ["--no-index"] * bool(pip.wheelhouse)
-    return index + ([f"--find-links {PurePosixPath(pip.wheelhouse).as_uri()}"] if pip.wheelhouse else [])
+    index = [f"--index-url {pip.index}"] if pip.index else []
+    if pip.wheelhouse:
+        return [*(index or ["--no-index"]), f"--find-links {PurePosixPath(pip.wheelhouse).as_uri()}"]
+    return index
 
 
 def _requirement_lines(path: Path, depth: int = 0) -> list[str]:
@@ -133,9 +130,8 @@ def _deepspeed_file(
     if named is None or named in known:
         return None
     presets = did_you_mean(named, known) or f"The presets are {', '.join(known)}."
-    return DeepSpeedFile.read(
-        _existing(document, "deepspeed", folder / named, "" if named.endswith(".json") else presets)
-    )
+    remedy = "" if named.endswith(".json") else presets
+    return DeepSpeedFile.read(_existing(document, "deepspeed", folder / named, remedy))
 
 
 def listed_jobs(settings: Settings) -> list[Job]:

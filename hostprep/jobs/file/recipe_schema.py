@@ -9,6 +9,7 @@ from hostprep.config.values import Count, NoneAsEmpty, OneOrMany, Positive, Sect
 from hostprep.protocol.recipe_settings import Method, is_file_name, share_of
 
 Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Role = Literal["text", "messages", "instruction", "input", "response", "prompt", "completion"]
 
 # The fit is judged by the recipe's own keys, so these cannot also pass through.
@@ -37,10 +38,6 @@ def _template(value: str) -> str:
     if not names or not all(names):
         raise ValueError("name a column in braces, as in 'Question: {question}'")
     return value
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
 
 
 class Data(Section):
@@ -98,13 +95,8 @@ class Lora(Section):
     """Its scale. Default: twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on its input."""
-    targets: Annotated[list[Word], OneOrMany] = []
+    targets: Annotated[list[Word], OneOrMany, AfterValidator(lambda v: [] if v == ["all-linear"] else v)] = []
     """Names of the layers to adapt. Default: all linear ones; in a mixture of experts, those of attention."""
-
-    @field_validator("targets")
-    @classmethod
-    def _peft_shorthand(cls, targets: list[str]) -> list[str]:
-        return [] if targets == ["all-linear"] else targets
 
 
 class Recipe(Section):
@@ -114,7 +106,7 @@ class Recipe(Section):
     """The hub model's branch, tag or commit."""
     trust_remote_code: bool = False
     """Whether code from the model's repository may run."""
-    method: Annotated[Method, BeforeValidator(_lower)] = "full"
+    method: Annotated[Method, AnyCase] = "full"
     """`full`, `lora` or `qlora`. With a `lora` section, the default is `lora`."""
     lora: Annotated[Lora, NoneAsEmpty] = Lora()
     data: Data
@@ -134,7 +126,7 @@ class Recipe(Section):
     """Steps to train for, in place of `epochs`."""
     learning_rate: Number | None = None
     """Default: 2e-5 for `full`, else 2e-4."""
-    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], BeforeValidator(_lower)] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
     """`auto` is `bf16` where the GPU has it, `fp16` on other GPUs and `fp32` on a CPU."""
     attention: Word = "auto"
     """One of transformers' implementations. `auto` takes flash attention where it is installed and works."""

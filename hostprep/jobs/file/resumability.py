@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hostprep.jobs.file.schema import Job
@@ -52,16 +52,13 @@ def _named_in(tree: ast.AST, path: Path, tops: list[Path]) -> Iterator[Path | No
             yield from (top / str(node.value) for top in tops if (top / str(node.value)).is_file())
         elif isinstance(node, ast.ImportFrom) and node.level:
             yield from path.parent.rglob("*.py")
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            modules = (
-                [node.module or ""]
-                if isinstance(node, ast.ImportFrom)
-                else [each.name for each in node.names]
-            )
-            for name in (module.partition(".")[0] for module in modules):
-                own = [
-                    file for top in tops for file in (*top.glob(f"{name}.py"), *top.glob(f"{name}/**/*.py"))
-                ]
-                yield from own
-                if not own and name not in _PLAIN_LIBRARIES:
-                    yield None
+        elif isinstance(node, ast.ImportFrom):
+            yield from _files_of(node.module or "", tops)
+        elif isinstance(node, ast.Import):
+            yield from (file for each in node.names for file in _files_of(each.name, tops))
+
+
+def _files_of(module: str, tops: list[Path]) -> Sequence[Path | None]:
+    name = module.partition(".")[0]
+    own = [file for top in tops for file in (*top.glob(f"{name}.py"), *top.glob(f"{name}/**/*.py"))]
+    return own if own or name in _PLAIN_LIBRARIES else [None]

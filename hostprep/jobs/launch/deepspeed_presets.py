@@ -41,7 +41,7 @@ def builders(config: dict[str, Any], on_gpus: bool) -> list[str]:
     """Of the operators that DeepSpeed would compile for this configuration as the ranks start."""
     zero, optimizer = (section(config, key) for key in ("zero_optimization", "optimizer"))
     devices = {section(zero, key).get("device") for key in ("offload_optimizer", "offload_param")}
-    needed = ["AsyncIOBuilder"] * ("nvme" in devices)
+    needed = ["AsyncIOBuilder"] if "nvme" in devices else []
     if section(optimizer, "params").get("torch_adam"):
         return needed
     offloaded, fused = _OPTIMIZER_BUILDERS.get(str(optimizer.get("type", "adam")).lower(), (None, None))

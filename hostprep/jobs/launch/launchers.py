@@ -41,11 +41,8 @@ def launch_of(job: Job, shape: Shape | None, on_gpus: bool, python: str, state_d
     settings, env, documents = job.settings, {}, {}
     deepspeed_file = None
     if settings.deepspeed is not None or (settings.recipe and job.deepspeed_file):
-        own = (
-            job.deepspeed_file.config
-            if job.deepspeed_file
-            else deepspeed_presets.preset(str(settings.deepspeed))
-        )
+        named = job.deepspeed_file
+        own = named.config if named else deepspeed_presets.preset(str(settings.deepspeed))
         documents[_DEEPSPEED_FILE] = recipe.completed(own) if settings.recipe else own
         deepspeed_file = posixpath.join(state_dir, _DEEPSPEED_FILE)
     elif not on_gpus and not job.uses_deepspeed:
@@ -76,8 +73,10 @@ def launch_of(job: Job, shape: Shape | None, on_gpus: bool, python: str, state_d
         words = [recipe.MODULE, posixpath.join(state_dir, _RECIPE_FILE)]
     if through_torchrun:
         words = [word.replace("$", "$$") for word in words]  # it passes each word through string.Template
-    is_module = settings.script is None
-    command += [*["--module"] * is_module, "--"] if shape else ["-m" if is_module else "--"]
+    if settings.script is not None:
+        command.append("--")
+    else:
+        command += ["--module", "--"] if shape else ["-m"]
     return LaunchCommand(
         [*command, *words],
         env,

@@ -22,10 +22,8 @@ _ADAMW = ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit")
 def settings_of(job: Job, deepspeed_file: str | None) -> recipe_settings.RecipeSettings:
     assert job.settings.recipe is not None
     own = job.settings.recipe.model_dump(exclude={"precision"})
-    own |= {
-        "lora": recipe_settings.LoraSettings(**own["lora"]),
-        "data": recipe_settings.DataSettings(**own["data"]),
-    }
+    own["lora"] = recipe_settings.LoraSettings(**own["lora"])
+    own["data"] = recipe_settings.DataSettings(**own["data"])
     return recipe_settings.RecipeSettings(
         **own, precisions=precisions_of(job), deepspeed=deepspeed_file, layout=job.strategy.layout
     )
@@ -67,9 +65,8 @@ def check_batch(job: Job, world_size: int) -> None:
             (GLOBAL_BATCH, f"the recipe's batch on {world_size} rank(s)", whole),
         ):
             if own.number(key) not in (None, wanted):
-                raise InputError(
-                    f"{own.source}: {key} is {own.number(key)}, and {name} is {wanted}", 'Set it to "auto".'
-                )
+                problem = f"{own.source}: {key} is {own.number(key)}, and {name} is {wanted}"
+                raise InputError(problem, 'Set it to "auto".')
 
 
 def optimizer_of(job: Job) -> str | None:
@@ -101,9 +98,7 @@ def check_optimizer(job: Job) -> None:
 def data_files(job: Job) -> list[str]:
     """The paths, patterns and URLs of the recipe's data files."""
     data = job.settings.recipe and job.settings.recipe.data
-    return (
-        [name for name in (*data.path, data.eval or "") if recipe_settings.is_file_name(name)] if data else []
-    )
+    return list(filter(recipe_settings.is_file_name, (*data.path, data.eval or ""))) if data else []
 
 
 def refuse_urls(job: Job) -> None:
@@ -120,9 +115,8 @@ def local_data(job: Job, is_here: bool) -> list[Path]:
     try:
         return find_files([name for name in named if is_here or not name.startswith(("/", "~"))], job.folder)
     except RefusalError as refusal:
-        raise InputError(
-            f"{job.path}: {refusal}", "A relative path starts at the job file's folder."
-        ) from None
+        remedy = "A relative path starts at the job file's folder."
+        raise InputError(f"{job.path}: {refusal}", remedy) from None
 
 
 def check_rows(job: Job, is_here: bool) -> None:

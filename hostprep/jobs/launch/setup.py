@@ -12,11 +12,6 @@ from hostprep.runtime import setup_runner
 _RUNNER, _DESCRIPTION = "setup_runner.py", "setup.json"
 
 
-def launching_python(settings: JobFile, python: str) -> str:
-    """After a set-up it is whichever that has left first on the PATH."""
-    return "python" if settings.setup else python
-
-
 def with_setup(launch: LaunchCommand, settings: JobFile, python: str, state_dir: str) -> LaunchCommand:
     if not (settings.setup or settings.expand):
         return launch

@@ -9,7 +9,7 @@ from hostprep.jobs.file.resumability import can_resume
 from hostprep.jobs.file.schema import PEER_PORT_OFFSET, Job, JobFile
 from hostprep.jobs.launch import dstack_variables, launchers
 from hostprep.jobs.launch.launchers import LaunchCommand, Shape
-from hostprep.jobs.launch.setup import launching_python, with_setup
+from hostprep.jobs.launch.setup import with_setup
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.jobs import requirements
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
@@ -91,7 +91,8 @@ def _launch(job: Job, placement: Placement, shape: Shape) -> LaunchCommand:
         launch = LaunchCommand([*settings.command, *settings.args])
     else:
         _check_launchable(job, placement, shape)
-        python = launching_python(settings, placement.python)
+        # After a set-up it is whichever that has left first on the PATH.
+        python = "python" if settings.setup else placement.python
         launched = shape if placement.has_launcher else None
         launch = launchers.launch_of(job, launched, bool(shape.gpus), python, state_dir)
     if settings.dstack_env:

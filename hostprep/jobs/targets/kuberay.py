@@ -10,12 +10,13 @@ from typing import Any
 from hostprep.assets import RAY_ENTRY_POINT, render
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.launch.spec import copy_target
-from hostprep.jobs.targets.ray.options import ExportLayout, Size
+from hostprep.jobs.targets.ray.options import ExportLayout, Workers
 from hostprep.protocol.job_spec import is_folder
 
 RAY_VERSION = "2.61.0"
 
 _FOLDER = "/opt/hostprep-job"
+_INSTALL = f"-m pip install --no-cache-dir --requirement {_FOLDER}/requirements.txt"
 _GIB = 2**30
 # KubeRay derives longer names from it, which must stay within 63.
 _LONGEST_NAME = 47
@@ -35,36 +36,28 @@ def kubernetes_name(name: str) -> str:
     return f"{stem[: _LONGEST_NAME - 7].rstrip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
 
-def dockerfile(job: Job, size: Size, layout: ExportLayout) -> str:
+def dockerfile(job: Job, workers: Workers, layout: ExportLayout) -> str:
     settings = job.settings
     copy_to = copy_target(settings, layout.workdir)
-    # KubeRay's health probes call wget.
-    packages = ["wget"] * bool(settings.image) + ["rclone"] * bool(copy_to and not is_folder(copy_to))
+    packages = ["wget"] if settings.image else []  # for KubeRay's health probes
+    if copy_to and not is_folder(copy_to):
+        packages.append("rclone")
     python = settings.python if settings.image and settings.python else "python3"
-    install = [
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-cache-dir",
-        "--requirement",
-        f"{_FOLDER}/requirements.txt",
-    ]
     return render(
         "export/Dockerfile.j2",
-        base=settings.image or f"rayproject/ray:{RAY_VERSION}-py312{'-gpu' * bool(size.on_gpus)}",
+        base=settings.image or f"rayproject/ray:{RAY_VERSION}-py312{'-gpu' if workers.on_gpus else ''}",
         packages=packages,
         is_rays_image=not settings.image,
         programs=posixpath.dirname(python),
         folder=_FOLDER,
-        install=shlex.join(install),
+        install=f"{shlex.quote(python)} {_INSTALL}",
     )
 
 
 @dataclass(frozen=True)
 class Manifests:
     job: Job
-    size: Size
+    workers: Workers
     layout: ExportLayout
     image: str
     variables: dict[str, str]
@@ -85,9 +78,8 @@ class Manifests:
                 "shutdownAfterJobFinishes": True,
                 "rayClusterSpec": {
                     "rayVersion": RAY_VERSION,
-                    "authOptions": {
-                        "mode": "token"
-                    },  # KubeRay makes the token, which this Ray needs to start
+                    # KubeRay makes the token, which this Ray needs to start.
+                    "authOptions": {"mode": "token"},
                     "headGroupSpec": {
                         # The dashboard runs any code that it is sent.
                         "serviceType": "ClusterIP",
@@ -117,13 +109,13 @@ class Manifests:
         }
 
     def _worker(self) -> dict[str, Any]:
-        settings, shares = self.job.settings, (self.size.processes or 1) * self.size.gpus_each
+        settings, shares = self.job.settings, (self.workers.processes or 1) * self.workers.gpus_each
         wanted, usual_memory = settings.requires, _MEMORY * shares
         shared_memory = wanted.shared_memory or _SHARED_MEMORY * shares
         requests = {
             "cpu": str(max(wanted.cpus or _CPUS * shares, shares + 1)),  # one is for Ray Data
             "memory": _quantity(wanted.memory or usual_memory),
-        } | ({"nvidia.com/gpu": str(shares)} if self.size.on_gpus else {})
+        } | ({"nvidia.com/gpu": str(shares)} if self.workers.on_gpus else {})
         # `requires` gives the least, and what is in /dev/shm counts against the limit.
         limits = requests | {"memory": _quantity(max(wanted.memory or 0, usual_memory) + shared_memory)}
         folders = [path for path in settings.volumes if path != self.layout.volume]

@@ -20,21 +20,20 @@ _SHARE_OF_FREE = 10
 _GRACE_SECONDS = 60
 
 
-def measure_disks(machine: Machine, order: BenchRequest, results: BenchResults) -> None:
-    tests = [test for test in DISK_TESTS if test in order.tests]
+def measure_disks(machine: Machine, request: BenchRequest, results: BenchResults) -> None:
+    tests = [test for test in DISK_TESTS if test in request.tests]
     if tests and not machine.has("fio"):
         remedy = "Install it, or have `hostprep bench --install` do so."
-        results["troubles"] |= dict.fromkeys(tests, _unknown("fio is not installed", [], remedy))
+        results["troubles"] |= dict.fromkeys(tests, unknown("fio is not installed", [], remedy))
         return
     seen: list[int] = []
-    for folder in order.folders if tests else ():
+    deadline = 2 * request.seconds + _GRACE_SECONDS
+    for folder in request.folders if tests else ():
         try:
             # In a child: the volume may hang, and it takes on the identity of the folder's owner.
-            found = within(
-                2 * order.seconds + _GRACE_SECONDS, folder, partial(_measure, folder, order.seconds, seen)
-            )
+            found = within(deadline, folder, partial(_measure, folder, request.seconds, seen))
         except HostprepError as error:
-            problem = _unknown("a volume could not be measured", [f"{folder}: {describe(error)}"], "")
+            problem = unknown("a volume could not be measured", [f"{folder}: {describe(error)}"], "")
             results["troubles"] |= dict.fromkeys(tests, problem)
             continue
         if found:
@@ -44,7 +43,7 @@ def measure_disks(machine: Machine, order: BenchRequest, results: BenchResults) 
                 results["values"].setdefault(test, {})[label] = speeds[test]
 
 
-def _unknown(summary: str, evidence: list[str], remedy: str) -> BenchError:
+def unknown(summary: str, evidence: list[str], remedy: str) -> BenchError:
     return BenchError(status="unknown", summary=summary, evidence=evidence, remedy=remedy)
 
 
@@ -78,12 +77,9 @@ def _fio(descriptor: int, direction: str, size: int, seconds: float) -> tuple[in
         *("--direct=1", "--ioengine=libaio", "--iodepth=16", "--end_fsync=1", "--overwrite=1"),
         "--buffer_compress_percentage=0",
     ]
-    done = subprocess.run(
-        command, pass_fds=[descriptor], capture_output=True, text=True, errors="replace", cwd="/"
-    )
+    done = subprocess.run(command, pass_fds=[descriptor], capture_output=True, errors="replace", cwd="/")
     if done.returncode:
-        raise HostprepError(
-            (done.stderr.strip() or f"fio ended with status {done.returncode}").splitlines()[0]
-        )
+        said = done.stderr.strip() or f"fio ended with status {done.returncode}"
+        raise HostprepError(said.splitlines()[0])
     told = json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0][direction]
     return told["io_bytes"], told["bw_bytes"] / 1e9

@@ -29,11 +29,11 @@ class Environment:
     user: pwd.struct_passwd | None  # None: whoever runs bench
 
     @classmethod
-    def find(cls, machine: Machine, order: BenchRequest) -> "Environment":
-        python, of_job = (_named(order.python), {}) if order.python else _latest(machine)
+    def find(cls, machine: Machine, request: BenchRequest) -> "Environment":
+        python, of_job = (_named(request.python), {}) if request.python else _latest(machine)
         prefix = Path(python).parent.parent
-        user = _user(prefix, order.user) if os.geteuid() == 0 else None
-        variables = dict(os.environ) | order.env | of_job
+        user = _user(prefix, request.user) if os.geteuid() == 0 else None
+        variables = dict(os.environ) | request.env | of_job
         if user:
             variables |= {"HOME": user.pw_dir, "USER": user.pw_name}
         # A conda prefix's scripts are its owner's, which root must not run.
@@ -49,18 +49,15 @@ def _named(python: str) -> str:
 
 def _latest(machine: Machine) -> tuple[str, dict[str, str]]:
     """That of the job which was deployed last, else the one that was built last, else this one."""
-    specs = [
-        spec for spec in status.specs(machine).values() if spec.image is None and _has_torch(spec.python)
-    ]
+    specs = [spec for spec in status.specs(machine).values() if not spec.image and _has_torch(spec.python)]
     if specs:
         spec = max(specs, key=lambda spec: machine.path(JobPaths(spec.name).spec).stat().st_mtime)
         return spec.python, {name: value for name, value in spec.env.items() if name.startswith(_TRANSPORT)}
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folders = (machine.path(paths.ENVIRONMENTS), Path(cache, "hostprep/envs"))
     marks = [mark for folder in folders for mark in folder.glob(f"*/{paths.ENVIRONMENT_MARKER}")]
-    built = [
-        str(mark.parent / "bin/python") for mark in sorted(marks, key=lambda mark: -mark.stat().st_mtime)
-    ]
+    marks.sort(key=lambda mark: -mark.stat().st_mtime)
+    built = [str(mark.parent / "bin/python") for mark in marks]
     own = [sys.executable] if importlib.util.find_spec("torch") else []
     for python in (*filter(_has_torch, built), *own):
         return python, {}

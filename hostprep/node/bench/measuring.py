@@ -1,4 +1,4 @@
-"""Carries out one of bench's orders."""
+"""Carries out one of bench's requests."""
 
 import os
 import tempfile
@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node.bench.disks import measure_disks
+from hostprep.node.bench.disks import measure_disks, unknown
 from hostprep.node.bench.environment import Environment
-from hostprep.node.bench.workers import Outcome, run_workers
+from hostprep.node.bench.workers import Outcome, Task, run_workers
 from hostprep.node.jobs import status as jobs
 from hostprep.node.probe import nvml, running_work
 from hostprep.node.probe.collect import take_snapshot
@@ -26,6 +26,7 @@ _START_SECONDS = 120  # to import torch from a cold disk, and to set NCCL up
 _GPU_SECONDS = 15  # for each GPU's context and checks
 _MEETING_SECONDS = 60
 _CPU_RANKS = 2
+_STARTUP = ""  # in place of a test's name, for an error before torch has named its device
 _SICK_GPU = "Run `hostprep doctor`. If it comes back after a reboot, ask your provider for another node."
 _REMEDIES = {
     "peer_copy": "Many consumer boards cannot do this: set NCCL_P2P_DISABLE=1 in training.env. On a server, "
@@ -34,26 +35,24 @@ _REMEDIES = {
 }
 
 
-def measure(machine: Machine, order: BenchRequest) -> BenchResults:
+def measure(machine: Machine, request: BenchRequest) -> BenchResults:
     """Raises if the node is at work."""
-    gpus, results = _gpu_count(machine, order), no_results()
-    _require_idle(machine, order, gpus)
-    if tests := [test for test in order.tests if test not in DISK_TESTS]:
+    gpus, results = _gpu_count(machine, request), no_results()
+    _require_idle(machine, request, gpus)
+    if tests := [test for test in request.tests if test not in DISK_TESTS]:
         try:
-            _with_torch(Environment.find(machine, order), order, gpus, results)
+            _with_torch(Environment.find(machine, request), request, gpus, results)
         except (HostprepError, OSError) as error:
             remedy = error.remedy if isinstance(error, HostprepError) else ""
-            trouble = BenchError(
-                status="unknown", summary="torch did not run", evidence=[describe(error)], remedy=remedy
-            )
-            results["troubles"] |= {test: trouble for test in tests if test not in results["values"]}
-    measure_disks(machine, order, results)
+            failure = unknown("torch did not run", [describe(error)], remedy)
+            results["troubles"] |= {test: failure for test in tests if test not in results["values"]}
+    measure_disks(machine, request, results)
     return results
 
 
-def _gpu_count(machine: Machine, order: BenchRequest) -> int:
+def _gpu_count(machine: Machine, request: BenchRequest) -> int:
     """Those without a working driver too, or a broken node would pass on its CPU."""
-    if (dict(os.environ) | order.env).get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if (dict(os.environ) | request.env).get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
     on_bus = of_this_host(pci_gpus.read(machine, ProbeRequest()))
     return len(nvml.reading(machine)["gpus"]) or sum(
@@ -61,12 +60,11 @@ def _gpu_count(machine: Machine, order: BenchRequest) -> int:
     )
 
 
-def _require_idle(machine: Machine, order: BenchRequest, gpus: int) -> None:
+def _require_idle(machine: Machine, request: BenchRequest, gpus: int) -> None:
     if os.geteuid() == 0:
-        running = running_work.Work.on(
-            take_snapshot(machine, ProbeRequest(), running_work.SECTIONS), order.expendable
-        )
-        busy = [f"job {name}" for name in running.jobs] + running.on_gpus * bool(gpus)
+        snapshot = take_snapshot(machine, ProbeRequest(), running_work.SECTIONS)
+        running = running_work.Work.on(snapshot, request.expendable)
+        busy = [f"job {name}" for name in running.jobs] + (running.on_gpus if gpus else [])
     else:
         busy = [f"job {name}" for name, job in jobs.statuses(machine).items() if job["state"] in ACTIVE]
     if gpus and not busy and os.geteuid() and nvml.reading(machine)["gpus"]:
@@ -83,27 +81,23 @@ def _computing_processes() -> list[int]:
 
     pynvml.nvmlInit()
     handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return sorted(
-        {each.pid for handle in handles for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-    )
+    running = map(pynvml.nvmlDeviceGetComputeRunningProcesses, handles)
+    return sorted({process.pid for of_gpu in running for process in of_gpu})
 
 
-def _with_torch(environment: Environment, order: BenchRequest, gpus: int, results: BenchResults) -> None:
-    common = {"on_gpus": bool(gpus), "seconds": order.seconds}
-    deadline = _START_SECONDS + max(1, gpus) * (_GPU_SECONDS + 2 * order.seconds)
+def _with_torch(environment: Environment, request: BenchRequest, gpus: int, results: BenchResults) -> None:
+    common = {"on_gpus": bool(gpus), "seconds": request.seconds}
+    deadline = _START_SECONDS + max(1, gpus) * (_GPU_SECONDS + 2 * request.seconds)
     results["python"] = environment.python
-    if meeting := order.meeting:
-        variables = environment.variables | {"GLOO_SOCKET_IFNAME": meeting["interface"]}
-        _all_reduce(replace(environment, variables=variables), "network", common, meeting, results)
+    if request.meeting:
+        _all_reduce(environment, "network", common, request.meeting, results)
         return
 
-    tests = [test for test in _ONE_GPU_TESTS if test in order.tests and (gpus or test != "host_copy")]
+    tests = [test for test in _ONE_GPU_TESTS if test in request.tests and (gpus or test != "host_copy")]
     _absorb(run_workers(environment, [common | {"tests": tests}], deadline), tests, results)
     if results["device"] is None:
-        trouble = results["troubles"].pop("", None)
-        reason = (
-            trouble["evidence"][-1] if trouble else f"{environment.python} ended without running anything"
-        )
+        error = results["troubles"].pop(_STARTUP, None)
+        reason = error["evidence"][-1] if error else f"{environment.python} ended without running anything"
         raise HostprepError(reason, "Name another environment with --python.")
     if gpus and results["device"] == CPU:
         raise HostprepError(
@@ -114,57 +108,47 @@ def _with_torch(environment: Environment, order: BenchRequest, gpus: int, result
     needs = {"host_copy": (gpus, "no GPU"), "peer_copy": (count > 1, "no second GPU")}
     needs["allreduce"] = (count > 1 or not gpus, "no second GPU")
     for test, (is_met, lack) in needs.items():
-        if test in order.tests and not is_met:
-            results["troubles"][test] = BenchError(
-                status="skip", summary=f"there is {lack}", evidence=[], remedy=""
-            )
-    if "peer_copy" in order.tests and count > 1:
-        _absorb(
-            run_workers(environment, [common | {"tests": ["peer_copy"]}], deadline), ["peer_copy"], results
-        )
-    if "allreduce" in order.tests and needs["allreduce"][0]:
+        if test in request.tests and not is_met:
+            skipped = BenchError(status="skip", summary=f"there is {lack}", evidence=[], remedy="")
+            results["troubles"][test] = skipped
+    if "peer_copy" in request.tests and count > 1:
+        outcomes = run_workers(environment, [common | {"tests": ["peer_copy"]}], deadline)
+        _absorb(outcomes, ["peer_copy"], results)
+    if "allreduce" in request.tests and needs["allreduce"][0]:
         with tempfile.TemporaryDirectory() as folder:
             if environment.user:
                 os.chown(folder, environment.user.pw_uid, -1)
             ranks = count if gpus else _CPU_RANKS
-            meeting = {
-                "url": f"file://{folder}/meeting",
-                "first_rank": 0,
-                "ranks": ranks,
-                "world_size": ranks,
-            }
-            on_loopback = replace(environment, variables=environment.variables | {"GLOO_SOCKET_IFNAME": "lo"})
-            _all_reduce(on_loopback, "allreduce", common, meeting, results)
+            everyone = {"first_rank": 0, "ranks": ranks, "world_size": ranks}
+            meeting = everyone | {"url": f"file://{folder}/meeting", "interface": "lo"}
+            _all_reduce(environment, "allreduce", common, meeting, results)
 
 
 def _all_reduce(
-    environment: Environment,
-    test: str,
-    common: dict[str, Any],
-    meeting: dict[str, Any],
-    results: BenchResults,
+    environment: Environment, test: str, common: Task, meeting: dict[str, Any], results: BenchResults
 ) -> None:
+    variables = environment.variables | {"GLOO_SOCKET_IFNAME": meeting["interface"]}
+    environment = replace(environment, variables=variables)
     places = [
         meeting | {"rank": meeting["first_rank"] + rank, "local_rank": rank, "timeout": _MEETING_SECONDS}
         for rank in range(meeting["ranks"])
     ]
-    orders = [common | {"tests": [test], "meeting": place} for place in places]
-    _absorb(run_workers(environment, orders, _START_SECONDS + 4 * common["seconds"]), [test], results)
+    tasks = [common | {"tests": [test], "meeting": place} for place in places]
+    _absorb(run_workers(environment, tasks, _START_SECONDS + 4 * common["seconds"]), [test], results)
     if measured := results["values"].pop(test, None):
         results["values"][test] = {f"{meeting['world_size']} ranks": min(measured.values())}
 
 
 def _absorb(outcomes: Iterable[Outcome], tests: list[str], results: BenchResults) -> None:
-    def note(test: str, summary: str, evidence: str, remedy: str, is_fault: bool = True) -> None:
-        trouble = BenchError(
-            status="fail" if is_fault else "unknown", summary=summary, evidence=[], remedy=remedy
-        )
-        results["troubles"].setdefault(test, trouble)["evidence"].append(evidence)
+    def fail(test: str, summary: str, evidence: str, remedy: str = "") -> None:
+        remedy = remedy or _REMEDIES.get(test, _SICK_GPU)
+        error = BenchError(status="fail", summary=summary, evidence=[], remedy=remedy)
+        results["troubles"].setdefault(test, error)["evidence"].append(evidence)
 
     for outcome in outcomes:
         doing, cause = None, outcome.cause
         for event in outcome.events:
-            test, remedy = event.get("test", ""), _REMEDIES.get(event.get("test", ""), _SICK_GPU)
+            test = event.get("test", _STARTUP)
             doing = event if "doing" in event else None
             if "device" in event:
                 results.update(event)  # type: ignore[typeddict-item]
@@ -172,23 +156,15 @@ def _absorb(outcomes: Iterable[Outcome], tests: list[str], results: BenchResults
                 results["values"].setdefault(test, {})[event["label"]] = event["value"]
             elif "error" in event:
                 summary = "it gives wrong results" if event["is_wrong"] else "it ends in an error"
-                note(
-                    test,
-                    summary,
-                    f"{event['label']}: {event['error']}",
-                    cause.remedy if cause.action == "repair" else remedy,
-                )
+                remedy = cause.remedy if cause.action == "repair" else ""
+                fail(test, summary, f"{event['label']}: {event['error']}", remedy)
         if outcome.status == 0:
             continue
         how = "hung" if outcome.status is None else "crashed"
         said = f": {cause.evidence[-1]}" if cause.evidence and outcome.status else ""
         if doing:
-            note(
-                doing["test"],
-                f"it {how}",
-                f"{doing['doing']} {how}{said}",
-                _REMEDIES.get(doing["test"], _SICK_GPU),
-            )
-        for test in (*tests, *[""] * (results["device"] is None)):
+            fail(doing["test"], f"it {how}", f"{doing['doing']} {how}{said}")
+        for test in tests if results["device"] else [*tests, _STARTUP]:
             if test not in results["values"] and test not in results["troubles"]:
-                note(test, "it was not reached", f"torch {how} before that{said}", "", is_fault=False)
+                evidence = [f"torch {how} before that{said}"]
+                results["troubles"][test] = unknown("it was not reached", evidence, "")

@@ -14,6 +14,8 @@ from typing import IO, Any
 from hostprep.node.bench.environment import Environment
 from hostprep.node.jobs import causes
 
+Task = dict[str, Any]  # what one worker is to measure
+
 _MARK = "hostprep-bench "
 _POLL_SECONDS = 0.05
 # Once one rank has failed, the others only wait for it.
@@ -32,7 +34,7 @@ class Outcome:
         return causes.explain([*self.output, *errors])
 
 
-def run_workers(environment: Environment, orders: list[dict[str, Any]], deadline: float) -> list[Outcome]:
+def run_workers(environment: Environment, tasks: list[Task], deadline: float) -> list[Outcome]:
     source = (resources.files("hostprep.runtime") / "bench.py").read_text(encoding="utf-8")
     _allow_locked_memory()
     user, identity = environment.user, dict[str, Any]()
@@ -41,10 +43,10 @@ def run_workers(environment: Environment, orders: list[dict[str, Any]], deadline
         identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
     with ExitStack() as stack:
         started: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
-        for order in orders:
+        for task in tasks:
             output = stack.enter_context(tempfile.TemporaryFile())
             process = subprocess.Popen(
-                [environment.python, "-B", "-c", source, json.dumps(order | {"deadline": round(deadline)})],
+                [environment.python, "-B", "-c", source, json.dumps(task | {"deadline": round(deadline)})],
                 cwd="/",
                 env=environment.variables,
                 stdin=subprocess.DEVNULL,
@@ -76,9 +78,8 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _outcome(output: IO[bytes], status: int | None) -> Outcome:
-    lines = (
-        os.pread(output.fileno(), os.fstat(output.fileno()).st_size, 0).decode(errors="replace").splitlines()
-    )
+    written = os.pread(output.fileno(), os.fstat(output.fileno()).st_size, 0)
+    lines = written.decode(errors="replace").splitlines()
     events = []
     for line in (line for line in lines if line.startswith(_MARK)):
         with suppress(ValueError):

@@ -1,7 +1,6 @@
 """Pure functions from a snapshot to findings."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from hostprep.errors import UnreadableError, UnsupportedError
 from hostprep.node.checks import (
@@ -18,7 +17,7 @@ from hostprep.node.checks import (
     stack,
 )
 from hostprep.node.checks.check_policy import CheckPolicy
-from hostprep.node.checks.findings import NONSENSE, Check, Findings, Verdict, could_not_look
+from hostprep.node.checks.findings import NONSENSE, Check, Findings, Silenced, Verdict, could_not_look
 from hostprep.protocol.snapshot import NotReadError, Snapshot
 
 # The ids are part of doctor's output, and stay.
@@ -79,26 +78,25 @@ STATES = ["firewall:ufw"]
 
 
 def run_checks(
-    snapshot: Snapshot, site: CheckPolicy, only: Iterable[str] = CHECKS, is_partial: bool = False
+    snapshot: Snapshot, policy: CheckPolicy, only: Iterable[str] = CHECKS, is_partial: bool = False
 ) -> Findings:
     """Of a partial snapshot, such as one command's output, only what it speaks of is judged."""
     findings = {}
     for name in only:
         try:
-            findings[name] = CHECKS[name](snapshot, site)
+            findings[name] = CHECKS[name](snapshot, policy)
         except UnsupportedError as error:
             findings[name] = Verdict("skip", error.message)
         except (UnreadableError, *NONSENSE) as error:
             if not (is_partial and isinstance(error, NotReadError)):
                 findings[name] = could_not_look(error)
-    return silenced(findings, site)
+    return silenced(findings, policy)
 
 
-def silenced(findings: Findings, site: CheckPolicy) -> Findings:
+def silenced(findings: Findings, policy: CheckPolicy) -> Findings:
     """They show as skipped, and still say what was found."""
-    return {
-        name: replace(verdict, status="skip", summary=f"silenced ({verdict.status}: {verdict.summary})")
-        if site.silences(name) and verdict.status not in ("pass", "skip")
-        else verdict
-        for name, verdict in findings.items()
+    return findings | {
+        name: Silenced("skip", f"silenced ({found.status}: {found.summary})", found.evidence, found.remedy)
+        for name, found in findings.items()
+        if policy.silences(name) and found.status not in ("pass", "skip")
     }

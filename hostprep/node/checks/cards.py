@@ -11,6 +11,7 @@ from hostprep.wording import counted
 
 RESET = "sudo reboot, or stop its work and run `sudo nvidia-smi --gpu-reset`"
 PROVIDER = "Ask your provider or vendor to replace it; `hostprep doctor --html FILE` writes the evidence."
+REBOOT_OR_REPLACE = f"Reboot. If more come: {PROVIDER}"
 
 
 def label(card: Card) -> str:

@@ -1,4 +1,4 @@
-"""What a site expects of its hosts, where that differs from the usual."""
+"""What the checks expect of a host, where that differs from the usual."""
 
 import fnmatch
 from dataclasses import dataclass, field

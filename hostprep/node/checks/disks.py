@@ -21,26 +21,30 @@ _SLOW_STORAGE = re.compile(r"nfs4?|cifs|smb3|9p|fuse\.(sshfs|s3fs|gcsfuse|rclone
 _HOT = 0b10  # among an NVMe controller's warnings
 
 
-def free_space(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def free_space(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Every file system answers, and has space and inodes left."""
     usage = {path: found for path, found in snapshot[space].items() if "error" not in found}
     silent = {path: found["error"] for path, found in snapshot[space].items() if "error" in found}
-    verdict = _room(usage, site)
+    verdict = _space_verdict(usage, policy)
     if not silent:
         return verdict
     first, evidence = next(iter(silent)), [f"{path}: {error}" for path, error in silent.items()]
     if verdict.status == "fail":
         return replace(verdict, evidence=verdict.evidence + evidence)
-    evidence += verdict.evidence * (verdict.status == "warn")
+    if verdict.status == "warn":
+        evidence += verdict.evidence
     if hung := [path for path, error in silent.items() if "did not answer" in error]:
         return Verdict("fail", f"{hung[0]} hangs", evidence, f"findmnt {shlex.quote(hung[0])}")
     return Verdict("unknown", f"{first} could not be measured", evidence, f"findmnt {shlex.quote(first)}")
 
 
-def _room(usage: dict[str, Space], site: CheckPolicy) -> Verdict:
+def _space_verdict(usage: dict[str, Space], policy: CheckPolicy) -> Verdict:
     for status in _STATUSES:
         # Both must be reached: 5% of a 30 TB array is still room for many checkpoints.
-        share, amount = site[f"disk.space.{status}_percent"] / 100, site[f"disk.space.{status}_gib"] * _GIB
+        share, amount = (
+            policy[f"disk.space.{status}_percent"] / 100,
+            policy[f"disk.space.{status}_gib"] * _GIB,
+        )
         if short := [path for path, found in usage.items() if _is_short(found, share, amount)]:
             remedy = f"find what fills it: sudo du -xh --max-depth=2 {shlex.quote(short[0])} | sort -h | tail"
             summary = f"{', '.join(short)} {'is' if len(short) == 1 else 'are'} nearly full"
@@ -50,10 +54,8 @@ def _room(usage: dict[str, Space], site: CheckPolicy) -> Verdict:
 
 
 def _is_short(found: Space, share: float, amount: float) -> bool:
-    return (
-        found["free"] < min(found["size"] * share, amount)
-        or found["free_inodes"] < found["inodes"] * share / 3
-    )
+    lacks_inodes = found["free_inodes"] < found["inodes"] * share / 3
+    return lacks_inodes or found["free"] < min(found["size"] * share, amount)
 
 
 def _told(path: str, found: Space) -> str:
@@ -61,39 +63,40 @@ def _told(path: str, found: Space) -> str:
     return f"{path}: {size_text(found['free'])} free of {size_text(found['size'])}{inodes}"
 
 
-def wear(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def wear(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No NVMe disk raises a warning, has media errors or nears the end of its rated life."""
     disks = snapshot[nvme_wear]
     unread = [f"{name}: {found['error']}" for name, found in disks.items() if "error" in found]
     read = {name: found for name, found in disks.items() if "error" not in found}
-    if problems := [problem for name, found in read.items() if (problem := _worn(name, found, site))]:
+    if problems := [problem for name, found in read.items() if (problem := _worn(name, found, policy))]:
         return worst_of(problems, "disk", unread)
     if unread:
-        return Verdict("unknown", "could not look", unread, "Run doctor with sudo." * ("root" in unread[0]))
-    return Verdict(
-        "pass", f"{counted(len(read), 'disk')}, at most {max(d['used'] for d in read.values())}% worn"
-    )
+        remedy = "Run doctor with sudo." if "root" in unread[0] else ""
+        return Verdict("unknown", "could not look", unread, remedy)
+    most = max(found["used"] for found in read.values())
+    return Verdict("pass", f"{counted(len(read), 'disk')}, at most {most}% worn")
 
 
-def _worn(name: str, found: Wear, site: CheckPolicy) -> Problem | None:
+def _worn(name: str, found: Wear, policy: CheckPolicy) -> Problem | None:
     told = f"{name}: {found['used']}% worn, {found['spare']}% spare, {found['media_errors']} media errors"
-    told += f", warning bits {found['critical']:#x}" * bool(found["critical"])
+    if found["critical"]:
+        told += f", warning bits {found['critical']:#x}"
     remedy = "Keep copies of the checkpoints elsewhere, and have it replaced."
     if found["critical"] & ~_HOT or found["spare"] < found["least_spare"]:
         return Problem("fail", "it warns that it is failing", told, remedy)
     if found["critical"]:
         return Problem("warn", "too hot", told, "Have its cooling looked at.")
-    if found["media_errors"] or found["used"] >= site["disk.nvme.used_percent"]:
+    if found["media_errors"] or found["used"] >= policy["disk.nvme.used_percent"]:
         return Problem("warn", "worn, or with media errors", told, remedy)
     return None
 
 
-def checkpoints(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def checkpoints(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No job saves to NFS, SMB or a mounted bucket, where every rank waits for each save."""
-    folders = [
-        at for job in snapshot[jobs].values() for at in (*job.get("folders", ()), job["output_dir"]) if at
-    ]
-    held = {at: holding(snapshot[mounts], at) for at in folders or filter(None, [site.runs_dir])}
+    folders = [at for job in snapshot[jobs].values() for at in (*job.get("folders", ()), job["output_dir"])]
+    held = {
+        at: holding(snapshot[mounts], at) for at in (folders if any(folders) else [policy.runs_dir]) if at
+    }
     if not held:
         raise UnsupportedError("no job is installed")
     told = {at: f"{at}: {mount['fstype']}" for at, mount in held.items() if mount}

@@ -22,9 +22,9 @@ class Verdict:
     evidence: list[str] = field(default_factory=list)
     remedy: str = ""
 
-    @property
-    def is_silenced(self) -> bool:
-        return self.status == "skip" and self.summary.startswith("silenced (")
+
+class Silenced(Verdict):
+    """A problem that the check policy skips. It is a type, since a verdict's fields are doctor's JSON."""
 
 
 Findings = dict[str, Verdict]  # by the check's id
@@ -52,6 +52,7 @@ def worst_of(problems: list[Problem], noun: str | None, more_evidence: Sequence[
     first = ranked[0]
     alike = sum(problem.summary == first.summary for problem in ranked)
     summary = f"{counted(alike, noun)}: {first.summary}" if noun else first.summary
-    summary += f", and {len(ranked) - alike} more" * (len(ranked) > alike)
-    evidence = [each.evidence + f" ({each.summary})" * (each.summary != first.summary) for each in ranked]
+    if len(ranked) > alike:
+        summary += f", and {len(ranked) - alike} more"
+    evidence = [p.evidence if p.summary == first.summary else f"{p.evidence} ({p.summary})" for p in ranked]
     return Verdict(first.status, summary, [*evidence, *more_evidence], first.remedy)

@@ -21,9 +21,9 @@ from hostprep.wording import counted, some_of
 @dataclass(frozen=True)
 class Member:
     snapshot: Snapshot
-    site: CheckPolicy
+    policy: CheckPolicy
     interface: str | None = None  # on the network for training
-    clock: tuple[float, float] | None = None  # between which its lead over the controller's lies
+    clock: tuple[float, float] | None = None  # the bounds of its offset from the controller's
     unreached: Mapping[str, str] | None = None  # None if it did not try
 
 
@@ -31,9 +31,7 @@ def _firmware(member: Member) -> str:
     health, ports = member.snapshot.get(gpu_health, None), member.snapshot.get(rdma, None)
     cards = [*(health["cards"] if health else ()), *member.snapshot.get(amd_health, [])]
     versions = {f"VBIOS {card['values']['vbios']}" for card in cards if card["values"].get("vbios")}
-    versions |= {
-        f"adapter {port['firmware']}" for port in (ports["ports"] if ports else ()) if port["firmware"]
-    }
+    versions |= {f"adapter {at['firmware']}" for at in (ports["ports"] if ports else ()) if at["firmware"]}
     return ", ".join(sorted(versions))
 
 
@@ -132,8 +130,8 @@ def _among(own: str, hosts_by_value: Mapping[str, list[str]], trait: Trait) -> V
     count = len(hosts_by_value[own])
     if count == len(hosts_by_value) == 1:
         return _NOTHING_TO_COMPARE
-    rivals = [value for value, names in hosts_by_value.items() if value != own and len(names) >= count]
-    if not any(not trait.more_is_fine or int(value) > int(own) for value in rivals):
+    as_common = [value for value, names in hosts_by_value.items() if value != own and len(names) >= count]
+    if not any(not trait.more_is_fine or int(value) > int(own) for value in as_common):
         return Verdict("pass", f"{trait.name} as on {counted(count - 1, 'other')}: {own}")
     evidence = [f"{value}: {some_of(names, 4)}" for value, names in hosts_by_value.items()]
     return Verdict(trait.status, f"the odd one out in its {trait.name}", evidence, trait.remedy)
@@ -142,8 +140,8 @@ def _among(own: str, hosts_by_value: Mapping[str, list[str]], trait: Trait) -> V
 def _usual_clock(clocks: list[tuple[float, float]]) -> tuple[float, float] | None:
     if len(clocks) < 2:
         return None
-    # The controller's own clock breaks a tie between two.
-    clocks = clocks + [(0.0, 0.0)] * (len(clocks) == 2)
+    if len(clocks) == 2:  # the controller's own clock breaks the tie
+        clocks = [*clocks, (0.0, 0.0)]
     earliest, latest = (statistics.median(bounds) for bounds in zip(*clocks, strict=True))
     return earliest, latest
 
@@ -153,21 +151,19 @@ def _clock(member: Member, usual: tuple[float, float] | None) -> Verdict:
         return Verdict("unknown", "the clocks were not compared", ["it takes two hosts that answer"])
     earliest, latest = usual
     ahead, behind = member.clock[0] - latest, earliest - member.clock[1]
-    if max(ahead, behind) <= member.site["fleet.clock.seconds"]:
+    if max(ahead, behind) <= member.policy["fleet.clock.seconds"]:
         return Verdict("pass", "its clock agrees with the others'")
     told = f"at least {max(ahead, behind):.0f} s {'ahead' if ahead > 0 else 'behind'}"
-    return Verdict(
-        "warn", "its clock is off", [told], "hostprep apply --only network; see `chronyc tracking`"
-    )
+    remedy = "hostprep apply --only network; see `chronyc tracking`"
+    return Verdict("warn", "its clock is off", [told], remedy)
 
 
 def _peers(member: Member) -> Verdict:
     if member.interface is None:
         return Verdict("skip", "it has no network for training in common with others")
     if member.unreached is None:
-        return Verdict(
-            "unknown", "its peers were not tried", ["a snapshot cannot try, and a silent host did not"]
-        )
+        evidence = ["a snapshot cannot try, and a silent host did not"]
+        return Verdict("unknown", "its peers were not tried", evidence)
     if not member.unreached:
         return Verdict("pass", "it reaches its peers")
     evidence = [f"{name} at {why}" for name, why in member.unreached.items()]

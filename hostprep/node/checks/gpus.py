@@ -27,7 +27,7 @@ def _listed(gpus: list[PciGpu]) -> list[str]:
     return [f"{gpu['address']}: device {gpu['device']}, driver {gpu['driver'] or 'none'}" for gpu in gpus]
 
 
-def driver(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def driver(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The driver is installed, loaded, matches its libraries, and answers in time."""
     nvidia, seen = gpus_on_bus(snapshot, "nvidia"), snapshot[nvml]
     if not nvidia and not seen["gpus"]:
@@ -40,18 +40,14 @@ def driver(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     if fault["code"] == codes.NO_PERMISSION:
         return Verdict("unknown", "this user may not open the GPUs", evidence, "sudo hostprep doctor")
     if fault["code"] == codes.VERSION_MISMATCH:
-        return Verdict(
-            "fail", "the driver's libraries were upgraded under its loaded module", evidence, "sudo reboot"
-        )
+        summary = "the driver's libraries were upgraded under its loaded module"
+        return Verdict("fail", summary, evidence, "sudo reboot")
     if any(gpu["driver"] == "nouveau" for gpu in nvidia):
         return Verdict("fail", "nouveau holds the GPUs, and CUDA cannot use it", evidence, _INSTALL)
     if fault["code"] == codes.LIBRARY_NOT_FOUND:
-        summary = (
-            "the module is loaded but its libraries are missing"
-            if loaded
-            else "no NVIDIA driver is installed"
-        )
-        return Verdict("fail", summary, evidence, _INSTALL)
+        if loaded:
+            return Verdict("fail", "the module is loaded but its libraries are missing", evidence, _INSTALL)
+        return Verdict("fail", "no NVIDIA driver is installed", evidence, _INSTALL)
     if fault["code"] == codes.DRIVER_NOT_LOADED and not loaded:
         remedy = "sudo modprobe nvidia; if that fails, see `dkms status` and `mokutil --sb-state`"
         return Verdict("fail", "the driver is installed but not loaded", evidence, remedy)
@@ -62,30 +58,24 @@ def _amd_driver(amd: list[PciGpu]) -> Verdict:
     if not amd:
         raise UnsupportedError("there is no GPU on the PCI bus")
     if unbound := [gpu for gpu in amd if gpu["driver"] is None]:
-        return Verdict(
-            "fail",
-            f"{counted(len(unbound), 'AMD GPU')} without a driver",
-            _listed(unbound),
-            "sudo modprobe amdgpu",
-        )
+        summary = f"{counted(len(unbound), 'AMD GPU')} without a driver"
+        return Verdict("fail", summary, _listed(unbound), "sudo modprobe amdgpu")
     return Verdict("pass", f"{counted(len(amd), 'AMD GPU')} bound to a driver")
 
 
-def count(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def count(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """NVML sees every NVIDIA GPU that is on the PCI bus, and there are as many as `doctor.gpus` says."""
     on_bus, seen = gpus_on_bus(snapshot, "nvidia"), snapshot[nvml]
-    if site.gpus and max(len(on_bus), len(seen["gpus"])) < site.gpus and not gpus_on_bus(snapshot, "amd"):
-        summary = f"{counted(site.gpus, 'GPU')} should be here, and the PCI bus has {len(on_bus)}"
+    if policy.gpus and max(len(on_bus), len(seen["gpus"])) < policy.gpus and not gpus_on_bus(snapshot, "amd"):
+        summary = f"{counted(policy.gpus, 'GPU')} should be here, and the PCI bus has {len(on_bus)}"
         return Verdict("fail", summary, _listed(on_bus) or ["there is none"], _REBOOT)
     if not on_bus and not seen["gpus"]:
         raise UnsupportedError("there is no NVIDIA GPU on the PCI bus")
     if seen["fault"]:
         summary = f"{counted(len(on_bus), 'GPU')} on the PCI bus, and NVML cannot be asked"
-        return Verdict("unknown", summary, [seen["fault"]["message"]], "Mend gpu.driver first.")
+        return Verdict("unknown", summary, [seen["fault"]["message"]], "Fix gpu.driver first.")
     working = {gpu["address"] for gpu in seen["gpus"] if not gpu["fault"]}
-    faults = [
-        f"GPU {index}: {gpu['fault']['message']}" for index, gpu in enumerate(seen["gpus"]) if gpu["fault"]
-    ]
+    faults = [f"GPU {at}: {gpu['fault']['message']}" for at, gpu in enumerate(seen["gpus"]) if gpu["fault"]]
     missing = [gpu for gpu in on_bus if gpu["address"] not in working]
     summary = f"NVML sees {len(working)} of the {counted(len(on_bus), 'GPU')} on the PCI bus"
     if not on_bus:

@@ -13,11 +13,11 @@ _GIB = 2**30
 _DELICATE_PORTS = {2375: "Docker", 6006: "TensorBoard", 6379: "Ray or Redis", 8265: "Ray", 29500: "torch"}
 
 
-def shm(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def shm(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """/dev/shm has room for NCCL and the data loaders."""
     size, free = snapshot[shared_memory]
     told = f"{size_text(free)} free of {size_text(size)}"
-    if size < site["host.shm.gib"] * _GIB:
+    if size < policy["host.shm.gib"] * _GIB:
         remedy = "sudo mount -o remount,size=50% /dev/shm; for a container, pass --shm-size or --ipc=host"
         return Verdict("warn", "/dev/shm is small", [told], remedy)
     if free < size / 20:
@@ -25,7 +25,7 @@ def shm(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("pass", f"/dev/shm has {told}")
 
 
-def process_limits(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def process_limits(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Jobs may open many files and, where there is RDMA, lock any amount of memory."""
     found, adapters = snapshot[limits], snapshot.get(rdma, None)
     has_rdma = adapters is not None and any(port["state"] == "active" for port in adapters["ports"])
@@ -34,14 +34,13 @@ def process_limits(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
         if has_rdma and limit["memlock"] is not None:
             told = f"{whose}: {size_text(limit['memlock'])}"
             problems.append(Problem("warn", "RDMA may run out of locked memory", told, remedy))
-        if limit["open_files"] is not None and limit["open_files"] < site["host.limits.open_files"]:
-            problems.append(
-                Problem("warn", "few files may be open", f"{whose}: {limit['open_files']}", remedy)
-            )
+        if limit["open_files"] is not None and limit["open_files"] < policy["host.limits.open_files"]:
+            told = f"{whose}: {limit['open_files']}"
+            problems.append(Problem("warn", "few files may be open", told, remedy))
     return worst_of(problems, None) if problems else Verdict("pass", f"they suffice for {', '.join(found)}")
 
 
-def swap(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def swap(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Memory is not nearly used up, whether or not swap hides that."""
     found = snapshot[memory]
     told = f"{size_text(found['available'])} of {size_text(found['total'])} available"
@@ -53,7 +52,7 @@ def swap(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("pass", told)
 
 
-def clock(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def clock(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """A daemon keeps the clock in time."""
     if snapshot[clock_is_kept]:
         return Verdict("pass", "the clock is synchronised")
@@ -61,7 +60,7 @@ def clock(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("warn", "the clock is not synchronised", ["the kernel says so"], remedy)
 
 
-def firewall(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def firewall(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """ufw is on, or else nothing without a password listens to the network."""
     exposed = [
         f"port {at['port']}: {at['process'] or _DELICATE_PORTS[at['port']]}"

@@ -1,8 +1,8 @@
 """What the kernel's log tells. A fault from before the last boot is at most a warning."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from hostprep.node.checks.cards import PROVIDER, RESET
+from hostprep.node.checks.cards import PROVIDER, REBOOT_OR_REPLACE, RESET
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Problem, Status, Verdict, worst_of
 from hostprep.node.probe.kernel_events import kernel_events
@@ -33,22 +33,55 @@ _NAMES = {
     119: "a GSP timeout",
     120: "a GSP error",
 }
-_OFF_THE_BUS: Meaning = ("fail", "a GPU has fallen off the bus", "Power the node off and on.")
+_POWER_CYCLE = "Power the node off and on."
+_RESEAT = "See what it is with `lspci -s {device}`, and have it reseated."
+_CABLE = "Have its cable or transceiver replaced."
+# By an event's kind. Its fields fill the braces.
+_MEANINGS: dict[str, Meaning] = {
+    "off-bus": ("fail", "a GPU has fallen off the bus", _POWER_CYCLE),
+    "no-start": ("fail", "the driver could not start a GPU", f"{_POWER_CYCLE} If it stays: {PROVIDER}"),
+    "sxid": ("warn", "SXid {code}: a non-fatal NVSwitch error", "Restart the job if it has failed."),
+    "sxid-fatal": ("fail", "SXid {code}: a fatal NVSwitch error", "Reboot; that resets all switches."),
+    "oom": (
+        "warn",
+        "memory ran out, and the kernel killed {device}",
+        "Offload less to the CPU, use fewer data loader workers, or raise the container's limit.",
+    ),
+    "disk-slow": ("warn", "{device} has timed out", "See `sudo nvme smart-log`, and its firmware."),
+    "disk-failed": ("fail", "{device} has failed", "Copy the checkpoints off it, then have it replaced."),
+    "pcie-fatal": ("fail", "an uncorrected PCIe error at {device}", _RESEAT),
+    "pcie-uncorrected": ("warn", "an uncorrected PCIe error at {device}", _RESEAT),
+    "pcie-corrected": ("warn", "many corrected PCIe errors at {device}", _RESEAT),
+    "amdgpu": ("fail", "an AMD GPU has hung or did not start", _POWER_CYCLE),
+    "amdgpu-ras": ("fail", "an AMD GPU has had an uncorrectable error", REBOOT_OR_REPLACE),
+    "host-fatal": ("fail", "a panic, or an uncorrected error in the host's memory", PROVIDER),
+    "machine-check": ("warn", "the CPU reports a hardware error", "See the BMC's event log."),
+    "lockup": ("warn", "a CPU was stuck", "The stack trace after this line in dmesg says where."),
+    "nic": ("fail", "an adapter reports a fault of its own", f"Reboot. If it comes back: {PROVIDER}"),
+    "nic-power": (
+        "warn",
+        "an adapter says that its slot gives too little power",
+        "Nothing, unless it fails.",
+    ),
+    "peermem": ("warn", "nvidia-peermem has met an invalid context", "A newer driver fixes this."),
+    "nccl-crash": ("warn", "a program has crashed inside NCCL", "Run it with NCCL_DEBUG=INFO."),
+}
+
+
+def _by_kind(event: Event) -> Meaning:
+    status, summary, remedy = _MEANINGS[event["kind"]]
+    return status, summary.format_map(event), remedy.format_map(event)
 
 
 def _xid(event: Event) -> Meaning | None:
     code = event["code"]
     name = f"Xid {code}" + (f", {_NAMES[code]}" if code in _NAMES else "")
-    if event["kind"] == "off-bus" or code == 79:
-        return _OFF_THE_BUS
+    if code == 79:
+        return _MEANINGS["off-bus"]
+    if event["kind"] in _MEANINGS:
+        return _by_kind(event)
     if code in _IGNORE or (code == 154 and "to 0x0 (None)" in event["line"]):
         return None
-    if event["kind"] == "no-start":
-        return (
-            "fail",
-            "the driver could not start a GPU",
-            f"Power the node off and on. If it stays: {PROVIDER}",
-        )
     if event["kind"] == "xid-nonfatal":
         return "warn", f"{name}: a non-fatal NVLink error", "Nothing, unless it keeps coming."
     if code == 63:
@@ -66,11 +99,11 @@ def _xid(event: Event) -> Meaning | None:
 
 
 def _verdict(
-    snapshot: Snapshot, kinds: Collection[str], meaning_of: Callable[[Event], Meaning | None], well: str
+    snapshot: Snapshot, kinds: list[str], well: str, meaning_of: Callable[[Event], Meaning | None] = _by_kind
 ) -> Verdict:
     problems, ignored = [], []
     for event in (event for event in snapshot[kernel_events] if event["kind"] in kinds):
-        told = f"{event['count']} times, last: " * (event["count"] > 1) + event["line"]
+        told = f"{event['count']} times, last: {event['line']}" if event["count"] > 1 else event["line"]
         if (meaning := meaning_of(event)) is None:
             ignored.append(told)
             continue
@@ -86,110 +119,58 @@ def _verdict(
     return worst_of([problem for _, problem in sorted(problems, key=lambda found: found[0])], None, ignored)
 
 
-def xid(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def xid(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No GPU has fallen off the bus, or has reported an Xid that NVIDIA says to act on."""
-    return _verdict(snapshot, ["xid", "xid-nonfatal", "off-bus", "no-start"], _xid, "no Xid to act on")
+    return _verdict(snapshot, ["xid", "xid-nonfatal", "off-bus", "no-start"], "no Xid to act on", _xid)
 
 
-def sxid(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def sxid(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No NVSwitch has reported an error."""
-
-    def meaning(event: Event) -> Meaning:
-        if event["kind"] == "sxid-fatal":
-            return (
-                "fail",
-                f"SXid {event['code']}: a fatal NVSwitch error",
-                "Reboot; that resets all switches.",
-            )
-        return (
-            "warn",
-            f"SXid {event['code']}: a non-fatal NVSwitch error",
-            "Restart the job if it has failed.",
-        )
-
-    return _verdict(snapshot, ["sxid", "sxid-fatal"], meaning, "no NVSwitch error")
+    return _verdict(snapshot, ["sxid", "sxid-fatal"], "no NVSwitch error")
 
 
-def oom(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def oom(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The OOM killer has not struck."""
-    remedy = "Offload less to the CPU, use fewer data loader workers, or raise the container's limit."
-
-    def meaning(event: Event) -> Meaning:
-        return "warn", f"memory ran out, and the kernel killed {event['device']}", remedy
-
-    return _verdict(snapshot, ["oom"], meaning, "no process was killed for memory")
+    return _verdict(snapshot, ["oom"], "no process was killed for memory")
 
 
-def disks(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def disks(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No disk has timed out or failed, and no file system has shut itself down."""
-
-    def meaning(event: Event) -> Meaning:
-        if event["kind"] == "disk-slow":
-            return "warn", f"{event['device']} has timed out", "See `sudo nvme smart-log`, and its firmware."
-        return "fail", f"{event['device']} has failed", "Copy the checkpoints off it, then have it replaced."
-
-    return _verdict(snapshot, ["disk-failed", "disk-slow"], meaning, "no disk error")
+    return _verdict(snapshot, ["disk-failed", "disk-slow"], "no disk error")
 
 
-def pcie(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def pcie(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No PCIe device has had an uncorrected error, or many corrected ones."""
 
     def meaning(event: Event) -> Meaning | None:
-        remedy = f"See what it is with `lspci -s {event['device']}`, and have it reseated."
-        if event["kind"] != "pcie-corrected":
-            status: Status = "fail" if event["kind"] == "pcie-fatal" else "warn"
-            return status, f"an uncorrected PCIe error at {event['device']}", remedy
-        is_often = event["count"] >= site["kernel.pcie.corrected"]
-        return ("warn", f"many corrected PCIe errors at {event['device']}", remedy) if is_often else None
+        is_rare = event["kind"] == "pcie-corrected" and event["count"] < policy["kernel.pcie.corrected"]
+        return None if is_rare else _by_kind(event)
 
-    return _verdict(
-        snapshot, ["pcie-fatal", "pcie-uncorrected", "pcie-corrected"], meaning, "no PCIe error to act on"
-    )
+    kinds = ["pcie-fatal", "pcie-uncorrected", "pcie-corrected"]
+    return _verdict(snapshot, kinds, "no PCIe error to act on", meaning)
 
 
-def amdgpu(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def amdgpu(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No AMD GPU has hung, been reset, or had an uncorrectable error."""
-    meanings: dict[str, Meaning] = {
-        "amdgpu": ("fail", "an AMD GPU has hung or did not start", "Power the node off and on."),
-        "amdgpu-ras": (
-            "fail",
-            "an AMD GPU has had an uncorrectable error",
-            f"Reboot. If more come: {PROVIDER}",
-        ),
-    }
-    return _verdict(snapshot, meanings, lambda event: meanings[event["kind"]], "no AMD GPU was reset")
+    return _verdict(snapshot, ["amdgpu", "amdgpu-ras"], "no AMD GPU was reset")
 
 
-def host(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def host(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """There has been no panic, no uncorrected error in the host's memory, no machine check and no lockup."""
-    meanings: dict[str, Meaning] = {
-        "host-fatal": ("fail", "a panic, or an uncorrected error in the host's memory", PROVIDER),
-        "machine-check": ("warn", "the CPU reports a hardware error", "See the BMC's event log."),
-        "lockup": ("warn", "a CPU was stuck", "The stack trace after this line in dmesg says where."),
-    }
-    return _verdict(snapshot, meanings, lambda event: meanings[event["kind"]], "no panic or machine check")
+    return _verdict(snapshot, ["host-fatal", "machine-check", "lockup"], "no panic or machine check")
 
 
-def network(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def network(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No InfiniBand link flaps, and neither an adapter, nvidia-peermem nor NCCL has crashed."""
-    meanings: dict[str, Meaning] = {
-        "nic": ("fail", "an adapter reports a fault of its own", f"Reboot. If it comes back: {PROVIDER}"),
-        "nic-power": (
-            "warn",
-            "an adapter says that its slot gives too little power",
-            "Nothing, unless it fails.",
-        ),
-        "peermem": ("warn", "nvidia-peermem has met an invalid context", "A newer driver mends this."),
-        "nccl-crash": ("warn", "a program has crashed inside NCCL", "Run it with NCCL_DEBUG=INFO."),
-    }
 
     def meaning(event: Event) -> Meaning | None:
+        flaps, summary = policy["kernel.network.flaps"], f"the link {event['device']} flaps"
         if event["kind"] == "link-lost" and event["count"] > 1:
-            status: Status = "fail" if event["count"] >= site["kernel.network.flaps"] else "warn"
-            return status, f"the link {event['device']} flaps", "Have its cable or transceiver replaced."
+            return "fail" if event["count"] >= flaps else "warn", summary, _CABLE
         # A port also says so when it is set up.
-        if event["kind"] == "port-down" and event["count"] >= site["kernel.network.flaps"] * event["boots"]:
-            return "warn", f"the link {event['device']} flaps", "Have its cable or transceiver replaced."
-        return meanings.get(event["kind"])
+        if event["kind"] == "port-down" and event["count"] >= flaps * event["boots"]:
+            return "warn", summary, _CABLE
+        return _MEANINGS.get(event["kind"])
 
-    return _verdict(snapshot, ["link-lost", "port-down", *meanings], meaning, "no link flaps, and no crash")
+    kinds = ["link-lost", "port-down", "nic", "nic-power", "peermem", "nccl-crash"]
+    return _verdict(snapshot, kinds, "no link flaps, and no crash", meaning)

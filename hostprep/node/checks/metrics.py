@@ -40,21 +40,18 @@ Sample = tuple[str, dict[str, str], float | None]
 
 def publish(machine: Machine) -> None:
     stored = store.load(machine, SITE_FILE, SITE_VERSION)
-    text = exposition(
-        take_snapshot(machine, ProbeRequest(STATES, health=True)),
-        CheckPolicy(**stored["site"] if stored else {}),
-    )
+    policy = CheckPolicy(**stored["site"] if stored else {})
+    text = exposition(take_snapshot(machine, ProbeRequest(STATES, health=True)), policy)
     store.make_folder(machine, FOLDER)
     # Debian's package gives the folder to the exporter's user, so root writes there with care.
-    files.write(machine, f"{FOLDER}/hostprep.prom", files.File(text.encode(), files.Permissions.ours(0o644)))
+    files.write(machine, f"{FOLDER}/hostprep.prom", files.File.ours(text.encode()))
 
 
-def exposition(snapshot: Snapshot, site: CheckPolicy) -> str:
+def exposition(snapshot: Snapshot, policy: CheckPolicy) -> str:
     samples: list[Sample] = [("hostprep_checked_timestamp_seconds", {}, round(time.time()))]
-    for check, verdict in run_checks(snapshot, site).items():
-        samples += [
-            ("hostprep_check", {"id": check, "status": s}, s == verdict.status) for s in get_args(Status)
-        ]
+    for check, verdict in run_checks(snapshot, policy).items():
+        for status in get_args(Status):
+            samples.append(("hostprep_check", {"id": check, "status": status}, status == verdict.status))
     with suppress(HostprepError):  # the check jobs.failed is then unknown
         samples += [sample for name, job in snapshot[jobs].items() for sample in _of_job(name, job)]
     lines = []

@@ -14,7 +14,7 @@ _USUAL_MEMORY_LIMIT = 95  # for a card that does not state its own in degrees
 _COOLING = "Have its cooling and its power supply looked at."
 
 
-def responds(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def responds(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No GPU hangs, is lost, or answers with an error."""
     health = snapshot[gpu_health]
     if complaints := health["complaints"]:
@@ -24,7 +24,7 @@ def responds(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("pass", f"{counted(len(health['cards']), 'GPU')} answered without an error")
 
 
-def recovery(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def recovery(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The driver asks for no reset or reboot."""
 
     def problem(_: Card, action: str) -> Problem | None:
@@ -34,7 +34,7 @@ def recovery(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return judge(snapshot[gpu_health]["cards"], "recovery", problem, "the driver asks for nothing")
 
 
-def ecc(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def ecc(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """There has been no uncorrected memory error since the driver was loaded, and few corrected ones."""
 
     def problem(_: Card, errors: dict[str, Any]) -> Problem | None:
@@ -42,21 +42,21 @@ def ecc(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
             return Problem("fail", "memory is beyond repair", "the driver says so", PROVIDER)
         if errors["uncorrected"]:
             return Problem("fail", "uncorrected memory errors", str(errors["uncorrected"]), RESET)
-        if errors["corrected"] >= site["gpu.ecc.corrected"]:
+        if errors["corrected"] >= policy["gpu.ecc.corrected"]:
             return Problem("warn", "many corrected memory errors", str(errors["corrected"]), PROVIDER)
         return None
 
     return judge(snapshot[gpu_health]["cards"], "ecc", problem, "no uncorrected memory error")
 
 
-def spares(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def spares(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No row or page of memory waits to be taken out of use, and there is room for more."""
 
     def problem(_: Card, found: dict[str, Any]) -> Problem | None:
         told = f"{found['rows']} rows remapped" if "rows" in found else f"{found['pages']} pages retired"
         if found.get("failed"):
             return Problem("fail", "remapping a row of memory has failed", told, PROVIDER)
-        if found.get("pages", 0) >= site["gpu.memory.retired_pages"]:
+        if found.get("pages", 0) >= policy["gpu.memory.retired_pages"]:
             return Problem("fail", "too many pages of memory are retired", told, PROVIDER)
         if found["pending"]:
             return Problem("fail", "faulty memory stays in use until a reset", f"{told}, and pending", RESET)
@@ -65,20 +65,20 @@ def spares(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return judge(snapshot[gpu_health]["cards"], "spares", problem, "no faulty memory in use")
 
 
-def slowdown(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def slowdown(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Neither heat nor the power brake holds the clocks down. A power cap under load is normal."""
 
     def problem(_: Card, reasons: list[str]) -> Problem | None:
         if "power brake" in reasons:
             return Problem("fail", "the power brake is on", ", ".join(reasons), _COOLING)
-        if any(reason.startswith("hardware") for reason in reasons):
+        if "hardware" in reasons or "hardware thermal" in reasons:
             return Problem("fail", "the hardware slows the clocks down", ", ".join(reasons), _COOLING)
         return Problem("warn", "heat lowers the clocks", reasons[0], _COOLING) if reasons else None
 
     return judge(snapshot[gpu_health]["cards"], "slowdown", problem, "not slowed by heat or the power brake")
 
 
-def temperature(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def temperature(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Each GPU and its memory are below the card's own limits."""
 
     def problem(_: Card, heat: dict[str, Any]) -> Problem | None:
@@ -90,21 +90,20 @@ def temperature(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
             return Problem("fail", "memory is too hot", told, _COOLING)
         if not heat["memory_most"] and (heat["memory"] or 0) > _USUAL_MEMORY_LIMIT:
             return Problem("warn", "memory is hot", f"{heat['memory']} C", _COOLING)
-        if (limit and now >= limit - site["gpu.temperature.margin"]) or now > (heat["most"] or now):
+        if (limit and now >= limit - policy["gpu.temperature.margin"]) or now > (heat["most"] or now):
             return Problem("warn", "near the limit", f"{now} C, of {heat['most'] or limit} C", _COOLING)
         return None
 
     cards = snapshot[gpu_health]["cards"]
     heats = [card["values"]["temperature"] for card in having(cards, "temperature")]
-    verdict = judge(
-        cards, "temperature", problem, f"at most {max((heat['now'] for heat in heats), default=0)} C"
-    )
+    hottest = max((heat["now"] for heat in heats), default=0)
+    verdict = judge(cards, "temperature", problem, f"at most {hottest} C")
     if verdict.status == "pass" and not any(heat["slowdown"] or heat["most"] for heat in heats):
         return Verdict("unknown", "the GPUs state no limit", [verdict.summary])
     return verdict
 
 
-def persistence(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def persistence(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Persistence mode is on where there are several GPUs, which take seconds each to start without it."""
     cards, remedy = snapshot[gpu_health]["cards"], "hostprep apply --only driver, or: sudo nvidia-smi -pm 1"
 
@@ -116,7 +115,7 @@ def persistence(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("skip", "it is off, which costs a lone GPU little") if is_harmless else verdict
 
 
-def leftovers(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def leftovers(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No stopped process, and none whose launcher has gone, sits on an idle GPU."""
     cards = snapshot[gpu_health]["cards"]
 
@@ -138,7 +137,7 @@ def leftovers(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return verdict
 
 
-def bar(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def bar(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Where large GPUs work together, Resizable BAR opens their memory to each other and to adapters."""
     cards = snapshot[gpu_health]["cards"]
     remedy = "Turn on Above 4G Decoding and Resizable BAR in the firmware's settings."

@@ -19,7 +19,7 @@ _SMALL_CARD = 32 * 2**30
 _RESEAT = "Reboot. If it stays, have the card and its riser reseated."
 
 
-def pcie(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def pcie(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No link is narrower than it should be, or replays much. An idle card may slow its link down."""
     cards = snapshot[gpu_health]["cards"]
 
@@ -34,14 +34,14 @@ def pcie(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
             # Clouds and desktop boards give small cards eight lanes on purpose.
             if width <= most // 4 or (card["values"].get("memory") or {}).get("size", 0) > _SMALL_CARD:
                 return Problem("warn", "a narrow link", f"x{width} of x{most}", _RESEAT)
-        if (link["replays"] or 0) >= site["gpu.pcie.replays"]:
+        if (link["replays"] or 0) >= policy["gpu.pcie.replays"]:
             return Problem("warn", "many replays", f"{link['replays']} since its last reset", _RESEAT)
         return None
 
     return judge(cards, "pcie", problem, "no narrow link, and few replays")
 
 
-def nvlink(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def nvlink(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Every NVLink that is wired is up."""
     cards = snapshot[gpu_health]["cards"]
     has_company = len(cards) > 1 or any(card["index"] for card in cards)
@@ -53,37 +53,32 @@ def nvlink(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
         alike = [other["up"] for other in of_its_like(card, cards, "nvlinks")]
         told = f"{links['up']} up; down: {', '.join(map(str, links['down'])) or 'the others'}"
         # Four V100s of a board of eight all lack the links to the other four.
-        is_short = (
-            links["up"] < max(alike) or not links["up"] or (links["down"] and "V100" not in card["name"])
-        )
-        if is_wired(card) and is_short:
+        has_down = links["down"] and "V100" not in card["name"]
+        if is_wired(card) and (links["up"] < max(alike) or not links["up"] or has_down):
             return Problem("fail", "NVLinks are down", told, f"Reboot. If they stay down: {PROVIDER}")
         if links["up"] < max(alike) and (links["up"] or alike.count(0) * 3 < len(alike)):
             return Problem("warn", "fewer NVLinks than its like", told, "Have the bridges reseated.")
         return None
 
     verdict = judge(cards, "nvlinks", problem, "the NVLinks are up")
-    if verdict.status == "pass" and not any(
-        card["values"]["nvlinks"]["up"] for card in having(cards, "nvlinks")
-    ):
+    is_used = any(card["values"]["nvlinks"]["up"] for card in having(cards, "nvlinks"))
+    if verdict.status == "pass" and not is_used:
         raise UnsupportedError("no NVLink is in use here")
     return verdict
 
 
-def fabric(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def fabric(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Each GPU has joined the NVSwitch fabric, where it has one and can tell."""
     remedy = "sudo systemctl restart nvidia-fabricmanager; /var/log/fabricmanager.log says why it failed"
 
     def problem(_: Card, found: dict[str, Any]) -> Problem | None:
         told = ", ".join(filter(None, (found["state"], found["problem"])))
-        if told != "completed":
+        if found["state"] != "completed" or found["problem"]:
             return Problem("fail", "not in the fabric", told, remedy)
         if "unhealthy" in found["faults"]:
             return Problem("fail", "the fabric is unhealthy", "the driver says so", remedy)
-        return (
-            Problem("warn", "the fabric is degraded", "the driver says so", remedy)
-            if found["faults"]
-            else None
-        )
+        if found["faults"]:
+            return Problem("warn", "the fabric is degraded", "the driver says so", remedy)
+        return None
 
     return judge(snapshot[gpu_health]["cards"], "fabric", problem, "in the fabric")

@@ -14,7 +14,7 @@ def _of_kind(snapshot: Snapshot, kind: str) -> list[Device]:
     return [device for device in snapshot[topology]["devices"] if device["kind"] == kind]
 
 
-def layout(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def layout(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Each GPU's NUMA node is known. The evidence is a table of GPUs and their nearest adapters."""
     gpus, nics, nodes = _of_kind(snapshot, "gpu"), _of_kind(snapshot, "nic"), snapshot[cpus]["numa_nodes"]
     rows = [("GPU", "PCI", "NUMA", "nearest adapter")]
@@ -26,11 +26,8 @@ def layout(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     if nodes > 1 and any(gpu["numa"] is None for gpu in gpus):
         remedy = "Turn NUMA on in the firmware, or have the provider show the virtual machine's topology."
         return Verdict("warn", "ranks cannot be pinned, since a GPU's NUMA node is unknown", table, remedy)
-    return Verdict(
-        "pass",
-        f"{counted(len(gpus), 'GPU')}, {counted(len(nics), 'adapter')}, {counted(nodes, 'NUMA node')}",
-        table,
-    )
+    summary = f"{counted(len(gpus), 'GPU')}, {counted(len(nics), 'adapter')}, {counted(nodes, 'NUMA node')}"
+    return Verdict("pass", summary, table)
 
 
 def _nearest(gpu: Device, nics: list[Device]) -> str:
@@ -52,7 +49,7 @@ def _several_on_bare_metal(snapshot: Snapshot) -> list[Device]:
     return gpus
 
 
-def acs(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def acs(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """On bare metal, no PCIe switch sends traffic between GPUs and adapters through the CPU."""
     _several_on_bare_metal(snapshot)
     if bridges := snapshot[redirecting_bridges]:
@@ -62,14 +59,13 @@ def acs(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("pass", "no switch redirects peer traffic")
 
 
-def iommu(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def iommu(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """On bare metal, the IOMMU is off or passes the GPUs' traffic through."""
     gpus = _several_on_bare_metal(snapshot)
     if snapshot[system]["architecture"] != "x86_64":
         raise UnsupportedError("this platform relies on its IOMMU")
-    if translated := [
-        f"{gpu['address']}: {gpu['iommu']}" for gpu in gpus if gpu["iommu"] not in (None, "identity")
-    ]:
+    translated = [f"{at['address']}: {at['iommu']}" for at in gpus if at["iommu"] not in (None, "identity")]
+    if translated:
         remedy = "Add iommu=pt to the kernel's command line, and reboot."
         return Verdict("warn", "the IOMMU can slow or hang traffic between GPUs", translated, remedy)
     return Verdict("pass", "the IOMMU does not translate for the GPUs")

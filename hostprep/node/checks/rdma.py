@@ -5,31 +5,29 @@ from collections import Counter
 from hostprep.errors import UnsupportedError
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Problem, Verdict, worst_of
-from hostprep.node.probe.interconnect import Nccl, NcclSetting, Port, nccl, rdma
+from hostprep.node.probe.interconnect import Nccl, NcclSetting, RdmaPort, nccl, rdma
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted, some_of
 
 _CABLE = "Have its cable and its switch port looked at."
 
 
-def _like(port: Port, ports: list[Port]) -> list[Port]:
+def _like(port: RdmaPort, ports: list[RdmaPort]) -> list[RdmaPort]:
     return [other for other in ports if (other["model"], other["layer"]) == (port["model"], port["layer"])]
 
 
-def _active(ports: list[Port]) -> list[Port]:
+def _active(ports: list[RdmaPort]) -> list[RdmaPort]:
     return [port for port in ports if port["state"] == "active"]
 
 
-def state(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def state(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No port is down among its working like, or waits for a subnet manager. Spare ports may be down."""
     ports, complaints = snapshot[rdma]["ports"], snapshot[rdma]["complaints"]
     problems = [Problem("fail", "an adapter does not answer", told, "sudo reboot") for told in complaints]
     spare = []
     for port in (port for port in ports if port["state"] != "active"):
-        told, alike = (
-            f"{port['name']} ({port['layer']}): {port['state']}, {port['physical']}",
-            _like(port, ports),
-        )
+        told = f"{port['name']} ({port['layer']}): {port['state']}, {port['physical']}"
+        alike = _like(port, ports)
         if port["state"].startswith(("init", "armed")):
             problems.append(Problem("fail", "no subnet manager has set a port up", told, "Start opensm."))
         elif len(_active(alike)) * 2 > len(alike):
@@ -44,11 +42,11 @@ def state(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
         return worst_of(problems, "port", spare)
     if not _active(ports):
         return Verdict("skip", "no port is in use", spare)
-    idle = f"; {len(spare)} down, taken for spares" * bool(spare)
+    idle = f"; {len(spare)} down, taken for spares" if spare else ""
     return Verdict("pass", f"{counted(len(_active(ports)), 'port')} active{idle}", spare)
 
 
-def rate(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def rate(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No active port is slower than most of its like."""
     ports, problems = _active(snapshot[rdma]["ports"]), []
     if not ports:
@@ -63,12 +61,12 @@ def rate(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return worst_of(problems, "port") if problems else Verdict("pass", rates_text(ports))
 
 
-def rates_text(ports: list[Port]) -> str:
+def rates_text(ports: list[RdmaPort]) -> str:
     rates = sorted(Counter(port["rate"] for port in _active(ports)).items(), reverse=True)
     return ", ".join(f"{count} at {speed:g} Gb/s" for speed, count in rates)
 
 
-def errors(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def errors(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No port has often lost its link, or has counted many errors."""
     ports = [port for port in _active(snapshot[rdma]["ports"]) if port["counters"]]
     if not ports:
@@ -78,16 +76,14 @@ def errors(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
         Problem("warn", "errors were counted", f"{port['name']}: {name} is {count}", remedy)
         for port in ports
         for name, count in port["counters"].items()
-        if count >= site["rdma.errors.link_downed" if name == "link_downed" else "rdma.errors.count"]
+        if count >= policy["rdma.errors.link_downed" if name == "link_downed" else "rdma.errors.count"]
     ]
-    return (
-        worst_of(problems, None)
-        if problems
-        else Verdict("pass", f"{counted(len(ports), 'port')} with few errors")
-    )
+    if problems:
+        return worst_of(problems, None)
+    return Verdict("pass", f"{counted(len(ports), 'port')} with few errors")
 
 
-def nccl_devices(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def nccl_devices(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The interfaces, adapters and topology file that NCCL's and gloo's variables name are there."""
     found = snapshot[nccl]
     if not found["settings"]:
@@ -99,26 +95,18 @@ def nccl_devices(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
 def _absent(setting: NcclSetting, found: Nccl) -> Problem | None:
     name, value = setting["name"], setting["value"]
     told, remedy = f"{setting['source']}: {name}={value}", "Correct it there."
-    if name == "NCCL_TOPO_FILE":
-        return (
-            Problem("fail", f"{name} names no file", told, remedy)
-            if value in found["missing_files"]
-            else None
-        )
-    if value.startswith("^"):
+    if name == "NCCL_TOPO_FILE" and value in found["missing_files"]:
+        return Problem("fail", f"{name} names no file", told, remedy)
+    if name == "NCCL_TOPO_FILE" or value.startswith("^"):
         return None
     present = found["adapters"] if name == "NCCL_IB_HCA" else list(found["interfaces"])
     is_exact = value.startswith("=") or name.startswith("GLOO")
     wanted = [word.partition(":")[0] for word in value.lstrip("=").split(",") if word]
-    absent = [
-        word for word in wanted if not any(at == word if is_exact else at.startswith(word) for at in present)
-    ]
+    absent = [w for w in wanted if not any(at == w if is_exact else at.startswith(w) for at in present)]
     told += f"; there is {some_of(present, 12) or 'none'}"
     if absent and (absent == wanted or name.startswith("GLOO")):
         return Problem("fail", f"{name} names no device of this host", told, remedy)
     # Several prefixes are often alternatives, for hosts of several kinds.
-    return (
-        Problem("warn", f"{name} names {some_of(absent)}, which is absent", told, remedy)
-        if absent and is_exact
-        else None
-    )
+    if absent and is_exact:
+        return Problem("warn", f"{name} names {some_of(absent)}, which is absent", told, remedy)
+    return None

@@ -11,21 +11,21 @@ from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted
 
 # A failed motd-news.service is worth a word; without one of these, training is at risk.
-_VITAL = ("nvidia-", "hostprep-", "docker", "containerd", "ssh", "ufw", "fail2ban", "chrony", "openibd")
+_ESSENTIAL = ("nvidia-", "hostprep-", "docker", "containerd", "ssh", "ufw", "fail2ban", "chrony", "openibd")
 
 
-def no_failed_units(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def no_failed_units(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No systemd unit has failed."""
     failed = [unit for unit in snapshot[failed_units] if not unit.startswith("hostprep-job@")]
     if not failed:
         return Verdict("pass", "no unit has failed")
-    vital = [unit for unit in failed if unit.startswith(_VITAL) or unit.endswith(".mount")]
-    first = shlex.quote((vital or failed)[0])
+    essential = [unit for unit in failed if unit.startswith(_ESSENTIAL) or unit.endswith(".mount")]
+    first = shlex.quote((essential or failed)[0])
     remedy = f"see why with `journalctl -u {first}`, then: sudo systemctl restart {first}"
-    return Verdict("fail" if vital else "warn", f"{counted(len(failed), 'unit')} failed", failed, remedy)
+    return Verdict("fail" if essential else "warn", f"{counted(len(failed), 'unit')} failed", failed, remedy)
 
 
-def no_failed_jobs(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def no_failed_jobs(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """No job has given up, or waits."""
     installed = snapshot[jobs]
     if not installed:
@@ -36,11 +36,10 @@ def no_failed_jobs(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
         return Verdict("fail", f"{counted(len(failed), 'job')} failed", evidence, remedy)
     if waiting := {name: job["reason"] for name, job in installed.items() if job["state"] == "waiting"}:
         evidence = [f"{name}: {reason}" for name, reason in waiting.items()]
-        remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is mended."
+        remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is fixed."
         return Verdict("warn", f"{counted(len(waiting), 'job')} waiting", evidence, remedy)
     if hidden := [name for name, job in installed.items() if job["state"] == "unknown"]:
         evidence = [f"{name}: not running" for name in hidden]
         return Verdict("unknown", "only root can read how a job has ended", evidence, "Run doctor with sudo.")
-    return Verdict(
-        "pass", "no job has failed", [f"{name}: {job['state']}" for name, job in installed.items()]
-    )
+    evidence = [f"{name}: {job['state']}" for name, job in installed.items()]
+    return Verdict("pass", "no job has failed", evidence)

@@ -24,17 +24,15 @@ _BLACKWELL, _CUDA_FOR_BLACKWELL = [10, 0], [12, 8]
 _APPLY = "hostprep apply --only driver"
 
 
-def _loaded(snapshot: Snapshot, on_the_host: bool = False) -> str:
+def _loaded(snapshot: Snapshot, on_host: bool = False) -> str:
     if (version := snapshot[nvidia_module] or snapshot[nvml]["driver"]) is None:
         raise UnsupportedError("no NVIDIA driver is loaded")
-    if on_the_host and (
-        snapshot[system]["container"] in ("docker", "podman") or not snapshot[system]["systemd"]
-    ):
+    if on_host and (snapshot[system]["container"] in ("docker", "podman") or not snapshot[system]["systemd"]):
         raise UnsupportedError("that is up to this container's host")
     return version
 
 
-def versions(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def versions(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The driver that is installed is the one that is loaded."""
     loaded, libraries = _loaded(snapshot), snapshot[stack]["libraries"]
     if not libraries:
@@ -45,21 +43,20 @@ def versions(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("fail", "new programs cannot use the GPUs until a reboot", evidence, "sudo reboot")
 
 
-def next_boot(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def next_boot(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The newest kernel that is installed has the driver's module."""
-    _loaded(snapshot, on_the_host=True)
+    _loaded(snapshot, on_host=True)
     found = snapshot[kernels]
     if found["newest"] is None:
         raise UnsupportedError("the kernel does not come from /boot")
     if "nvidia" in found["newest_has"]:
         return Verdict("pass", f"kernel {found['newest']} has the module")
     evidence = [f"running: {found['running']}", f"newest, without the module: {found['newest']}"]
-    return Verdict(
-        "warn", "a reboot may lose the GPUs", evidence, "See `dkms status`, or: hostprep apply --upgrade"
-    )
+    remedy = "See `dkms status`, or: hostprep apply --upgrade"
+    return Verdict("warn", "a reboot may lose the GPUs", evidence, remedy)
 
 
-def secure_boot(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def secure_boot(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Secure Boot does not refuse the module that DKMS builds."""
     if not any(re.fullmatch(r"nvidia.*-dkms.*|amdgpu-dkms", name) for name in snapshot[installed]):
         raise UnsupportedError("no GPU module is built here")
@@ -71,11 +68,11 @@ def secure_boot(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict(status, "the kernel refuses a module that is built here", evidence, remedy)
 
 
-def fabric_manager(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def fabric_manager(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """On an NVSwitch board, Fabric Manager runs at exactly the driver's version."""
     if not snapshot[has_nvswitch]:
         raise UnsupportedError("there is no NVSwitch")
-    loaded = _loaded(snapshot, on_the_host=True)
+    loaded = _loaded(snapshot, on_host=True)
     packages = snapshot[installed].items()
     found = [upstream(at) for name, at in packages if re.fullmatch(r"nvidia-fabricmanager(-\d+)?", name)]
     evidence = [f"driver: {loaded}", f"Fabric Manager: {', '.join(found) or 'no package'}"]
@@ -86,37 +83,34 @@ def fabric_manager(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
     return Verdict("pass", "Fabric Manager runs", evidence)
 
 
-def containers(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def containers(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Docker has the toolkit that hands it the GPUs, and its CDI devices are the loaded driver's."""
-    loaded, found = _loaded(snapshot, on_the_host=True), snapshot[stack]
+    loaded, found = _loaded(snapshot, on_host=True), snapshot[stack]
     if not found["has_docker"]:
         raise UnsupportedError("Docker is not installed")
     if not found["has_toolkit"]:
         evidence = ["neither nvidia-ctk nor nvidia-container-runtime is there"]
         return Verdict("warn", "containers cannot get the GPUs", evidence, "hostprep apply --only containers")
     if stale := {path: named for path, named in found["cdi"].items() if named and loaded not in named}:
-        evidence = [
-            f"{path} names {', '.join(named)}, and {loaded} is loaded" for path, named in stale.items()
-        ]
+        evidence = [f"{at} names {', '.join(named)}, and {loaded} is loaded" for at, named in stale.items()]
         remedy = f"sudo nvidia-ctk cdi generate --output={shlex.quote(next(iter(stale)))}"
         return Verdict("fail", "the CDI devices are another driver's", evidence, remedy)
     return Verdict("pass", "Docker has the NVIDIA Container Toolkit")
 
 
-def gds(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def gds(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Where `driver.gds` asks for GPUDirect Storage, its module is loaded."""
     modules = snapshot[stack]["modules"]
-    if not site.gds:
+    if not policy.gds:
         raise UnsupportedError("GPUDirect Storage is not asked for")
     if "nvidia_fs" in modules:
         return Verdict("pass", "nvidia_fs is loaded")
     remedy = "sudo modprobe nvidia_fs; `gdscheck -p` says what else it needs"
-    return Verdict(
-        "warn", "cuFile falls back to copying through the CPU", ["nvidia_fs is not loaded"], remedy
-    )
+    evidence = ["nvidia_fs is not loaded"]
+    return Verdict("warn", "cuFile falls back to copying through the CPU", evidence, remedy)
 
 
-def torch(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
+def torch(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """Each job's build of torch suits the driver and the GPUs."""
     builds = {name: build for name, build in snapshot[torch_builds].items() if build}
     if not builds:
@@ -127,18 +121,16 @@ def torch(snapshot: Snapshot, site: CheckPolicy) -> Verdict:
         for name, build in builds.items()
         if (told := _mismatch(snapshot, build))
     ]
-    return (
-        worst_of(problems, "job")
-        if problems
-        else Verdict("pass", f"it suits in {counted(len(builds), 'job')}")
-    )
+    if problems:
+        return worst_of(problems, "job")
+    return Verdict("pass", f"it suits in {counted(len(builds), 'job')}")
 
 
 def _mismatch(snapshot: Snapshot, build: TorchBuild) -> str:
     driver = snapshot[nvidia_module] or snapshot[nvml]["driver"]
     if driver is None:
         if any(gpu["vendor"] == "nvidia" for gpu in snapshot[pci_gpus]):
-            raise UnreadableError("no driver is loaded to compare with", "Mend gpu.driver first.")
+            raise UnreadableError("no driver is loaded to compare with", "Fix gpu.driver first.")
         return "" if build["hip"] else "is not built for ROCm"
     if build["cuda"] is None:
         return "is not built for CUDA"

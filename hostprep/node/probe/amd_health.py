@@ -1,5 +1,6 @@
 """AMD GPUs, from the files that amdgpu keeps under /sys. They are read in a child: a hung GPU hangs them."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -57,9 +58,7 @@ def _card(machine: Machine, index: int, address: str, device: str) -> Card:
 
 
 def _ras(machine: Machine, folder: str) -> dict[str, Any] | None:
-    counts = {
-        path.rpartition("/")[2]: machine.text(path) for path in machine.glob(f"{folder}/ras/*_err_count")
-    }
+    counts = {os.path.basename(at): machine.text(at) for at in machine.glob(f"{folder}/ras/*_err_count")}
     pages = machine.text(f"{folder}/ras/gpu_vram_bad_pages") or ""
     uncorrected = {
         name.removesuffix("_err_count"): int(found[1])

@@ -13,6 +13,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.snapshot import ProbeRequest, section
 
 _TIMEOUT = 120
+_KERNEL_OR_GPU = re.compile("^linux-|nvidia|cuda|libnv|xnv")
 
 
 @section
@@ -55,9 +56,7 @@ def offers(machine: Machine, request: ProbeRequest) -> dict[str, Offer]:
     known = machine.output("apt-cache", "pkgnames", timeout=_TIMEOUT).split()
     # Ubuntu keeps thousands of packages for single kernel builds, which are never asked for by name.
     names = {name for name in known if wanted.match(name) and not re.search(r"\d\.\d+\.\d+-\d", name)}
-    names |= {
-        name for name in dpkg.database(machine).versions if re.search("^linux-|nvidia|cuda|libnv|xnv", name)
-    }
+    names |= set(filter(_KERNEL_OR_GPU.search, dpkg.database(machine).versions))
     return _offers(machine, sorted(names)) if names else {}
 
 
@@ -74,9 +73,7 @@ def _offers(machine: Machine, names: list[str]) -> dict[str, Offer]:
         shown = machine.output("apt-cache", "show", "--no-all-versions", "--", *branched, timeout=_TIMEOUT)
         for name, depends in re.findall(r"^Package: (\S+)\n(?:.+\n)*?Depends: (.*)", shown, re.MULTILINE):
             stem, branch = re.split(r"(\d{3})", name)[:2]
-            found[name]["redirect"] = any(
-                other != branch for other in re.findall(rf"{stem}(\d{{3}})", depends)
-            )
+            found[name]["redirect"] = bool(set(re.findall(rf"{stem}(\d{{3}})", depends)) - {branch})
     return found
 
 
@@ -85,8 +82,7 @@ def upgrades(machine: Machine, request: ProbeRequest) -> dict[str, str | None]:
     """What a full upgrade would install, and with None what it would remove."""
     if not request.names("upgrade"):
         raise UnsupportedError("it was not asked for")
-    said = machine.output(
-        "apt-get", "--simulate", "--no-install-recommends", "dist-upgrade", timeout=_TIMEOUT
-    )
+    simulate = ("apt-get", "--simulate", "--no-install-recommends", "dist-upgrade")
+    said = machine.output(*simulate, timeout=_TIMEOUT)
     removed = dict.fromkeys(apt.removals(said))
     return removed | dict(re.findall(r"^Inst (\S+) (?:\[\S+\] )?\((\S+)", said, re.MULTILINE))

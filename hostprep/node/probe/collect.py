@@ -61,7 +61,8 @@ HEALTH = _sections_of(gpu_health, amd_health, interconnect, stack, host_health, 
 def take_snapshot(
     machine: Machine, request: ProbeRequest, wanted: Sequence[SnapshotSection[Any]] | None = None
 ) -> Snapshot:
-    wanted = SECTIONS + HEALTH * request.health if wanted is None else wanted
+    if wanted is None:
+        wanted = SECTIONS + HEALTH if request.health else SECTIONS
     sections = {section.name: _reading(partial(section.read, machine, request)) for section in wanted}
     keys = [*request.keys, *sections.get("ledger", {}).get("value", {}).get("owned", ())]
     for run in sections.get("journal", {}).get("value", ()):

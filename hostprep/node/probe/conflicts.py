@@ -11,6 +11,7 @@ from hostprep.node.writer.kinds.kernel_values import THP, dotted
 from hostprep.protocol.snapshot import ProbeRequest, SnapshotSection
 
 _SYSTEMD_FALSE = ("0", "no", "n", "false", "f", "off")
+_QUEUE_SETTING = re.compile(r'ATTR\{queue/(scheduler|read_ahead)(?:_kb)?\}:?="(\w+)"')
 _TUNED_FOLDERS = ("/etc/tuned/profiles", "/etc/tuned", "/usr/lib/tuned/profiles", "/usr/lib/tuned")
 _TUNED_OPTIONS = {
     ("vm", "transparent_hugepages"): "thp",
@@ -67,10 +68,10 @@ def _sysctl_files(machine: Machine) -> Iterator[Conflict]:
     for path, line in _drop_in_lines(machine, "sysctl.d", ".conf"):
         name, assigned, value = line.partition("=")
         if assigned:
-            rival = _from_file(dotted(name.strip().lstrip("-")), value, path)
+            conflict = _from_file(dotted(name.strip().lstrip("-")), value, path)
             if machine.path(path).resolve() == machine.path("/etc/sysctl.conf").resolve():
-                rival["source"] = "/etc/sysctl.conf"
-            yield rival
+                conflict["source"] = "/etc/sysctl.conf"
+            yield conflict
 
 
 def _tmpfiles(machine: Machine) -> Iterator[Conflict]:
@@ -84,9 +85,7 @@ def _tmpfiles(machine: Machine) -> Iterator[Conflict]:
 def _udev_rules(machine: Machine) -> Iterator[Conflict]:
     for path, line in _drop_in_lines(machine, "udev/rules.d", ".rules"):
         if "nvme" in line:
-            for attribute, value in re.findall(
-                r'ATTR\{queue/(scheduler|read_ahead)(?:_kb)?\}:?="(\w+)"', line
-            ):
+            for attribute, value in _QUEUE_SETTING.findall(line):
                 yield _from_file(attribute, value, path)
 
 
@@ -114,10 +113,8 @@ def _tuned(machine: Machine, profiles: list[str], seen: set[str]) -> Iterator[Co
             for option, value in parsed[name].items():
                 setting = dotted(option) if plugin == "sysctl" else _TUNED_OPTIONS.get((plugin, option))
                 if setting and value:
-                    value = " ".join(value.strip('"').split())
-                    yield Conflict(
-                        setting=setting, value=value, source=f"tuned's profile {profile}", file=None
-                    )
+                    value, source = " ".join(value.strip('"').split()), f"tuned's profile {profile}"
+                    yield Conflict(setting=setting, value=value, source=source, file=None)
 
 
 # Under the name that saved snapshots have.

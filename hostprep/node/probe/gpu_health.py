@@ -17,7 +17,7 @@ from hostprep.protocol.snapshot import ProbeRequest, section
 _NOT_SUPPORTED, _INVALID_ARGUMENT, _FUNCTION_NOT_FOUND = 3, 2, 13
 _GPU_IS_LOST, _RESET_REQUIRED = 15, 16
 # A working GPU under WSL gives an unknown error for its load, so that counts only for these.
-_UNKNOWN_ERROR, _VITAL = 999, ("ecc", "temperature", "memory")
+_UNKNOWN_ERROR, _ESSENTIAL = 999, ("ecc", "temperature", "memory")
 _RECOVERY_FIELD, _MEMORY_TEMPERATURE_FIELD = 230, 82
 _CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0
 _GPU_SENSOR = 0
@@ -52,7 +52,7 @@ def gpu_health(machine: Machine, request: ProbeRequest) -> GpuHealth:
         on_bus = of_this_host(pci_gpus.read(machine, request))
         if not any(gpu["vendor"] == "nvidia" for gpu in on_bus):
             raise UnsupportedError("there is no NVIDIA GPU")
-        raise UnreadableError("NVML lists no GPU", "Mend gpu.driver first.")
+        raise UnreadableError("NVML lists no GPU", "Fix gpu.driver first.")
     try:
         return within(nvml.DEADLINE, "NVML", partial(_ask, machine, seen["gpus"]))
     except HungError as error:
@@ -89,7 +89,7 @@ def _ask(machine: Machine, gpus: list[nvml.NvmlGpu]) -> GpuHealth:
                     card["values"][subject] = None
                     continue
                 card["errors"][subject] = str(error)
-                is_failing = error.value == _UNKNOWN_ERROR and subject in _VITAL
+                is_failing = error.value == _UNKNOWN_ERROR and subject in _ESSENTIAL
                 if is_failing or error.value in (_GPU_IS_LOST, _RESET_REQUIRED):
                     sick[f"GPU {card['index']}: {error}"] = None
         health["complaints"] += sick

@@ -45,15 +45,9 @@ def pci_gpus(machine: Machine, request: ProbeRequest) -> list[PciGpu]:
             link = machine.path(f"{folder}/driver")
             driver = os.path.basename(os.readlink(link)) if link.is_symlink() else None
             device = machine.text(f"{folder}/device") or ""
-            gpus.append(
-                PciGpu(
-                    address=address,
-                    vendor=vendor,
-                    device=device,
-                    driver=driver,
-                    has_display=kind.startswith(_GPU_CLASSES[0]),
-                )
-            )
+            is_vga = kind.startswith(_GPU_CLASSES[0])
+            gpu = PciGpu(address=address, vendor=vendor, device=device, driver=driver, has_display=is_vga)
+            gpus.append(gpu)
     return gpus
 
 
@@ -93,12 +87,10 @@ class DriverSigns(TypedDict):
 def driver_signs(machine: Machine, request: ProbeRequest) -> DriverSigns:
     return DriverSigns(
         open_module="Open Kernel Module" in (machine.text(NVIDIA_VERSION_FILE) or ""),
-        nouveau=machine.exists("/sys/module/nouveau") or machine.exists("/sys/module/nova_core"),
-        runfile=any(
-            machine.exists(f"{folder}/nvidia-uninstall") for folder in ("/usr/bin", "/usr/local/bin")
-        ),
+        nouveau=any(map(machine.exists, ("/sys/module/nouveau", "/sys/module/nova_core"))),
+        runfile=any(map(machine.exists, ("/usr/bin/nvidia-uninstall", "/usr/local/bin/nvidia-uninstall"))),
         smi=machine.exists("/usr/bin/nvidia-smi"),
-        nvcc=machine.exists("/usr/local/cuda/bin/nvcc") or machine.exists("/usr/bin/nvcc"),
+        nvcc=any(map(machine.exists, ("/usr/local/cuda/bin/nvcc", "/usr/bin/nvcc"))),
         amdgpu=machine.text("/sys/module/amdgpu/version"),
         kfd=machine.exists("/dev/kfd"),
     )

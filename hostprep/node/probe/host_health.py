@@ -29,10 +29,8 @@ class HostMemory(TypedDict):
 
 @section
 def memory(machine: Machine, request: ProbeRequest) -> HostMemory:
-    told = {
-        name: int(size) * 1024
-        for name, size in re.findall(r"(\w+): +(\d+)", machine.text("/proc/meminfo") or "")
-    }
+    sizes = re.findall(r"(\w+): +(\d+)", machine.text("/proc/meminfo") or "")
+    told = {name: int(size) * 1024 for name, size in sizes}
     if "MemAvailable" not in told:
         raise UnreadableError("/proc/meminfo is not there")
     swapped = told.get("SwapTotal", 0) - told.get("SwapFree", 0)
@@ -62,13 +60,10 @@ def limits(machine: Machine, request: ProbeRequest) -> dict[str, Limit]:
     if found:
         return found
     paths = ["/etc/security/limits.conf", *machine.glob("/etc/security/limits.d/*.conf")]
-    is_lifted = any(
-        re.match(r"\s*[^#\s]+\s+\S+\s+memlock\s+(unl|inf|-1)", line)
-        for path in paths
-        for line in machine.lines(path)
-    )
+    lines = (line for path in paths for line in machine.lines(path))
+    is_lifted = any(re.match(r"\s*[^#\s]+\s+\S+\s+memlock\s+(unl|inf|-1)", line) for line in lines)
     memlock, files = (
-        str(resource.getrlimit(kind)[1]) for kind in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE)
+        str(resource.getrlimit(n)[1]) for n in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE)
     )
     return {"a login": Limit(memlock=None if is_lifted else _bound(memlock), open_files=_bound(files))}
 
@@ -99,9 +94,8 @@ class Wear(TypedDict, total=False):
 def nvme_wear(machine: Machine, request: ProbeRequest) -> dict[str, Wear]:
     names = [name for name in machine.names("/sys/class/nvme") if machine.exists(f"/dev/{name}")]
     if not names:
-        raise UnsupportedError(
-            "there is no NVMe controller" + " within reach" * machine.exists("/sys/class/nvme/nvme0")
-        )
+        where = " within reach" if machine.exists("/sys/class/nvme/nvme0") else ""
+        raise UnsupportedError(f"there is no NVMe controller{where}")
     found = {}
     for name in names:
         try:

@@ -74,12 +74,13 @@ def redirecting_bridges(machine: Machine, request: ProbeRequest) -> list[str]:
         while 256 <= offset <= len(space) - 8 and offset not in seen:
             seen.add(offset)
             header, _, control = struct.unpack_from("<IHH", space, offset)
-            found += [bridge] * (header & 0xFFFF == _ACS and bool(control & _ACS_REDIRECTS))
+            if header & 0xFFFF == _ACS and control & _ACS_REDIRECTS:
+                found.append(bridge)
             offset = header >> 20
     return found
 
 
-class Port(TypedDict):
+class RdmaPort(TypedDict):
     name: str  # such as mlx5_0:1
     model: str
     firmware: str
@@ -91,7 +92,7 @@ class Port(TypedDict):
 
 
 class Rdma(TypedDict):
-    ports: list[Port]
+    ports: list[RdmaPort]
     complaints: list[str]
 
 
@@ -108,7 +109,7 @@ def rdma(machine: Machine, request: ProbeRequest) -> Rdma:
     return found
 
 
-def _port(machine: Machine, folder: str) -> Port:
+def _port(machine: Machine, folder: str) -> RdmaPort:
     def last_word(name: str) -> str:
         return (machine.text(f"{folder}/{name}") or "").rpartition(" ")[2].lower()
 
@@ -117,7 +118,7 @@ def _port(machine: Machine, folder: str) -> Port:
     for name in _COUNTERS:
         with suppress(OSError, ValueError):  # a virtual function has none
             counters[name] = int(machine.text(f"{folder}/counters/{name}") or "")
-    return Port(
+    return RdmaPort(
         name=f"{adapter.rpartition('/')[2]}:{number}",
         model=machine.text(f"{adapter}/board_id") or machine.text(f"{adapter}/hca_type") or "",
         firmware=machine.text(f"{adapter}/fw_ver") or "",

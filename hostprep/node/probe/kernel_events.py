@@ -17,23 +17,23 @@ _SOURCES = ("_TRANSPORT=kernel", "+", "SYSLOG_IDENTIFIER=systemd-networkd")
 
 @section
 def kernel_events(machine: Machine, request: ProbeRequest) -> list[Event]:
-    folder = kernel_log.EventTally()
+    tally = kernel_log.EventTally()
     if machine.has_systemd and machine.run(*_JOURNAL, "--dmesg", "--lines=1").stdout:
         # Each boot's "Linux version" line parts the earlier ones.
         words = "--grep=" + "|".join(map(re.escape, kernel_log.WORDS))
         booted = re.search(r"^btime (\d+)", machine.text("/proc/stat") or "", re.MULTILINE)
         earlier = (f"--since=-{_EARLIER_DAYS}d", f"--until=@{booted[1] if booted else 0}")
-        folder.feed(machine.run(*_JOURNAL, words, *earlier, *_SOURCES).stdout)
-        folder.reboot()
+        tally.feed(machine.run(*_JOURNAL, words, *earlier, *_SOURCES).stdout)
+        tally.reboot()
         now = machine.run(*_JOURNAL, words, "--boot", *_SOURCES)
         if not now.stderr:  # it also exits with 1 when nothing matches
-            folder.feed(now.stdout)
-            return folder.events
+            tally.feed(now.stdout)
+            return tally.events
     with suppress(OSError), open(machine.path("/dev/kmsg"), "rb", buffering=0) as log:
         os.set_blocking(log.fileno(), False)
         if lines := kernel_log.read_kmsg(log.fileno()):
-            folder.feed("\n".join(lines))
-            return folder.events
+            tally.feed("\n".join(lines))
+            return tally.events
     if os.geteuid() != 0:
         raise UnreadableError("this user may not read the kernel's log", "Run doctor with sudo.")
     remedy = "In a container, ask for the host's `dmesg`, and read it with `hostprep doctor --from FILE`."

@@ -30,9 +30,8 @@ class Kernels(TypedDict):
 def kernels(machine: Machine, request: ProbeRequest) -> Kernels:
     running, versions = machine.text("/proc/sys/kernel/osrelease") or "", dpkg.database(machine).versions
     metas = [name for name in versions if re.fullmatch(r"linux-image-(?!\d|unsigned|extra).*(?<!-dbg)", name)]
-    series = max(metas, key=lambda name: dpkg.numbers(versions[name]), default="").removeprefix(
-        "linux-image-"
-    )
+    latest = max(metas, key=lambda name: dpkg.numbers(versions[name]), default="")
+    series = latest.removeprefix("linux-image-")
     images = [path.removeprefix("/boot/vmlinuz-") for path in machine.glob("/boot/vmlinuz-*")]
     newest = max(images, key=dpkg.numbers, default=None)
     modules = machine.text(f"/lib/modules/{newest}/modules.dep") or ""

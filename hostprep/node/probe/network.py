@@ -1,13 +1,13 @@
 """Addresses and listening sockets, from the kernel itself: a bare node has neither ip nor ss."""
 
 import ipaddress
-import os
 import socket
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypedDict
 
+from hostprep.node.probe.processes import open_files
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer.kinds.firewall import TheirRule, their_rules
 from hostprep.protocol.snapshot import ProbeRequest, section
@@ -93,7 +93,6 @@ def _owners(machine: Machine, sockets: set[str]) -> dict[str, str]:
             break
         # Processes come and go, and only root may look into all of them.
         with suppress(OSError):
-            for descriptor in machine.names(f"/proc/{pid}/fd"):
-                if (target := os.readlink(machine.path(f"/proc/{pid}/fd/{descriptor}"))) in sockets:
-                    owners.setdefault(target, machine.text(f"/proc/{pid}/comm") or pid)
+            for inode in open_files(machine, pid) & sockets:
+                owners.setdefault(inode, machine.text(f"/proc/{pid}/comm") or pid)
     return owners

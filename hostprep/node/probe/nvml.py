@@ -108,11 +108,9 @@ def _gpu(pynvml: Any, index: int) -> NvmlGpu:
         gpu["settings"]["persistence"] = _MODES[pynvml.nvmlDeviceGetPersistenceMode(handle)]
     with suppress(pynvml.NVMLError):
         gpu["settings"]["power_limit"] = pynvml.nvmlDeviceGetPowerManagementLimit(handle) // 1000
-        gpu["power_range"] = [
-            limit // 1000 for limit in pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)
-        ]
+        limits = pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)
+        gpu["power_range"] = [limit // 1000 for limit in limits]
     with suppress(pynvml.NVMLError):
-        gpu["ecc_now"], gpu["settings"]["ecc"] = (
-            _MODES[mode] for mode in pynvml.nvmlDeviceGetEccMode(handle)
-        )
+        now, pending = pynvml.nvmlDeviceGetEccMode(handle)
+        gpu["ecc_now"], gpu["settings"]["ecc"] = _MODES[now], _MODES[pending]
     return gpu

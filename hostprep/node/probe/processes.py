@@ -31,7 +31,7 @@ def gpu_processes(machine: Machine, request: ProbeRequest) -> list[GpuProcess]:
         raise UnreadableError("only root can see who uses the GPUs")
     found = []
     for pid in filter(str.isdigit, machine.names("/proc")):
-        devices = _open_devices(machine, pid)
+        devices = open_files(machine, pid)
         computes = any(device in _COMPUTE for device in devices)
         if computes or any(re.fullmatch(r"/dev/nvidia\d+", device) for device in devices):
             with suppress(ProcessLookupError):
@@ -50,7 +50,7 @@ def gpu_processes(machine: Machine, request: ProbeRequest) -> list[GpuProcess]:
     return found
 
 
-def _open_devices(machine: Machine, pid: str) -> set[str]:
+def open_files(machine: Machine, pid: str) -> set[str]:
     targets = set()
     with suppress(OSError):
         for descriptor in machine.names(f"/proc/{pid}/fd"):

@@ -20,9 +20,8 @@ def reach(peers: dict[str, str]) -> Reach:
     began = time.time()
     with ThreadPoolExecutor(64) as pool:
         problems = dict(zip(peers, pool.map(_knock, peers.values()), strict=True))
-    return Reach(
-        unreached={name: why for name, why in problems.items() if why}, began=began, ended=time.time()
-    )
+    unreached = {name: why for name, why in problems.items() if why}
+    return Reach(unreached=unreached, began=began, ended=time.time())
 
 
 def _knock(address: str) -> str:

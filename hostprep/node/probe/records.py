@@ -26,11 +26,8 @@ class Ownership(TypedDict):
 @section
 def ledger(machine: Machine, request: ProbeRequest) -> Ownership:
     stored, guard = Ledger.load(machine), Guard.load(machine)
-    return Ownership(
-        owned=stored.owned,
-        pending_reloads=stored.pending_reloads,
-        unconfirmed_run=guard.run if guard else None,
-    )
+    run = guard.run if guard else None
+    return Ownership(owned=stored.owned, pending_reloads=stored.pending_reloads, unconfirmed_run=run)
 
 
 @section

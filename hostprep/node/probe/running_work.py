@@ -46,13 +46,11 @@ class Work:
             if not (process["job"] or process["only_draws"] or process["name"] in idle)
             and not (process["container"] in known and known[process["container"]]["name"] in expendable)
         ]
-        named = [f"{process['name']} (pid {process['pid']})" for process in processes]
-        elsewhere = [
-            name for name, p in zip(named, processes, strict=True) if p["container"] not in (None, *known)
-        ]
+        named = {f"{process['name']} (pid {process['pid']})": process["container"] for process in processes}
+        elsewhere = [name for name, container in named.items() if container not in (None, *known)]
         return cls(
             jobs=[name for name, job in snapshot.get(jobs, {}).items() if job["state"] in ACTIVE],
-            on_gpus=named + [f"container {c['name']}" for c in running if c["gpus"]],
+            on_gpus=list(named) + [f"container {c['name']}" for c in running if c["gpus"]],
             containers=[f"container {c['name']}" for c in running],
             fragile=elsewhere + [f"container {c['name']}" for c in running if c["gpus"] == "hook"],
         )

@@ -14,6 +14,7 @@ from hostprep.protocol.snapshot import ProbeRequest, section
 
 _CONFIG = "/etc/ssh/sshd_config"
 _PASSWORDS_ON = re.compile(r"(password|kbdinteractive|challengeresponse)authentication[\s=]+\"?yes", re.I)
+_INCLUDES_DROP_INS = re.compile(r"\s*include\s.*sshd_config\.d/", re.I)
 _RESTRICTS = re.compile(
     r"((allow|deny)(users|groups)|authorizedkeys\w+|authenticationmethods|listenaddress|forcecommand"
     r"|chrootdirectory|pubkeyaccepted\w+)\b|(pubkeyauthentication|permitrootlogin)[\s=]+\"?(no|forced)",
@@ -57,18 +58,14 @@ def sshd(machine: Machine, request: ProbeRequest) -> Sshd:
     for line in (quick.stdout if quick.returncode == 0 else machine.output("sshd", "-T")).splitlines():
         name, _, value = line.partition(" ")
         effective.setdefault(name.lower(), []).append(value)
-    configured = {
-        int(address.rpartition(":")[2].split()[0]) for address in effective.get("listenaddress", [])
-    }
+    configured = {int(at.rpartition(":")[2].split()[0]) for at in effective.get("listenaddress", [])}
     of_socket, of_daemon = _socket_ports(machine), _daemon_ports(machine, request, effective)
     moved = [f"leaving port {port}" for port in sorted(of_daemon - configured - of_socket)]
     return Sshd(
         ports=sorted(configured | of_socket | of_daemon),
         unloaded=moved + _unloaded_restrictions(machine),
         effective=effective,
-        reads_drop_ins=any(
-            re.match(r"\s*include\s.*sshd_config\.d/", x, re.I) for x in machine.lines(_CONFIG)
-        ),
+        reads_drop_ins=any(map(_INCLUDES_DROP_INS.match, machine.lines(_CONFIG))),
         password_exceptions=_password_exceptions(machine),
     )
 
@@ -96,12 +93,9 @@ def _unloaded_restrictions(machine: Machine) -> list[str]:
     if not machine.exists("/run/sshd.pid"):
         return []
     loaded = machine.path("/run/sshd.pid").stat().st_mtime
-    edited = [
-        path for path in _config_files(machine) if loaded < machine.path(path).stat().st_mtime <= time.time()
-    ]
-    lines = [
-        (path, line.strip()) for path in edited if "hostprep" not in path for line in machine.lines(path)
-    ]
+    theirs = (path for path in _config_files(machine) if "hostprep" not in path)
+    edited = [path for path in theirs if loaded < machine.path(path).stat().st_mtime <= time.time()]
+    lines = [(path, line.strip()) for path in edited for line in machine.lines(path)]
     return [f"{line} in {path}" for path, line in lines if _RESTRICTS.match(line)]
 
 

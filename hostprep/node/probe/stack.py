@@ -16,6 +16,7 @@ from hostprep.node.system.machine import Machine
 from hostprep.protocol.snapshot import ProbeRequest, section
 
 _VERSION = r"\d{3}\.\d+(?:\.\d+)?"
+_LIBRARY_FOLDERS = ("/usr/lib/*", "/usr/lib/*/nvidia/*")
 
 
 class Stack(TypedDict):
@@ -29,16 +30,13 @@ class Stack(TypedDict):
 
 @section
 def stack(machine: Machine, request: ProbeRequest) -> Stack:
-    libraries = [
-        path for at in ("*", "*/nvidia/*") for path in machine.glob(f"/usr/lib/{at}/libnvidia-ml.so.*")
-    ]
+    libraries = [path for at in _LIBRARY_FOLDERS for path in machine.glob(f"{at}/libnvidia-ml.so.*")]
     specs = [path for folder in ("/etc/cdi", "/run/cdi") for path in machine.glob(f"{folder}/nvidia*")]
     return Stack(
         libraries=sorted({found[0] for path in libraries if (found := re.search(f"{_VERSION}$", path))}),
         fabric_manager_runs=_fabric_manager_runs(machine),
         has_docker=machine.exists("/usr/bin/dockerd"),
-        has_toolkit=machine.exists("/usr/bin/nvidia-ctk")
-        or machine.exists("/usr/bin/nvidia-container-runtime"),
+        has_toolkit=any(map(machine.exists, ("/usr/bin/nvidia-ctk", "/usr/bin/nvidia-container-runtime"))),
         cdi={
             path: sorted(set(re.findall(rf"libcuda\.so\.({_VERSION})", machine.text(path) or "")))
             for path in specs
@@ -67,9 +65,8 @@ class TorchBuild(TypedDict):
 @section
 def torch_builds(machine: Machine, request: ProbeRequest) -> dict[str, TorchBuild | None]:
     """Of each job that has GPUs, read from a file rather than by running the job's code."""
-    pythons = {
-        name: spec.python for name, spec in status.specs(machine).items() if spec.gpus and not spec.image
-    }
+    specs = status.specs(machine)
+    pythons = {name: spec.python for name, spec in specs.items() if spec.gpus and not spec.image}
     look = partial(_builds, machine, pythons)
     return within(DEADLINE, "the jobs' environments", look) if pythons else {}
 
@@ -80,10 +77,7 @@ def _builds(machine: Machine, pythons: dict[str, str]) -> dict[str, TorchBuild |
         prefix = glob.escape(os.path.dirname(os.path.dirname(python)))
         for path in machine.glob(f"{prefix}/lib/python3*/*-packages/torch/version.py")[-1:]:
             file = files.read(machine, path)
-            told = dict(
-                re.findall(r"^(\w+)[^=\n]*= *['\"]([\w.+-]+)", file.text if file else "", re.MULTILINE)
-            )
-            builds[name] = TorchBuild(
-                version=told.get("__version__", ""), cuda=told.get("cuda"), hip=told.get("hip")
-            )
+            told = dict(re.findall(r"(?m)^(\w+)[^=\n]*= *['\"]([\w.+-]+)", file.text if file else ""))
+            version = told.get("__version__", "")
+            builds[name] = TorchBuild(version=version, cuda=told.get("cuda"), hip=told.get("hip"))
     return builds

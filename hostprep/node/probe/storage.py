@@ -30,9 +30,7 @@ def mounts(machine: Machine, request: ProbeRequest) -> dict[str, mount_table.Mou
 def boot_mounts(machine: Machine, request: ProbeRequest) -> list[str]:
     """The points that fstab has mounted at every boot."""
     entries = [line.split() for line in machine.lines(mount_table.FSTAB) if not line.lstrip().startswith("#")]
-    at_boot = [
-        entry for entry in entries if len(entry) > 2 and "noauto" not in "".join(entry[3:4]).split(",")
-    ]
+    at_boot = [each for each in entries if len(each) > 2 and "noauto" not in "".join(each[3:4]).split(",")]
     points = [mount_table.unescape(entry[1]).rstrip("/") for entry in at_boot]
     return [point for point in points if point.startswith("/") and not machine.path(point).is_symlink()]
 
@@ -47,9 +45,8 @@ class Disk(TypedDict):
 @section
 def nvme_disks(machine: Machine, request: ProbeRequest) -> list[Disk]:
     table = mount_table.mounts(machine).values()
-    sources = [mount["source"] for mount in table] + [
-        line.split()[0] for line in machine.lines("/proc/swaps")
-    ]
+    sources = [mount["source"] for mount in table]
+    sources += [line.split()[0] for line in machine.lines("/proc/swaps")]
     busy = {os.path.basename(source) for source in sources}
     busy_numbers = {mount["device"] for mount in table}
 
@@ -77,7 +74,7 @@ def _rests_on_nvme(machine: Machine, name: str) -> bool:
     return any(lower.startswith("nvme") or _rests_on_nvme(machine, lower) for lower in below)
 
 
-class Door(TypedDict):
+class PrivateParent(TypedDict):
     path: str
     uid: int
     gid: int | None  # the group that may pass, if one may
@@ -86,7 +83,7 @@ class Door(TypedDict):
 class Folder(TypedDict):
     real_path: str
     empty: bool
-    private_parents: list[Door]
+    private_parents: list[PrivateParent]
 
 
 @section
@@ -107,16 +104,13 @@ def _folder(machine: Machine, path: str) -> Folder:
     return Folder(real_path=real, empty=empty, private_parents=list(_private_parents(machine, real)))
 
 
-def _private_parents(machine: Machine, path: str) -> Iterator[Door]:
+def _private_parents(machine: Machine, path: str) -> Iterator[PrivateParent]:
     for parent in map(str, list(PurePosixPath(path).parents)[:-1]):
         with suppress(OSError):
             status = machine.path(parent).stat()
             if not status.st_mode & stat.S_IXOTH:
-                yield Door(
-                    path=parent,
-                    uid=status.st_uid,
-                    gid=status.st_gid if status.st_mode & stat.S_IXGRP else None,
-                )
+                gid = status.st_gid if status.st_mode & stat.S_IXGRP else None
+                yield PrivateParent(path=parent, uid=status.st_uid, gid=gid)
 
 
 class Space(TypedDict, total=False):

@@ -1,12 +1,12 @@
 """The operating system, its accounts, packages and units."""
 
-import grp
 import os
 import pwd
 import sys
 from typing import TypedDict
 
 from hostprep.node.system import dpkg
+from hostprep.node.system.files import group_name
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.snapshot import ProbeRequest, section
 
@@ -69,17 +69,9 @@ def accounts(machine: Machine, request: ProbeRequest) -> dict[str, Account]:
         except KeyError:
             continue
         gids = os.getgrouplist(name, user.pw_gid)
-        found[name] = Account(
-            uid=user.pw_uid, group=_group_name(user.pw_gid), groups=list(map(_group_name, gids)), gids=gids
-        )
+        groups = list(map(group_name, gids))
+        found[name] = Account(uid=user.pw_uid, group=group_name(user.pw_gid), groups=groups, gids=gids)
     return found
-
-
-def _group_name(gid: int) -> str:
-    try:
-        return grp.getgrgid(gid).gr_name
-    except KeyError:
-        return str(gid)
 
 
 class Apt(TypedDict):

@@ -106,8 +106,8 @@ def refresh(machine: Machine, run: str) -> None:
     """Before packages are chosen from the lists, so the distribution's and hostprep's own must be whole."""
     complaints = update(machine)
     others = [s["uri"] for s in sources(machine) if not (is_ours(s) or is_distributions(s))]
-    if vital := [line for line in complaints if "Conflicting" in line or not any(u in line for u in others)]:
-        raise _unreachable(vital)
+    if fatal := [line for line in complaints if "Conflicting" in line or not any(u in line for u in others)]:
+        raise _unreachable(fatal)
     store.make_folder(machine, paths.RUNTIME)
     stamp = "".join(f"{line}\n" for line in (run, *complaints))
     files.write(machine, paths.REFRESHED, files.File.ours(stamp.encode()))

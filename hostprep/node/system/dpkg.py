@@ -34,9 +34,7 @@ def database(machine: Machine) -> Database:
 def _parse(status: Path, _modified: int) -> Database:
     installed, versions, half_installed, unsettled = set(), {}, [], {}
     for stanza in status.read_text(encoding="utf-8", errors="replace").split("\n\n"):
-        fields = dict(
-            re.findall(r"^(Package|Status|Provides|Architecture|Version): (.*)", stanza, re.MULTILINE)
-        )
+        fields = dict(re.findall(r"^(Package|Status|Provides|Architecture|Version): (.*)", stanza, re.M))
         if "Status" not in fields:
             continue
         state = fields["Status"].split()[-1]

@@ -5,6 +5,7 @@ folder, so a link planted by the training user cannot redirect a read or a write
 """
 
 import errno
+import grp
 import os
 import pwd
 import stat
@@ -53,6 +54,13 @@ class File:
 
 def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def group_name(gid: int) -> str:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        return str(gid)
 
 
 def read(machine: Machine, path: str) -> File | None:

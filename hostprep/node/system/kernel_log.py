@@ -96,8 +96,10 @@ class EventTally:
         for kind, pattern in _KINDS:
             if found := pattern.search(line):
                 fields = found.groupdict()
-                kind += "-fatal" * (kind == "sxid" and "on-fatal" not in line)
-                kind += "-nonfatal" * (kind == "xid" and " Nonfatal " in line)
+                if kind == "sxid" and "on-fatal" not in line:
+                    kind = "sxid-fatal"
+                elif kind == "xid" and " Nonfatal " in line:
+                    kind = "xid-nonfatal"
                 self._count(kind, fields.get("device") or "", fields.get("code"), line)
                 return
         if _NEW_BOOT.search(line):

@@ -30,7 +30,7 @@ class Machine:
         return os.path.exists(self.path(path))
 
     def text(self, path: str) -> str | None:
-        """A file that only root or the kernel writes. Anything else goes through node.files."""
+        """A file that only root or the kernel writes. Anything else goes through system.files."""
         try:
             return self.path(path).read_text(encoding="utf-8", errors="replace").strip()
         except (FileNotFoundError, NotADirectoryError):
@@ -40,8 +40,7 @@ class Machine:
         return (self.text(path) or "").splitlines()
 
     def glob(self, pattern: str) -> list[str]:
-        found = [f"/{path.relative_to(self.root)}" for path in self.root.glob(pattern.lstrip("/"))]
-        return sorted(found)
+        return sorted(f"/{path.relative_to(self.root)}" for path in self.root.glob(pattern.lstrip("/")))
 
     def names(self, folder: str) -> list[str]:
         try:

@@ -26,14 +26,8 @@ def mounts(machine: Machine) -> dict[str, Mount]:
     table: dict[str, Mount] = {}
     for line in machine.lines("/proc/self/mountinfo"):
         ours, _, filesystem = (part.split(" ") for part in line.partition(" - "))
-        path = unescape(ours[4])
-        table[path] = Mount(
-            path=path,
-            source=unescape(filesystem[1]),
-            device=ours[2],
-            fstype=filesystem[0],
-            options=ours[5].split(","),
-        )
+        path, source, options = unescape(ours[4]), unescape(filesystem[1]), ours[5].split(",")
+        table[path] = Mount(path=path, source=source, device=ours[2], fstype=filesystem[0], options=options)
     return table
 
 

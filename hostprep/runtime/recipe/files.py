@@ -39,7 +39,7 @@ class RemoteFile:
         return self.name
 
 
-File = Path | RemoteFile
+AnyFile = Path | RemoteFile
 
 
 def find_files(patterns: list[str], folder: Path) -> list[Path]:
@@ -53,7 +53,7 @@ def find_files(patterns: list[str], folder: Path) -> list[Path]:
     return found
 
 
-def rows_of_file(path: File) -> Iterator[Row]:
+def rows_of_file(path: AnyFile) -> Iterator[Row]:
     kind = path.name.lower().removesuffix(".gz").rpartition(".")[2]
     try:
         if kind == "parquet":
@@ -70,7 +70,7 @@ def rows_of_file(path: File) -> Iterator[Row]:
         raise RefusalError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _open(path: File) -> IO[str]:
+def _open(path: AnyFile) -> IO[str]:
     raw: IO[bytes]
     if isinstance(path, RemoteFile):
         raw = io.BytesIO(path.content)
@@ -88,12 +88,12 @@ def _lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in lines if line.strip())
 
 
-def _row(path: File, line: int, text: str, values: Any) -> Row:
+def _row(path: AnyFile, line: int, text: str, values: Any) -> Row:
     problem = "this is not UTF-8 text; save the file as UTF-8" if _UNDECODED.search(text) else None
     return Row(f"{path}:{line}", values, problem)
 
 
-def _json(path: File, stream: IO[str]) -> Iterator[Row]:
+def _json(path: AnyFile, stream: IO[str]) -> Iterator[Row]:
     """By its content, since JSON Lines are often called .json."""
     first = next(_lines(stream), (0, ""))[1].strip()
     stream.seek(0)
@@ -108,7 +108,7 @@ def _json(path: File, stream: IO[str]) -> Iterator[Row]:
             yield Row(f"{path}:{number}", problem=_not_json(error))
 
 
-def _json_document(path: File, text: str) -> Iterator[Row]:
+def _json_document(path: AnyFile, text: str) -> Iterator[Row]:
     """A list of rows, or rows that each span several lines."""
     decoder, line, start, end, stop = json.JSONDecoder(), 1, 0, 0, len(text)
     try:
@@ -130,7 +130,7 @@ def _not_json(error: Exception) -> str:
     return "this JSON is nested too deeply, or has a number that is too long"
 
 
-def _table(path: File, stream: IO[str]) -> Iterator[Row]:
+def _table(path: AnyFile, stream: IO[str]) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_FIELD)
     first = next(_lines(stream), (0, ""))[1]
     stream.seek(0)
@@ -150,7 +150,7 @@ def _table(path: File, stream: IO[str]) -> Iterator[Row]:
             yield _row(path, line, "".join(cells), dict(zip(header, map(str.rstrip, cells), strict=False)))
 
 
-def _records(path: File, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
+def _records(path: AnyFile, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     """First line, last line and cells."""
     first = 1
     while True:
@@ -171,7 +171,7 @@ def _records(path: File, lines: Iterator[str], delimiter: str) -> Iterator[tuple
         first = last + 1
 
 
-def _parquet(path: File) -> Iterator[Row]:
+def _parquet(path: AnyFile) -> Iterator[Row]:
     from pyarrow import parquet
 
     rows = (row for batch in parquet.ParquetFile(path).iter_batches(1000) for row in batch.to_pylist())

@@ -157,7 +157,7 @@ class Reader:
 
     def insist(self, source: str) -> None:
         if self.bad and not (self.data.skip_bad_rows and self.good):
-            remedy = "\nMend them, or set recipe.data.skip_bad_rows." if self.good else ""
+            remedy = "\nFix them, or set recipe.data.skip_bad_rows." if self.good else ""
             raise RefusalError(self.report() + remedy)
         if not self.good:
             raise RefusalError(f"{source} has no rows")

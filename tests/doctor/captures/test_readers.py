@@ -12,7 +12,7 @@ from tests.doctor.captures.samples import IBSTAT, LOG, NVLINKS, ROCM, SAMPLES, S
 from tests.node.checks.conftest import problems
 
 
-def examined(path):
+def checked(path):
     return examine_files([path], load_settings(None))[0][str(path)]
 
 
@@ -22,11 +22,11 @@ def failed(found):
 
 @pytest.fixture
 def sent(tmp_path):
-    def examine(content):
+    def check(content):
         (tmp_path / "sent").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return examined(tmp_path / "sent")
+        return checked(tmp_path / "sent")
 
-    return examine
+    return check
 
 
 WAYS = {
@@ -127,7 +127,7 @@ def test_a_long_log_is_streamed(tmp_path, line):
     with gzip.open(tmp_path / "log", "wt", compresslevel=1) as log:
         log.writelines([line * 5000] * 100 + ["\n", LOG])
     tracemalloc.start()
-    found, peak = examined(tmp_path / "log"), tracemalloc.get_traced_memory()[1]
+    found, peak = checked(tmp_path / "log"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert failed(found) == {"kernel.xid"}
     assert peak < 50e6  # the log has 108 MB
@@ -143,7 +143,7 @@ def test_no_damage_makes_a_reader_raise_or_yield_nonsense(tmp_path, text, data):
         at, length = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 3, 30, 9999]))
         text = text[:at] + data.draw(PIECES | st.text(max_size=4)) + text[at + length :]
     (tmp_path / "sent").write_text(text)
-    found = examined(tmp_path / "sent")
+    found = checked(tmp_path / "sent")
     assert "capture.complete" in found
     assert not any("no sense" in verdict.summary for verdict in found.values())
 
@@ -151,7 +151,7 @@ def test_no_damage_makes_a_reader_raise_or_yield_nonsense(tmp_path, text, data):
 @given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b'{"version": 1, "sections"']), st.binary())
 def test_noise_is_never_called_healthy(tmp_path, start, noise):
     (tmp_path / "sent").write_bytes(start + noise)
-    assert problems(examined(tmp_path / "sent")) == {"capture.complete": "unknown"}
+    assert problems(checked(tmp_path / "sent")) == {"capture.complete": "unknown"}
 
 
 REAL_FAULTS = {
@@ -171,7 +171,7 @@ REAL_FAULTS = {
 
 def test_real_captures_fail_for_the_right_reason_or_not_at_all(captures):
     patterns = ("nvidia-smi/*.txt", "nvidia-smi/*.xml", "kernel-logs/*", "amd/rocm-smi*", "topology/ibstat*")
-    found = {path.name: examined(path) for pattern in patterns for path in captures.glob(pattern)}
+    found = {path.name: checked(path) for pattern in patterns for path in captures.glob(pattern)}
     assert {name: failed(each) for name, each in found.items() if failed(each)} == REAL_FAULTS
     assert all(len(each) > 1 for each in found.values())
     assert found["h100-535-truncated.q.txt"]["capture.complete"].summary.endswith("cut short")

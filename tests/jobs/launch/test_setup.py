@@ -35,9 +35,9 @@ def test_each_command_runs_once_and_its_folder_and_variables_hold_at_every_launc
 
 
 def test_a_command_that_fails_is_named_and_only_it_and_those_after_it_run_again(run):
-    setup = ["echo first >> log", "test -e mended", "echo last >> log"]
-    assert "`test -e mended` ended with status 1" in run(setup=setup, status=1)
-    (run.folder / "mended").touch()
+    setup = ["echo first >> log", "test -e fixed", "echo last >> log"]
+    assert "`test -e fixed` ended with status 1" in run(setup=setup, status=1)
+    (run.folder / "fixed").touch()
     run(setup=setup)
     assert (run.folder / "log").read_text() == "first\nlast\n"
 

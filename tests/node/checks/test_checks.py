@@ -12,7 +12,7 @@ def test_nothing_passes_that_could_not_be_looked_at():
     } == dict.fromkeys(CHECKS, "unknown")
 
 
-def test_a_site_changes_a_threshold_silences_a_check_and_says_how_many_gpus(machine, gpus):
+def test_a_policy_changes_a_threshold_silences_a_check_and_says_how_many_gpus(machine, gpus):
     gpus("replays")
     found = findings(machine, "doctor: {thresholds: {gpu.pcie.replays: 6000}, silence: gpu.pers*, gpus: 8}")
     assert problems(found, "gpu.") == {"gpu.count": "fail"}

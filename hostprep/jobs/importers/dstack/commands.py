@@ -43,9 +43,8 @@ def keys_of(task: Task, scripts: list[str], env: dict[str, str], tell: Tell) -> 
     steps = [_without_uv(step) for script in scripts for step in statements(script, may_split)]
     for step in [step for step in steps if _NEEDS_ROOT.match(step.text)]:
         steps.remove(step)
-        tell(
-            f"the command `{step.text}`", "a job is not root; use packages.install, or build it into an image"
-        )
+        remedy = "a job is not root; use packages.install, or build it into an image"
+        tell(f"the command `{step.text}`", remedy)
     options = [step for step in steps if _SHELL_OPTIONS.match(step.text)]
     steps = [step for step in steps if step not in options]
     if not steps:
@@ -71,9 +70,8 @@ def _tell_of_doubts(once: list[Statement], run: list[Statement], tell: Tell) -> 
     for step in filter(_runs_a_script, once):
         tell(f"the command `{step.text}`", "it is taken for set-up, which is neither resumed nor retried")
     if any(_INSTALLS.search(step.text) or "git clone" in step.text for step in run):
-        tell(
-            "the training command", "it clones or installs, and does so at each restart; move that to `setup`"
-        )
+        remedy = "it clones or installs, and does so at each restart; move that to `setup`"
+        tell("the training command", remedy)
     if any(re.search(r"(?:^|[;&|]\s*)uv ", step.text, re.MULTILINE) for step in once + run):
         tell("uv", "a node does not have it; add it to `requirements`")
 
@@ -81,9 +79,11 @@ def _tell_of_doubts(once: list[Statement], run: list[Statement], tell: Tell) -> 
 def _runs_a_script(step: Statement) -> bool:
     is_python_or_script = re.search(r"\bpython|\.(?:py|sh)\b", step.text)
     only_names_one = re.match(r"(?:wget|curl|cp|mv|cat|chmod|sed|source|export)\b|\. ", step.text)
-    return bool(
-        is_python_or_script and not only_names_one and not _INSTALLS.search(step.text.splitlines()[0])
-    )
+    return bool(is_python_or_script and not only_names_one and not _installs(step))
+
+
+def _installs(step: Statement) -> bool:
+    return bool(_INSTALLS.search(step.text.splitlines()[0]))
 
 
 def _without_uv(step: Statement) -> Statement:
@@ -95,22 +95,14 @@ def _without_uv(step: Statement) -> Statement:
 
 
 def _training_step(steps: list[Statement]) -> int:
-    running = [
-        index
-        for index, step in enumerate(steps)
-        if not step.is_background and not _INSTALLS.search(step.text.splitlines()[0])
-    ]
+    running = {at: step for at, step in enumerate(steps) if not (step.is_background or _installs(step))}
     # By the program and its script alone: a step that prepares data may well name a train.jsonl.
-    pythons = [index for index in running if _runs_a_script(steps[index])]
-    named = [
-        index for index in pythons if _LOOKS_LIKE_TRAINING.search(" ".join(steps[index].text.split()[:3]))
-    ]
-    launching = [
-        index for index in running if LAUNCHES.search(steps[index].text) and _may_launch(steps[index])
-    ]
+    scripts = {at: step.text.split() for at, step in running.items() if _runs_a_script(step)}
+    named = [at for at, words in scripts.items() if _LOOKS_LIKE_TRAINING.search(" ".join(words[:3]))]
+    launching = [at for at, step in running.items() if LAUNCHES.search(step.text) and _may_launch(step)]
     # Of equals the earliest, since what follows it is supervised too.
-    others = [index for index in pythons if not _PREPARES.search(" ".join(steps[index].text.split()[:2]))]
-    return (launching[:1] or named[-1:] or others[:1] or pythons[-1:] or [len(steps) - 1])[0]
+    others = [at for at, words in scripts.items() if not _PREPARES.search(" ".join(words[:2]))]
+    return (launching[:1] or named[-1:] or others[:1] or list(scripts)[-1:] or [len(steps) - 1])[0]
 
 
 def _may_launch(step: Statement) -> bool:
@@ -142,17 +134,10 @@ def _entry(
     except UnrecognisedError as error:
         if any(LAUNCHES.search(step.text) for step in run):
             tell("the launcher", f"it stays as you wrote it, in a shell, because {error}")
-        script = "\n".join(
-            step.text if step.is_background else f"{{ {step.text}\n}} || exit" for step in run[:-1]
-        )
+        lines = [step.text for step in options]
+        lines += [step.text if step.is_background else f"{{ {step.text}\n}} || exit" for step in run[:-1]]
         shell = task.shell or ("sh" if task.image else "bash")
-        return {
-            "command": [
-                shell,
-                "-c",
-                "\n".join(filter(None, [*(step.text for step in options), script, run[-1].text])),
-            ]
-        }
+        return {"command": [shell, "-c", "\n".join(filter(None, [*lines, run[-1].text]))]}
     # hostprep's launcher would make one group of the nodes, and needs accelerate to be there.
     if line is None and task.nodes == 1 and not has_own_python:
         line = plain_python(words)
@@ -185,9 +170,8 @@ def _output_dir(words: list[str], once: list[Statement], env: dict[str, str]) ->
         return None
     moves = [step for step in once if re.search(r"\b(?:cd|pushd)\b", step.text)]
     folders = [step.words[1] if step.words and len(step.words) == 2 else "${}" for step in moves]
-    path = re.sub(
-        r"\$\{(\w+)\}", lambda found: env.get(found[1], found[0]), posixpath.join(*folders, places[-1])
-    )
+    written = posixpath.join(*folders, places[-1])
+    path = re.sub(r"\$\{(\w+)\}", lambda found: env.get(found[1], found[0]), written)
     # The folder is made before the set-up, where it would be in the way of a clone.
     is_in_the_way = moves and not path.startswith("/")
     return None if is_in_the_way or "${" in path else posixpath.normpath(path)

@@ -23,11 +23,8 @@ _PLACEMENT = (
     *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "max_restarts", "hostfile", "launcher"),
     "deepspeed_multinode_launcher",
 )
-_NODES, _ON_EACH_NODE, _IN_ALL = (
-    ("nnodes", "num_machines", "num_nodes"),
-    ("nproc_per_node", "num_gpus"),
-    "num_processes",
-)
+_NODES = ("nnodes", "num_machines", "num_nodes")
+_ON_EACH_NODE, _IN_ALL = ("nproc_per_node", "num_gpus"), "num_processes"
 _VALUED = (*_PLACEMENT, *_NODES, *_ON_EACH_NODE, _IN_ALL, "config_file")
 _SWITCHES = ("m", "module", "standalone", "multi_gpu", "same_network", "no_local_rank", "no_ssh", "quiet")
 _EVERY_GPU = ("auto", "gpu", "${DSTACK_GPUS_PER_NODE}", "${DSTACK_GPUS_NUM}")
@@ -55,10 +52,8 @@ def launch_line(words: list[str], nodes: int) -> LaunchLine | None:
     told = next((options[name] for name in _NODES if name in options), None)
     if ("standalone" in options and nodes > 1) or told not in (None, str(nodes), "${DSTACK_NODES_NUM}"):
         raise UnrecognisedError(f"it does not span the task's {nodes} node(s)")
-    keys: dict[str, Any] = {
-        "module" if {"m", "module"} & options.keys() else "script": rest[0],
-        "args": rest[1:],
-    }
+    entry = "module" if {"m", "module"} & options.keys() else "script"
+    keys: dict[str, Any] = {entry: rest[0], "args": rest[1:]}
     if launcher != "accelerate":
         keys["launcher"] = "torchrun"
     if "config_file" in options:
@@ -77,9 +72,9 @@ def plain_python(words: list[str]) -> LaunchLine | None:
         return None
     if rest[0] == "-m" and re.fullmatch(r"[\w.]+", "".join(rest[1:2])) and not LAUNCHES.search(rest[1]):
         return LaunchLine({"module": rest[1], "args": rest[2:], "processes": 1})
-    return (
-        None if rest[0].startswith("-") else LaunchLine({"script": rest[0], "args": rest[1:], "processes": 1})
-    )
+    if rest[0].startswith("-"):
+        return None
+    return LaunchLine({"script": rest[0], "args": rest[1:], "processes": 1})
 
 
 def _split(words: list[str]) -> tuple[dict[str, str], list[str]]:

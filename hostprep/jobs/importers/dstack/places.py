@@ -28,15 +28,13 @@ def preparing_commands(task: Task, tell: Tell) -> Iterator[str]:
 def volumes_of(task: Task, tell: Tell) -> list[str]:
     kept = []
     for entry in task.volumes:
-        source, target = _pair(
-            entry, "name" if isinstance(entry, dict) and "name" in entry else "instance_path"
-        )
+        is_named = isinstance(entry, dict) and "name" in entry
+        source, target = _pair(entry, "name" if is_named else "instance_path")
+        subject = f"volumes: {source}"
         if not source.startswith("/"):
-            tell(
-                f"volumes: {source}", f"mount that volume at {target} on the nodes, and list it in `volumes`"
-            )
+            tell(subject, f"mount that volume at {target} on the nodes, and list it in `volumes`")
         elif posixpath.normpath(source) != posixpath.normpath(target):
-            tell(f"volumes: {source}", f"a folder keeps its own path; write that wherever {target} is named")
+            tell(subject, f"a folder keeps its own path; write that wherever {target} is named")
         if source.startswith("/") and task.image:
             kept.append(source)
     return kept
@@ -61,9 +59,8 @@ def _repository(task: Task, repo: str | dict[str, Any], tell: Tell) -> Iterator[
         yield from _from_here(task, f"repos: {source}", source, target, tell)
         return
     if (inside := _inside(task, target)) is None:
-        tell(
-            f"repos: {target}", "the repository is cloned into the job's folder; correct what names that path"
-        )
+        remedy = "the repository is cloned into the job's folder; correct what names that path"
+        tell(f"repos: {target}", remedy)
     # The job's folder is not empty, so it cannot be cloned into.
     folder = inside if inside not in (None, ".") else "repo"
     branch = [f"--branch={repo['branch']}"] if repo.get("branch") else []

@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
+
+from hostprep.jobs.file.exposure import parse_shell, text_of
 
 # Whether a variable may stand for several words or for none, if it is not in quotes.
 MaySplit = Callable[[str], bool]
@@ -25,15 +26,14 @@ class _NeedsShellError(Exception):
 
 
 def statements(script: str, may_split: MaySplit) -> Iterator[Statement]:
-    source = script.encode()
-    root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+    source, root = script.encode(), parse_shell(script)
     # The lines of a here-document lie between the statements.
     if root.has_error or "<<" in script:
         yield Statement(script.strip())
         return
     for node, following in itertools.zip_longest(root.children, root.children[1:]):
         if following is not None and following.type == "&":
-            yield Statement(f"{_text(node)} &", is_background=True)
+            yield Statement(f"{text_of(node)} &", is_background=True)
         elif node.is_named and node.type != "comment":
             for part, end in _chained(node, node.end_byte):
                 words = _words(part, may_split) if end == part.end_byte else None
@@ -59,7 +59,7 @@ def _words(node: Node, may_split: MaySplit) -> list[str] | None:
 
 
 def _word(node: Node, may_split: MaySplit) -> str:
-    text = _text(node)
+    text = text_of(node)
     if node.type == "variable_assignment":
         value = node.child_by_field_name("value")
         return f"{text.partition('=')[0]}={_word(value, lambda _: False) if value else ''}"
@@ -79,7 +79,3 @@ def _variable(text: str) -> str:
     if not (found := re.fullmatch(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}", text)):
         raise _NeedsShellError
     return found[1] or found[2]
-
-
-def _text(node: Node) -> str:
-    return (node.text or b"").decode()

@@ -48,7 +48,7 @@ def _as_variables(value: object) -> object:
     return variables
 
 
-Place = Word | dict[str, Text | None]
+PathEntry = Word | dict[str, Text | None]
 
 
 class Task(Section):
@@ -62,8 +62,8 @@ class Task(Section):
     groups: Any = None
     image: Word | None = None
     working_dir: Word | None = None
-    repos: Annotated[list[Place], OneOrMany, Field(max_length=1)] = []
-    files: Annotated[list[Place], OneOrMany] = []
+    repos: Annotated[list[PathEntry], OneOrMany, Field(max_length=1)] = []
+    files: Annotated[list[PathEntry], OneOrMany] = []
     volumes: Annotated[list[Word | dict[str, Any]], OneOrMany] = []
     resources: Annotated[dict[str, Any], NoneAsEmpty] = {}
     retry: bool | dict[str, Any] | None = None

@@ -18,7 +18,7 @@ from hostprep.jobs.launch.recipe import data_files
 from hostprep.jobs.launch.spec import Placement, job_spec
 from hostprep.jobs.targets import kuberay
 from hostprep.jobs.targets.ray import limits
-from hostprep.jobs.targets.ray.options import ExportLayout, Options, Size
+from hostprep.jobs.targets.ray.options import ExportLayout, Options, Workers
 from hostprep.protocol import ray_export
 from hostprep.protocol.ray_export import HOME, PYTHON, STOP_MARGIN_SECONDS, RayExport
 from hostprep.protocol.recipe_settings import RAY_CLUSTER_VARIABLE, is_url
@@ -41,15 +41,15 @@ class Exported:
 
 
 def export_job(job: Job, options: Options, out: Path) -> Exported:
-    layout, size = ExportLayout.of(job.settings, options), Size.of(job.settings, options)
-    limits.refuse_the_inexpressible(job, options, layout, size)
+    layout, workers = ExportLayout.of(job.settings, options), Workers.of(job.settings, options)
+    limits.refuse_the_inexpressible(job, options, layout, workers)
     files = node_files() | {
         RAY_ENTRY_POINT.name: RAY_ENTRY_POINT.read_bytes(),
         ray_export.CODE_ARCHIVE: pack(job, private=[out]),
-        ray_export.FILE_NAME: _description(job, options, layout, size).dumps().encode(),
+        ray_export.FILE_NAME: _description(job, options, layout, workers).dumps().encode(),
     }
     if options.is_kuberay:
-        files, steps = _for_kuberay(job, options, layout, size, files, out)
+        files, steps = _for_kuberay(job, options, layout, workers, files, out)
     else:
         files[_RUNTIME_ENV] = yaml_text(_runtime_env(job)).encode()
         submit = ["ray", "job", "submit", "--working-dir", str(out), "--runtime-env", str(out / _RUNTIME_ENV)]
@@ -61,16 +61,16 @@ def export_job(job: Job, options: Options, out: Path) -> Exported:
     return Exported(layout.output_dir.replace(HOME, "~"), remarks, steps)
 
 
-def _description(job: Job, options: Options, layout: ExportLayout, size: Size) -> RayExport:
+def _description(job: Job, options: Options, layout: ExportLayout, workers: Workers) -> RayExport:
     settings, specs = job.settings, {}
-    dropped = _NOT_A_WORKERS + _NOT_A_PODS * options.is_kuberay
+    dropped = _NOT_A_WORKERS + _NOT_A_PODS if options.is_kuberay else _NOT_A_WORKERS
     reads_on_ray = options.ray_data or any(map(is_url, data_files(job)))
-    for device in {None: ("cpu", "gpu"), False: ("cpu",), True: ("gpu",)}[size.on_gpus]:
+    for device in {None: ("cpu", "gpu"), False: ("cpu",), True: ("gpu",)}[workers.on_gpus]:
         placement = Placement(
             hosts=["Ray"] * settings.nodes,
             rank=0,
             main_address="127.0.0.1",
-            gpus=[str(index) for index in range(size.processes or 1) if device == "gpu"],
+            gpus=[str(index) for index in range(workers.processes or 1) if device == "gpu"],
             python=PYTHON,
             workdir=layout.workdir,
             output_dir=layout.output_dir,
@@ -83,7 +83,9 @@ def _description(job: Job, options: Options, layout: ExportLayout, size: Size) -
         specs[device] = asdict(replace(spec, env=env, requires=requires, image=None, volumes=[], pin=False))
     is_own = limits.keeps_python(job, options) and not settings.image
     interpreters = interpreters_at(str(settings.python)) if is_own else []
-    return RayExport(settings.nodes, size.processes, size.on_gpus, size.gpus_each, interpreters, specs)
+    return RayExport(
+        settings.nodes, workers.processes, workers.on_gpus, workers.gpus_each, interpreters, specs
+    )
 
 
 def _rays_variables(job: Job) -> dict[str, str]:
@@ -100,29 +102,28 @@ def _runtime_env(job: Job) -> dict[str, object]:
 
 
 def _for_kuberay(
-    job: Job, options: Options, layout: ExportLayout, size: Size, files: dict[str, bytes], out: Path
+    job: Job, options: Options, layout: ExportLayout, workers: Workers, files: dict[str, bytes], out: Path
 ) -> tuple[dict[str, bytes], list[str]]:
     requirements = [*(job.requirements or ()), f"{_RAY}=={kuberay.RAY_VERSION}"]
     files = files | {
         "requirements.txt": "".join(f"{line}\n" for line in requirements).encode(),
-        "Dockerfile": kuberay.dockerfile(job, size, layout).encode(),
+        "Dockerfile": kuberay.dockerfile(job, workers, layout).encode(),
     }
     # A tag that follows the content, since a node does not pull one again that it has.
     digest = hashlib.sha256(b"".join(content for _, content in sorted(files.items()))).hexdigest()
     name = kuberay.kubernetes_name(job.settings.name)
     variables = _rays_variables(job) | {ray_export.START_VARIABLE: digest[:32]}
-    manifests = kuberay.Manifests(job, size, layout, options.image or f"{name}:{digest[:12]}", variables)
+    manifests = kuberay.Manifests(job, workers, layout, options.image or f"{name}:{digest[:12]}", variables)
     files["rayjob.yaml"] = yaml_text(manifests.ray_job()).encode()
     files["volume.yaml"] = yaml_text(manifests.volume()).encode()
     steps = [shlex.join(["docker", "build", "--tag", manifests.image, str(out)])]
-    steps += [shlex.join(["docker", "push", manifests.image])] * bool(options.image)
+    if options.image:
+        steps.append(shlex.join(["docker", "push", manifests.image]))
     # printf is the shell's own, so the values stand in no process's arguments.
     if secrets := " ".join(f'--from-file={key}=<(printf %s "${key}")' for key in job.settings.all_secrets):
         steps.append(f"kubectl create secret generic {name} {secrets}")
-    steps.append(
-        shlex.join(["kubectl", "apply", "-f", str(out / "volume.yaml"), "-f", str(out / "rayjob.yaml")])
-    )
-    return files, steps
+    apply = ["kubectl", "apply", "-f", str(out / "volume.yaml"), "-f", str(out / "rayjob.yaml")]
+    return files, [*steps, shlex.join(apply)]
 
 
 def _write(out: Path, files: dict[str, bytes]) -> None:

@@ -8,7 +8,7 @@ from hostprep.errors import InputError
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.launch.recipe import check_batch, check_optimizer, check_rows, data_files
 from hostprep.jobs.launch.spec import copy_target
-from hostprep.jobs.targets.ray.options import ExportLayout, Options, Size
+from hostprep.jobs.targets.ray.options import ExportLayout, Options, Workers
 from hostprep.models.strategies import AUTO
 from hostprep.protocol.job_spec import is_folder
 from hostprep.protocol.ray_export import HOME
@@ -22,11 +22,11 @@ _SCHEDULERS_BUSINESS = {
 }
 
 
-def refuse_the_inexpressible(job: Job, options: Options, layout: ExportLayout, size: Size) -> None:
+def refuse_the_inexpressible(job: Job, options: Options, layout: ExportLayout, workers: Workers) -> None:
     for reason, remedy in _obstacles(job, options, layout):
         raise InputError(f"{job.path}: {reason}", remedy)
-    if size.processes:
-        check_batch(job, job.settings.nodes * size.processes)
+    if workers.processes:
+        check_batch(job, job.settings.nodes * workers.processes)
     check_optimizer(job)
     check_rows(job, is_here=False)
 
@@ -38,21 +38,16 @@ def remarks(job: Job, options: Options) -> Iterator[tuple[str, str]]:
         yield "python", "that environment is not on the cluster, so Ray's own must have the job's packages"
     if settings.setup and settings.nodes > 1:
         yield "setup", "it runs once, in the shared folder, and not on each node"
-    if options.is_kuberay and settings.volumes:
+    if not options.is_kuberay:
+        return
+    if settings.volumes:
         yield "volumes", "they are mounted from each Kubernetes node's own disk"
-    if (
-        options.is_kuberay
-        and options.gpus is None
-        and settings.processes == "auto"
-        and not settings.requires.gpus
-    ):
+    if options.gpus is None and settings.processes == "auto" and not settings.requires.gpus:
         yield "processes", "each worker pod asks for one GPU; pass --gpus for more"
-    if options.is_kuberay and (settings.requires.gpu_names or settings.requires.gpu_memory):
-        yield (
-            "requires",
-            "the GPUs' model and memory are checked at the start; add a nodeSelector to get them",
-        )
-    if options.is_kuberay and settings.requires.disk is None:
+    if settings.requires.gpu_names or settings.requires.gpu_memory:
+        why = "the GPUs' model and memory are checked at the start; add a nodeSelector to get them"
+        yield "requires", why
+    if settings.requires.disk is None:
         yield "the volume", "volume.yaml claims a size that hostprep chose; set `requires.disk` for another"
 
 

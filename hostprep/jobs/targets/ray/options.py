@@ -43,13 +43,13 @@ class ExportLayout:
 
 
 @dataclass(frozen=True)
-class Size:
+class Workers:
     processes: int | None  # on each node; None leaves it to the cluster
     on_gpus: bool | None
     gpus_each: int = 1
 
     @classmethod
-    def of(cls, settings: JobFile, options: Options) -> "Size":
+    def of(cls, settings: JobFile, options: Options) -> "Workers":
         processes = None if settings.processes == "auto" else settings.processes
         gpus = settings.requires.gpus if options.gpus is None else options.gpus
         if gpus is None and options.is_kuberay:

@@ -26,3 +26,8 @@ class Writable(Kind):
     def path(self, name: str) -> str | None:
         """The file or folder that `write` replaces, if any."""
         return None
+
+
+class NamedByPath(Writable):
+    def path(self, name: str) -> str:
+        return name

@@ -9,7 +9,7 @@ from pathlib import Path
 from hostprep.errors import HostprepError
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
-from hostprep.node.writer.kinds.base import Writable
+from hostprep.node.writer.kinds.base import NamedByPath
 from hostprep.protocol.changes import State
 
 
@@ -18,11 +18,7 @@ def _describe(access: files.Permissions) -> dict[str, str]:
         owner = pwd.getpwuid(access.uid).pw_name
     except KeyError:
         owner = str(access.uid)
-    try:
-        group = grp.getgrgid(access.gid).gr_name
-    except KeyError:
-        group = str(access.gid)
-    return {"mode": f"{access.mode:04o}", "owner": owner, "group": group}
+    return {"mode": f"{access.mode:04o}", "owner": owner, "group": files.group_name(access.gid)}
 
 
 def _access(state: State) -> files.Permissions:
@@ -35,7 +31,7 @@ def _access(state: State) -> files.Permissions:
     return files.Permissions(int(state["mode"], 8), uid, gid)
 
 
-class WholeFile(Writable):
+class WholeFile(NamedByPath):
     """State: content, mode, owner and group."""
 
     def read(self, machine: Machine, name: str) -> State:
@@ -48,11 +44,8 @@ class WholeFile(Writable):
         else:
             files.write(machine, name, files.File(files.encode(state["content"]), _access(state)))
 
-    def path(self, name: str) -> str:
-        return name
 
-
-class Directory(Writable):
+class Directory(NamedByPath):
     """State: mode, owner and group. A folder that holds anything is never removed."""
 
     def read(self, machine: Machine, name: str) -> State:
@@ -65,11 +58,8 @@ class Directory(Writable):
         else:
             files.write_folder(machine, name, _access(state))
 
-    def path(self, name: str) -> str:
-        return name
 
-
-class PrivateKey(Writable):
+class PrivateKey(NamedByPath):
     """An SSH key made on the node, which it never leaves. State: as for a folder."""
 
     def read(self, machine: Machine, name: str) -> State:
@@ -82,13 +72,8 @@ class PrivateKey(Writable):
         if state is None:
             files.remove(machine, name)
             return
-        existing = files.read(machine, name)
-        files.write(
-            machine, name, files.File(existing.data if existing else _new_key(machine), _access(state))
-        )
-
-    def path(self, name: str) -> str:
-        return name
+        data = existing.data if (existing := files.read(machine, name)) else _new_key(machine)
+        files.write(machine, name, files.File(data, _access(state)))
 
 
 def _new_key(machine: Machine) -> bytes:

@@ -78,20 +78,15 @@ def their_rules(machine: Machine) -> list[TheirRule]:
     for path in _FILES.values():
         is_first = True
         for fields in (line.split()[3:] for line in machine.lines(path) if line.startswith("### tuple ### ")):
+            is_incoming = any(field == "in" or field.startswith("in_") for field in fields[6:])
             if fields[-1] == f"comment={_COMMENT}":
                 is_first = False
-            elif (
-                any(field == "in" or field.startswith("in_") for field in fields[6:])
-                and "route" not in fields[0]
-            ):
+            elif is_incoming and "route" not in fields[0]:
                 action, protocol, port, _, _, source = fields[:6]
+                action = action.partition("_")[0]
                 rules.append(
                     TheirRule(
-                        action=action.partition("_")[0],
-                        protocol=protocol,
-                        port=port,
-                        source=source,
-                        comes_first=is_first,
+                        action=action, protocol=protocol, port=port, source=source, comes_first=is_first
                     )
                 )
     return rules

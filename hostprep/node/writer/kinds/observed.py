@@ -38,10 +38,8 @@ class EnvironmentKind(Kind):
         return machine.glob(f"{paths.ENVIRONMENTS}/*") if pattern == "*" else [pattern]
 
     def read(self, machine: Machine, name: str) -> State:
-        complete = machine.exists(f"{name}/{paths.ENVIRONMENT_MARKER}") and machine.exists(
-            f"{name}/bin/python"
-        )
-        return "built" if complete else None
+        parts = (f"{name}/{paths.ENVIRONMENT_MARKER}", f"{name}/bin/python")
+        return "built" if all(map(machine.exists, parts)) else None
 
 
 class Interpreter(Kind):

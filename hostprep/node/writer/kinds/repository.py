@@ -9,7 +9,7 @@ from pathlib import Path
 from hostprep.errors import HostprepError
 from hostprep.node.system import apt, files, store
 from hostprep.node.system.machine import Machine
-from hostprep.node.writer.kinds.base import Writable
+from hostprep.node.writer.kinds.base import NamedByPath
 from hostprep.protocol.changes import State
 
 KEYRINGS = "/etc/apt/keyrings"
@@ -17,7 +17,7 @@ _KEY_FIELDS = re.compile(r"^Signed-By: (\S+)\nX-Key-From: (.*)$", re.MULTILINE)
 _ARMOURED = re.compile(rb"-----BEGIN PGP PUBLIC KEY BLOCK-----.*?\n\r?\n([^=-]+=*)", re.DOTALL)
 
 
-class RepositoryKind(Writable):
+class RepositoryKind(NamedByPath):
     """Named by its file. State: that file's text, which also says where its key comes from."""
 
     def read(self, machine: Machine, name: str) -> State:
@@ -42,9 +42,6 @@ class RepositoryKind(Writable):
                 raise _refusal(name, error) from None
             files.write(machine, name, files.File.ours(files.encode(state)))
         _remove_key(machine, old_key, unless=key)
-
-    def path(self, name: str) -> str:
-        return name
 
 
 def _remove_key(machine: Machine, key: re.Match[str] | None, unless: re.Match[str] | None) -> None:
@@ -81,9 +78,7 @@ def _key_in(machine: Machine, fetched: Path) -> bytes | None:
     if data.startswith(b"!<arch>"):
         unpacked = fetched.with_name("unpacked")
         machine.output("dpkg-deb", "--extract", str(fetched), str(unpacked))
-        data = b"".join(
-            path.read_bytes() for path in sorted(unpacked.rglob("*.gpg")) if not path.is_symlink()
-        )
+        data = b"".join(key.read_bytes() for key in sorted(unpacked.rglob("*.gpg")) if not key.is_symlink())
     data = b"".join(base64.b64decode(block + b"==") for block in _ARMOURED.findall(data)) or data
     # The tag of a public key packet, in the old and new formats.
     return data if data[:1] in (b"\x98", b"\x99", b"\x9a", b"\xc6") else None
@@ -93,9 +88,8 @@ def _try_out(machine: Machine, path: str, text: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, os.path.basename(path)).write_text(text, encoding="utf-8")
         parts = ("-o", f"Dir::Etc::SourceParts={folder}")
-        if complaints := apt.update(
-            machine, *parts, "-o", "Dir::Etc::SourceList=/dev/null", "--no-list-cleanup"
-        ):
+        alone = ("-o", "Dir::Etc::SourceList=/dev/null", "--no-list-cleanup")
+        if complaints := apt.update(machine, *parts, *alone):
             raise HostprepError(complaints[0])
         for name in set(machine.names(apt.FOLDER)) - {os.path.basename(path)}:
             Path(folder, name).symlink_to(machine.path(f"{apt.FOLDER}/{name}"))

@@ -6,7 +6,7 @@ import re
 from hostprep.errors import HostprepError
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
-from hostprep.node.writer.kinds.base import Writable
+from hostprep.node.writer.kinds.base import NamedByPath, Writable
 from hostprep.protocol.changes import State
 
 _BEGIN = "# BEGIN hostprep: the next apply replaces any edit between these lines\n"
@@ -28,7 +28,7 @@ def _block_in(text: str, path: str) -> re.Match[str] | None:
     return found
 
 
-class Block(Writable):
+class Block(NamedByPath):
     """State: the text between the markers; "" for a file without them, None for no file."""
 
     def read(self, machine: Machine, name: str) -> State:
@@ -51,9 +51,6 @@ class Block(Writable):
             files.remove(machine, name)
         else:
             files.write(machine, name, file.with_text(text))
-
-    def path(self, name: str) -> str:
-        return name
 
 
 def _access_for_new(machine: Machine, path: str) -> files.Permissions:

@@ -53,9 +53,8 @@ def start(machine: Machine, unit: str, verb: str) -> None:
     started = machine.run("systemctl", verb, "--", unit, timeout=_START_TIMEOUT).returncode == 0
     if not (started and _becomes_ready(machine, unit)):
         log = machine.run("journalctl", "--quiet", "--output=cat", "--lines=8", f"--unit={unit}").stdout
-        raise HostprepError(
-            f"{unit} did not start:\n{log.strip()}", f"See `journalctl -u {unit}` on the host."
-        )
+        remedy = f"See `journalctl -u {unit}` on the host."
+        raise HostprepError(f"{unit} did not start:\n{log.strip()}", remedy)
 
 
 def _is_ready(machine: Machine, unit: str) -> bool:
