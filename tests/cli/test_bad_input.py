@@ -51,6 +51,7 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_apply_refuses(hostprep, case):
     files, flags, expected = CASES[case]
@@ -77,6 +78,7 @@ def test_a_plan_is_not_saved_over_other_files(hostprep):
     assert "not a saved plan" in hostprep("plan", "-i", "hosts.ini", "--out", "mine", status=2).stderr
 
 
+@pytest.mark.slow
 def test_an_unreachable_host_exits_with_4_and_names_the_log(hostprep):
     write(hostprep.folder, {})
     done = hostprep("plan", "-i", "hosts.ini", status=4)

@@ -84,6 +84,7 @@ def test_the_page_in_a_real_browser(tmp_path):
     assert not tags_in(shown) & {"img", "script"}
 
 
+@pytest.mark.slow
 def test_files_that_were_sent(hostprep):
     for name, text in (("log", LOG), ("smi", SMI_TEXT.replace(": 3", ": 0")), ("letter", "Dear customer,")):
         (hostprep.folder / name).write_text(text)
@@ -96,6 +97,7 @@ def test_files_that_were_sent(hostprep):
     )
 
 
+@pytest.mark.slow
 def test_a_snapshot_tells_what_the_machine_told(hostprep):
     live, saved = (
         json.loads(hostprep("doctor", "--json", flag, "saved", status=None).stdout)["hosts"][0]["findings"]

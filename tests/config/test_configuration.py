@@ -76,7 +76,7 @@ def test_openings_have_one_spelling():
         ("catalog: {packages: {rocm: 'rocm-{versoin}'}}", "{versoin} is not one of"),
         ("catalog: {packages: {hwe: null}}", "at least one item"),
         ("- kernel", ":1: expected keys and values"),
-        ("a: " + "[" * 2000 + "]" * 2000, "nested more than"),
+        pytest.param("a: " + "[" * 2000 + "]" * 2000, "nested more than", marks=pytest.mark.slow),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
             "100000 values",

@@ -71,11 +71,8 @@ def test_in_its_own_log_the_supervisors_verdict_stands(tmp_path):
 def test_real_failures_get_their_listed_action(captures):
     with (captures / "failures/index.tsv").open() as index:
         expected = {row["file"]: row["action"] for row in csv.DictReader(index, delimiter="\t")}
-    assert (
-        {name: explain(last_failure(captures / "failures" / name)).action for name in expected}
-        == expected
-        != {}
-    )
+    assert expected
+    assert {name: explain(last_failure(captures / "failures" / name)).action for name in expected} == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

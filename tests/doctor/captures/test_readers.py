@@ -122,6 +122,7 @@ def test_repeats_are_folded_and_an_earlier_boot_is_told_apart(sent):
     assert sent(LOG + boot + LOG)["kernel.xid"].summary.endswith("in 2 boots")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["[    1.000000] " + "x" * 200 + "\n", "x" * 216])
 def test_a_long_log_is_streamed(tmp_path, line):
     with gzip.open(tmp_path / "log", "wt", compresslevel=1) as log:
@@ -136,6 +137,7 @@ def test_a_long_log_is_streamed(tmp_path, line):
 PIECES = st.sampled_from(["N/A", "-1", "9" * 5000, "", ":", "\n", "<", "{", '"', "\x00", "²", "    ", "ERR!"])
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(list(SAMPLES.values())), st.data())
 def test_no_damage_makes_a_reader_raise_or_yield_nonsense(tmp_path, text, data):

@@ -63,6 +63,7 @@ def test_a_pipe_a_file_and_the_environment_are_fine(load, script):
     load(setup=script, command=["bash", "-c", script])
 
 
+@pytest.mark.slow
 def test_a_secret_that_only_the_launch_finds_in_a_variable_is_not_expanded(hostprep):
     (hostprep.folder / "vars.sh").write_text("URL=https://me:$TOKEN@db")
     job = {"name": "job", "python": sys.executable, "command": ["touch", "ran", "${URL}"]}

@@ -7,6 +7,8 @@ import pytest
 
 from tests.stand_ins.wheels import write_wheel
 
+pytestmark = pytest.mark.slow
+
 SHOW = "import json, os, sys; print('seen', json.dumps([os.getcwd(), os.environ.get('MADE'), sys.argv[1:]]))"
 
 

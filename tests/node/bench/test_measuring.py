@@ -46,6 +46,7 @@ def test_without_a_gpu_it_runs_on_the_cpu_and_says_so_and_leaves_nothing(hostpre
     assert " ansible\n" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_hang_and_a_wrong_result_fail_and_what_was_measured_is_kept(machine, tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/python").write_text(SICK_GPUS % sys.executable)

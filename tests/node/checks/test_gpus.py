@@ -18,8 +18,10 @@ from tests.node.checks.conftest import findings
         ("crash", "unknown", "unknown", "could not look"),
     ],
 )
-def test_a_sick_driver_is_told_from_a_lost_gpu(machine, gpus, mode, driver, count, said):
+def test_a_sick_driver_is_told_from_a_lost_gpu(machine, gpus, monkeypatch, mode, driver, count, said):
     gpus(mode)
+    if mode == "hang":
+        monkeypatch.setattr("hostprep.node.probe.nvml.DEADLINE", 0.1)
     found = findings(machine)
     assert (found["gpu.driver"].status, found["gpu.count"].status) == (driver, count)
     assert said in found["gpu.driver"].summary + found["gpu.count"].summary

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hostprep.node.probe import nvml
 from tests.node.checks.conftest import findings, problems
 
 ALWAYS = {"gpu.persistence": "warn"}
@@ -45,8 +46,10 @@ def test_what_a_geforce_lacks_is_skipped_rather_than_passed(machine, gpus):
     }
 
 
-def test_a_call_that_hangs_is_a_finding_and_nothing_else_passes_on_its_word(machine, gpus):
+def test_a_call_that_hangs_is_a_finding_and_nothing_else_passes_on_its_word(machine, gpus, monkeypatch):
     gpus("hang-later")
+    nvml.reading(machine)  # it is kept, so only the call that hangs meets the short deadline
+    monkeypatch.setattr(nvml, "DEADLINE", 0.1)
     found = findings(machine)
     assert found["gpu.responds"].status == "fail"
     assert {name for name, v in found.items() if name.startswith("gpu.") and v.status != "unknown"} == {

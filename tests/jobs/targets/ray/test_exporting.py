@@ -65,6 +65,7 @@ def without_unknown_keys(schema):
         {"image": "pytorch/pytorch:2", "volumes": ["/datasets"], "name": "1_Run.b"},
     ],
 )
+@pytest.mark.slow
 def test_the_manifest_validates_against_kuberays_own_definition(export, captures, settings):
     import jsonschema
     import yaml
@@ -132,6 +133,7 @@ def test_arguments_and_variables_stay_text(export):
     assert spec.env["ACCELERATE_DEEPSPEED_CONFIG_FILE"] == "/home/ray/hostprep/demo/state/deepspeed.json"
 
 
+@pytest.mark.slow
 def test_ray_itself_accepts_the_runtime_environment_and_the_entry_point_imports(export):
     runtime_env = pytest.importorskip("ray.runtime_env")
     out = export(RAY, requirements=["torch==2.13.0"], deepspeed="zero2", stop_timeout="5m")
