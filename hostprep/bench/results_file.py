@@ -10,7 +10,7 @@ from typing import Any
 
 from hostprep.atomic import replace_file
 from hostprep.config.textfile import read_text
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError, InputError, NewerFormatError
 from hostprep.protocol.bench import TESTS, BenchResults, no_results
 from hostprep.protocol.formats import parse_versioned
 
@@ -44,18 +44,15 @@ def require_savable(path: Path) -> None:
         try:
             read_run(path)
         except InputError:
-            raise InputError(
-                f"{path} is there, and is not a run of bench", "Give --save another name."
-            ) from None
+            problem = f"{path} is there, and is not a run of bench"
+            raise InputError(problem, "Give --save another name.") from None
 
 
 def save_run(path: Path, fleet: Mapping[str, BenchResults]) -> None:
     hosts = [{"name": name, **fields_of(results)} for name, results in fleet.items()]
+    text = json.dumps({"version": VERSION, "time": round(time.time()), "hosts": hosts}, indent=1)
     try:
-        replace_file(
-            path,
-            json.dumps({"version": VERSION, "time": round(time.time()), "hosts": hosts}, indent=1).encode(),
-        )
+        replace_file(path, text.encode())
     except OSError as error:
         raise HostprepError(f"cannot save {path}: {error.strerror}") from None
 
@@ -65,7 +62,8 @@ def read_run(path: Path) -> dict[str, BenchResults]:
     try:
         return {host["name"]: _results(host) for host in parse_versioned(text, str(path), VERSION)["hosts"]}
     except HostprepError as error:
-        raise InputError(error.message, error.remedy if "Upgrade" in error.remedy else _WRITES_THEM) from None
+        remedy = error.remedy if isinstance(error, NewerFormatError) else _WRITES_THEM
+        raise InputError(error.message, remedy) from None
     except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
         raise InputError(f"{path} is not a run of bench", _WRITES_THEM) from None
 
