@@ -83,7 +83,7 @@ class Bench:
                 found["fleet.gpus"] = lacking[name]
             if failure := self.failures.get(name):
                 found["host.access"] = failure.as_verdict("the host could not be measured")
-            findings[name] = silenced(found, config.site)
+            findings[name] = silenced(found, config.check_policy)
         return findings
 
     def _request_for(
@@ -107,7 +107,7 @@ class Bench:
                 results,
                 self._medians[name],
                 self.options.earlier.get(name),
-                self.configs[name].site,
+                self.configs[name].check_policy,
                 self._failed_pairs.get(name, {}),
             )
             for name, results in self.results.items()

@@ -49,9 +49,9 @@ def doctor(
     unreachable: set[str] = set()
     errors: list[InputError] = []
     if sources:
-        from hostprep.doctor.sent_files import examine_files
+        from hostprep.doctor.sent_files import check_files
 
-        examined, errors = examine_files([*sources, *(more_sources or ())], settings)
+        examined, errors = check_files([*sources, *(more_sources or ())], settings)
         if len(errors) == len(examined) == 1:
             raise errors[0]
         report(examined)

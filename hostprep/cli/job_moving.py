@@ -55,9 +55,9 @@ def export(
     """Write a folder that runs the job on Ray Train, with the same sealed checkpoints and resume."""
     from hostprep.jobs.file.loading import load_job
     from hostprep.jobs.targets.ray.exporting import export_job
-    from hostprep.jobs.targets.ray.options import Options
+    from hostprep.jobs.targets.ray.options import ExportOptions
 
-    options = Options(target is ExportTarget.KUBERAY, storage, gpus, ray_data, image)
+    options = ExportOptions(target is ExportTarget.KUBERAY, storage, gpus, ray_data, image)
     exported = export_job(load_job(job_file), options, out)
     _list(exported.remarks)
     say(f"Wrote {out}. Checkpoints go to {exported.output_dir}. Next:")

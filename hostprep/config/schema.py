@@ -202,7 +202,7 @@ class HostConfig(Section):
     """Merged over [the tables](../hostprep/config/catalog.yaml) of cards, package names and repositories."""
 
     @property
-    def site(self) -> CheckPolicy:
+    def check_policy(self) -> CheckPolicy:
         doctor = self.doctor
         thresholds = {name: float(value) for name, value in doctor.thresholds.items()}
         return CheckPolicy(doctor.silence, thresholds, doctor.gpus, self.driver.gds, self.training.runs)

@@ -2,13 +2,14 @@
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from hostprep.config.textfile import encoding_of, suggest_file
+from hostprep.config.textfile import suggest_file
 from hostprep.errors import InputError
 
 _BLOCK = 2**20
@@ -28,7 +29,7 @@ class TextStream:
                 raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
                 # Not through a TextIOWrapper, which would drop what it holds when a gzip file ends early.
                 chunks = iter(partial(raw.read1, _BLOCK), b"")
-                for text in codecs.iterdecode(chunks, encoding_of(raw.peek(4)), errors="replace"):
+                for text in codecs.iterdecode(chunks, json.detect_encoding(raw.peek(4)), errors="replace"):
                     lines, newline, rest = (rest + text).rpartition("\n")
                     if len(rest) > _BLOCK:
                         lines, newline, rest = lines + newline + rest, "", ""

@@ -9,7 +9,6 @@ from hostprep.errors import InputError
 
 MOST_BYTES = 4 * 2**20
 # UTF-8, UTF-16 or UTF-32, by the first four bytes. It serves any text that begins with a mark or with ASCII.
-encoding_of = json.detect_encoding
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
@@ -23,7 +22,7 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     if len(data) > most_bytes:
         raise InputError(f"{path} is larger than {most_bytes // 2**20} MiB", "Is it the right file?")
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         problem = f"{path}:{line}: this is not {error.encoding.upper()} text"

@@ -68,13 +68,14 @@ def check_fleet(fleet: Fleet, parts: Sequence[Part], save_to: Path | None) -> di
     for name, found in compare(_members(fleet, hosts)).items():
         findings[name] |= found
     return {
-        name: silenced(found, fleet.inventory.hosts[name].config.site) for name, found in findings.items()
+        name: silenced(found, fleet.inventory.hosts[name].config.check_policy)
+        for name, found in findings.items()
     }
 
 
 def _of_host(host: Host, parts: Sequence[Part], apply_command: str) -> Findings:
-    return run_checks(host.snapshot, host.config.site) | silenced(
-        drift(host, parts, apply_command), host.config.site
+    return run_checks(host.snapshot, host.config.check_policy) | silenced(
+        drift(host, parts, apply_command), host.config.check_policy
     )
 
 
@@ -85,7 +86,7 @@ def _members(fleet: Fleet, hosts: dict[str, Host]) -> dict[str, Member]:
     requests = {name: HostRequest(action="reach", arguments=_to_try(hosts[name], fleet)) for name in hosts}
     replies, members = fleet.ask(requests, "Trying its peers"), {}
     for name, host in hosts.items():
-        members[name] = Member(host.snapshot, host.config.site)
+        members[name] = Member(host.snapshot, host.config.check_policy)
         with suppress(HostprepError):
             members[name] = replace(members[name], interface=host.cluster.interface_of(name, host.snapshot))
         if reply := replies.get(name):

@@ -16,9 +16,7 @@ from hostprep.node.checks.fleet import OTHERS, Member, compare
 from hostprep.protocol.snapshot import Snapshot
 
 
-def examine_files(
-    sources: Sequence[Path], settings: Settings
-) -> tuple[dict[str, Findings], list[InputError]]:
+def check_files(sources: Sequence[Path], settings: Settings) -> tuple[dict[str, Findings], list[InputError]]:
     """A snapshot goes by its host's name, any other file by its own. Also returns why some were not read."""
     findings: dict[str, Findings] = {}
     members: dict[str, Member] = {}
@@ -30,7 +28,7 @@ def examine_files(
                 name = str(path) if name in findings else name
                 members[name], findings[name] = member, run_checks(member.snapshot, member.policy)
             else:
-                findings[str(path)] = _of_capture(captures.read_capture(path), settings.config.site)
+                findings[str(path)] = _of_capture(captures.read_capture(path), settings.config.check_policy)
         except InputError as error:
             errors.append(error)
             findings[str(path)] = {"capture.complete": Verdict("unknown", "it was not read", [error.message])}
@@ -55,7 +53,7 @@ def _member(path: Path, settings: Settings) -> tuple[str, Member]:
     with suppress(HostprepError, *NONSENSE):
         known_as, cluster = remembered_cluster(document["host"]["name"], snapshot)
         interface = cluster.interface_of(known_as, snapshot)
-    return document["host"]["name"], Member(snapshot, config_of(document, settings).site, interface)
+    return document["host"]["name"], Member(snapshot, config_of(document, settings).check_policy, interface)
 
 
 def _of_capture(capture: captures.Capture, policy: CheckPolicy) -> Findings:

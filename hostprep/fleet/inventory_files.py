@@ -1,11 +1,12 @@
 """An inventory's files, searched for the line that Ansible does not name when it complains."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hostprep.config.textfile import encoding_of, suggest_file
+from hostprep.config.textfile import suggest_file
 from hostprep.config.yamlfile import compose
 from hostprep.errors import InputError
 from hostprep.fleet.transport.ansible import AnsibleTransport
@@ -94,4 +95,4 @@ def _yaml_error(sources: Sequence[str]) -> InputError | None:
 
 def _text_of(path: Path) -> str:
     data = path.read_bytes()
-    return data.decode(encoding_of(data), errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from hostprep.config.textfile import read_text
 from hostprep.errors import HostprepError, InputError, RefusalError
 from hostprep.jobs.file.schema import FIT_CHECK, Job
-from hostprep.jobs.gpus import Node, hardware_of
+from hostprep.jobs.gpus import NodeGpus, hardware_of
 from hostprep.jobs.launch.recipe import (
     can_offload_optimizer,
     check_batch,
@@ -48,7 +48,7 @@ def files_on_node(job: Job, output_dir: str) -> list[str]:
     return [posixpath.join(output_dir, recipe_record.FILE_NAME), *model]
 
 
-def settle(job: Job, seen: Iterable[Node], read: Read, output_dir: str, start: Start) -> Settled:
+def settle(job: Job, seen: Iterable[NodeGpus], read: Read, output_dir: str, start: Start) -> Settled:
     """Raises if the job cannot work there."""
     settings = job.settings
     if not (settings.recipe or job.deepspeed_file or (job.accelerate_config or {}).get("mixed_precision")):

@@ -44,12 +44,12 @@ def usable_gpus(snapshot: Snapshot, cuda_visible_devices: str | None) -> list[st
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeGpus:
     snapshot: Snapshot
     gpus: list[str]  # that a job can see
 
     @classmethod
-    def of(cls, snapshot: Snapshot, cuda_visible_devices: str | None) -> "Node":
+    def of(cls, snapshot: Snapshot, cuda_visible_devices: str | None) -> "NodeGpus":
         return cls(snapshot, usable_gpus(snapshot, cuda_visible_devices))
 
 
@@ -57,7 +57,7 @@ def this_machine() -> Snapshot:
     return take_snapshot(Machine(), ProbeRequest(), [nvml, pci_gpus, capacity])
 
 
-def hardware_of(nodes: Sequence[Node], count: int, processes: int) -> Hardware:
+def hardware_of(nodes: Sequence[NodeGpus], count: int, processes: int) -> Hardware:
     """Every rank holds the same, so the smallest GPU and the smallest host decide."""
     cards = [card_named(node.snapshot[capacity], name) for node in nodes for name in node.gpus[:processes]]
     host_memory = min(node.snapshot[capacity]["memory"] for node in nodes)

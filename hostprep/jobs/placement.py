@@ -13,7 +13,7 @@ from hostprep.fleet.inventory_files import files_of
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import pack
-from hostprep.jobs.gpus import Node
+from hostprep.jobs.gpus import NodeGpus
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment, configured_place
@@ -115,8 +115,10 @@ def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployme
         found = seen[0].snapshot.state("file", path)
         return str(found["content"]) if found else None
 
-    def node(host: Host) -> Node:
-        return Node.of(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
+    def node(host: Host) -> NodeGpus:
+        return NodeGpus.of(
+            host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES")
+        )
 
     try:
         output_dir, start = deployment.layout_on(seen[0]).output_dir, Start.of(deployment.token)

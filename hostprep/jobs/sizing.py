@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from hostprep.errors import HostprepError, UnreachableError
-from hostprep.jobs.gpus import Node, hardware_of, this_machine
+from hostprep.jobs.gpus import NodeGpus, hardware_of, this_machine
 from hostprep.models.hardware import Hardware
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.wording import some_of
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def local_hardware() -> Hardware:
-    return _of({"this machine": Node.of(this_machine(), os.environ.get("CUDA_VISIBLE_DEVICES"))})
+    return _of({"this machine": NodeGpus.of(this_machine(), os.environ.get("CUDA_VISIBLE_DEVICES"))})
 
 
 def fleet_hardware(fleet: "Fleet") -> Hardware:
@@ -26,7 +26,7 @@ def fleet_hardware(fleet: "Fleet") -> Hardware:
     for name in fleet.selected:
         chosen = fleet.inventory.hosts[name].config.training.env.get("CUDA_VISIBLE_DEVICES")
         try:
-            nodes[name] = Node.of(fleet.snapshots[name], chosen)
+            nodes[name] = NodeGpus.of(fleet.snapshots[name], chosen)
         except HostprepError as error:
             raise HostprepError(
                 f"{name}: {error.message}", "See `hostprep doctor`, or pass --gpus."
@@ -34,7 +34,7 @@ def fleet_hardware(fleet: "Fleet") -> Hardware:
     return _of(nodes)
 
 
-def _of(nodes: dict[str, Node]) -> Hardware:
+def _of(nodes: dict[str, NodeGpus]) -> Hardware:
     if without := [name for name, node in nodes.items() if not node.gpus]:
         raise HostprepError(
             f"there is no GPU on {some_of(without)}", "Choose hosts with --limit, or pass --gpus."

@@ -9,7 +9,7 @@ import pytest
 from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.folder import left_behind, pack
 from hostprep.jobs.targets.ray.exporting import export_job
-from hostprep.jobs.targets.ray.options import Options
+from hostprep.jobs.targets.ray.options import ExportOptions
 from hostprep.jobs.trials import local_state_dir
 from hostprep.node.supervisor.code import unpack
 from hostprep.protocol.job_state import JobState
@@ -68,7 +68,7 @@ def test_a_private_file_that_has_changed_on_the_node_is_closed_too(tmp_path):
 def test_an_export_is_private_and_tells_what_it_leaves(tmp_path, is_kuberay):
     job = job_with(tmp_path, {"job/key": "", "job/out/checkpoint-1/w": ""})
     (tmp_path / "job/key").chmod(0o600)
-    told = export_job(job, Options(is_kuberay), tmp_path / "export")
+    told = export_job(job, ExportOptions(is_kuberay), tmp_path / "export")
     archive = tmp_path / "export/code.tar.gz"
     assert (archive.stat().st_mode & 0o777, members(archive.read_bytes())["key"].mode) == (0o600, 0o600)
     assert "out/checkpoint-1" in dict(told.remarks)["the job's folder"]

@@ -10,7 +10,7 @@ from hostprep.errors import HostprepError, InputError
 from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import pack
-from hostprep.jobs.gpus import Node
+from hostprep.jobs.gpus import NodeGpus
 from hostprep.jobs.launch.recipe import check_rows
 from hostprep.jobs.launch.spec import Placement, job_spec
 from hostprep.models.hardware import GIB
@@ -29,7 +29,7 @@ def node(count, gibibytes, host=512, name="H100"):
         "has_bf16": name != "V100",
     }
     found = {"memory": host * GIB, "gpus": [card] * count}
-    return Node(Snapshot({"capacity": {"value": found}}, {}), [str(index) for index in range(count)])
+    return NodeGpus(Snapshot({"capacity": {"value": found}}, {}), [str(index) for index in range(count)])
 
 
 @pytest.fixture

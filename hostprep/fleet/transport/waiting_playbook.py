@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hostprep.config.textfile import encoding_of
-
 
 def _imported() -> Callable[[], None] | None:
     gc.disable()  # nothing that is imported becomes garbage, and workers are forked from all of it
@@ -32,7 +30,7 @@ def _read_files_as_editors_save_them() -> None:
     def as_utf8(loader: Any, file_name: str) -> tuple[bytes, bool]:
         data, is_plain = as_saved(loader, file_name)
         with suppress(UnicodeError):
-            if (converted := data.decode(encoding_of(data)).encode()) != data:
+            if (converted := data.decode(json.detect_encoding(data)).encode()) != data:
                 return converted, is_plain
         return data, is_plain
 

@@ -32,7 +32,7 @@ class Placement:
     peer_key_file: str | None = None
     datasets: str | None = None
     inherited: list[str] = field(default_factory=list)
-    site: CheckPolicy = field(default_factory=CheckPolicy)
+    check_policy: CheckPolicy = field(default_factory=CheckPolicy)
     addresses: list[str] = field(default_factory=list)  # of the hosts, where there are several
     has_launcher: bool = True  # or a scheduler starts each rank
 
@@ -67,7 +67,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         rank=placement.rank,
         peer_port=settings.port + PEER_PORT_OFFSET if shape.nodes > 1 else None,
         gpus=gpus_taken(settings, placement.gpus),
-        site=asdict(placement.site),
+        site=asdict(placement.check_policy),
         save_every=_save_every(settings),
         builders=launch.builders,
         datasets=placement.datasets,

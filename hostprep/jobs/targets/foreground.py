@@ -18,7 +18,7 @@ from hostprep.jobs.environment import interpreters_at, require_runtime, require_
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import local_output_dir
-from hostprep.jobs.gpus import Node, this_machine
+from hostprep.jobs.gpus import NodeGpus, this_machine
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.launch.spec import Placement, gpus_taken, job_spec, requirements_to_check
 from hostprep.jobs.trials import local_state_dir
@@ -43,7 +43,7 @@ def run_here(job: Job, asked: Start) -> NoReturn:
     refuse_urls(job)
     check_rows(job, is_here=True)
     snapshot, start = this_machine(), replace(asked, id=uuid.uuid4().hex)
-    node = Node.of(snapshot, (dict(os.environ) | job.variables).get("CUDA_VISIBLE_DEVICES"))
+    node = NodeGpus.of(snapshot, (dict(os.environ) | job.variables).get("CUDA_VISIBLE_DEVICES"))
     if not start.force:  # now, and not only after an environment has been built
         wanted, gpus = requirements_to_check(job.settings), gpus_taken(job.settings, node.gpus)
         requirements.require(Machine(), wanted, gpus, str(output_dir))

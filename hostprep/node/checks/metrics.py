@@ -17,7 +17,7 @@ from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 
 FOLDER = "/var/lib/prometheus/node-exporter"
-SITE_FILE, SITE_VERSION = "/etc/hostprep/doctor.json", 1
+POLICY_FILE, POLICY_VERSION = "/etc/hostprep/doctor.json", 1
 _JOB_STATES = ("pending", "running", "waiting", "stopped", "finished", "failed")
 
 # The names are public, and stay. Prometheus keeps the label "job" for itself.
@@ -39,7 +39,7 @@ Sample = tuple[str, dict[str, str], float | None]
 
 
 def publish(machine: Machine) -> None:
-    stored = store.load(machine, SITE_FILE, SITE_VERSION)
+    stored = store.load(machine, POLICY_FILE, POLICY_VERSION)
     policy = CheckPolicy(**stored["site"] if stored else {})
     text = exposition(take_snapshot(machine, ProbeRequest(STATES, health=True)), policy)
     store.make_folder(machine, FOLDER)

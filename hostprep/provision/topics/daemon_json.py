@@ -47,7 +47,7 @@ def with_keys(host: Host, wanted: Collection[Key], optional: Collection[Key] = (
 
 
 def _parse(state: State) -> dict[str, Any]:
-    remedy = "Mend it; it was left as it is."
+    remedy = "Fix it; it was left as it is."
     try:
         settings = json.loads(state["content"].strip() or "{}") if state else {}
     except ValueError as error:

@@ -99,8 +99,8 @@ def _node_exporter(host: Host) -> Iterator[Item]:
 
 def _findings(host: Host) -> Iterator[Item]:
     why, program = "publishes doctor's findings and the jobs' progress", program_path(node_program())
-    site = json.dumps({"version": metrics.SITE_VERSION, "site": asdict(host.config.site)}, indent=2) + "\n"
-    yield file(metrics.SITE_FILE, site, "the checks' thresholds")
+    policy = {"version": metrics.POLICY_VERSION, "site": asdict(host.config.check_policy)}
+    yield file(metrics.POLICY_FILE, json.dumps(policy, indent=2) + "\n", "the checks' thresholds")
     yield root_folder(paths.PROGRAMS, why)
     yield upload(program, node_program(), why)
     for unit in (_SERVICE, _TIMER):
@@ -151,7 +151,7 @@ PARTS = [
         "monitoring.findings",
         lambda config: config.monitoring.enabled,
         lambda _: [
-            *keys("file", metrics.SITE_FILE, f"{paths.UNITS}/{_SERVICE}", f"{paths.UNITS}/{_TIMER}"),
+            *keys("file", metrics.POLICY_FILE, f"{paths.UNITS}/{_SERVICE}", f"{paths.UNITS}/{_TIMER}"),
             key("directory", paths.PROGRAMS),
             key("upload", program_path(node_program())),
             *unit_keys(_TIMER),

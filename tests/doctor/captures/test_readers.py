@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hostprep.config.loading import load_settings
-from hostprep.doctor.sent_files import examine_files
+from hostprep.doctor.sent_files import check_files
 from tests.doctor.captures.samples import IBSTAT, LOG, NVLINKS, ROCM, SAMPLES, SMI_TEXT, SMI_XML, XID
 from tests.node.checks.conftest import problems
 
 
 def checked(path):
-    return examine_files([path], load_settings(None))[0][str(path)]
+    return check_files([path], load_settings(None))[0][str(path)]
 
 
 def failed(found):

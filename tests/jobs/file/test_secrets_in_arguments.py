@@ -10,7 +10,7 @@ from hostprep.errors import InputError
 from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.importers.dstack.importing import import_task
 from hostprep.jobs.targets.ray.exporting import export_job
-from hostprep.jobs.targets.ray.options import Options
+from hostprep.jobs.targets.ray.options import ExportOptions
 
 
 @pytest.fixture
@@ -99,7 +99,9 @@ def test_an_import_asks_for_the_value_of_a_bare_setting_in_the_arguments(tmp_pat
 def test_the_command_that_an_export_prints_hands_kubectl_no_value(load, tmp_path):
     (tmp_path / "train.py").write_text("")
     job = load(command=None, script="train.py", webhook=None)
-    (step,) = (s for s in export_job(job, Options(True), tmp_path / "out").next_steps if " secret " in s)
+    (step,) = (
+        s for s in export_job(job, ExportOptions(True), tmp_path / "out").next_steps if " secret " in s
+    )
     kubectl = 'kubectl() { echo "$@"; cat "${5##*=}"; }; '
     said = subprocess.check_output(["bash", "-c", kubectl + step], env={"TOKEN": "a b'c"}, text=True)
     arguments, _, content = said.partition("\n")

@@ -8,7 +8,9 @@ from tests.stand_ins.machine import configuration
 
 
 def findings(machine, settings=""):
-    return run_checks(machine.snapshot(ProbeRequest(STATES, health=True)), configuration(settings).site)
+    return run_checks(
+        machine.snapshot(ProbeRequest(STATES, health=True)), configuration(settings).check_policy
+    )
 
 
 def problems(found, prefix=""):

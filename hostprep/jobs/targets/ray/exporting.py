@@ -18,7 +18,7 @@ from hostprep.jobs.launch.recipe import data_files
 from hostprep.jobs.launch.spec import Placement, job_spec
 from hostprep.jobs.targets import kuberay
 from hostprep.jobs.targets.ray import limits
-from hostprep.jobs.targets.ray.options import ExportLayout, Options, Workers
+from hostprep.jobs.targets.ray.options import ExportLayout, ExportOptions, Workers
 from hostprep.protocol import ray_export
 from hostprep.protocol.ray_export import HOME, PYTHON, STOP_MARGIN_SECONDS, RayExport
 from hostprep.protocol.recipe_settings import RAY_CLUSTER_VARIABLE, is_url
@@ -40,7 +40,7 @@ class Exported:
     next_steps: list[str]
 
 
-def export_job(job: Job, options: Options, out: Path) -> Exported:
+def export_job(job: Job, options: ExportOptions, out: Path) -> Exported:
     layout, workers = ExportLayout.of(job.settings, options), Workers.of(job.settings, options)
     limits.refuse_the_inexpressible(job, options, layout, workers)
     files = node_files() | {
@@ -61,7 +61,7 @@ def export_job(job: Job, options: Options, out: Path) -> Exported:
     return Exported(layout.output_dir.replace(HOME, "~"), remarks, steps)
 
 
-def _description(job: Job, options: Options, layout: ExportLayout, workers: Workers) -> RayExport:
+def _description(job: Job, options: ExportOptions, layout: ExportLayout, workers: Workers) -> RayExport:
     settings, specs = job.settings, {}
     dropped = _NOT_A_WORKERS + _NOT_A_PODS if options.is_kuberay else _NOT_A_WORKERS
     reads_on_ray = options.ray_data or any(map(is_url, data_files(job)))
@@ -102,7 +102,12 @@ def _runtime_env(job: Job) -> dict[str, object]:
 
 
 def _for_kuberay(
-    job: Job, options: Options, layout: ExportLayout, workers: Workers, files: dict[str, bytes], out: Path
+    job: Job,
+    options: ExportOptions,
+    layout: ExportLayout,
+    workers: Workers,
+    files: dict[str, bytes],
+    out: Path,
 ) -> tuple[dict[str, bytes], list[str]]:
     requirements = [*(job.requirements or ()), f"{_RAY}=={kuberay.RAY_VERSION}"]
     files = files | {

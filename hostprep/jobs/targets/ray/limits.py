@@ -8,7 +8,7 @@ from hostprep.errors import InputError
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.launch.recipe import check_batch, check_optimizer, check_rows, data_files
 from hostprep.jobs.launch.spec import copy_target
-from hostprep.jobs.targets.ray.options import ExportLayout, Options, Workers
+from hostprep.jobs.targets.ray.options import ExportLayout, ExportOptions, Workers
 from hostprep.models.strategies import AUTO
 from hostprep.protocol.job_spec import is_folder
 from hostprep.protocol.ray_export import HOME
@@ -22,7 +22,9 @@ _SCHEDULERS_BUSINESS = {
 }
 
 
-def refuse_the_inexpressible(job: Job, options: Options, layout: ExportLayout, workers: Workers) -> None:
+def refuse_the_inexpressible(
+    job: Job, options: ExportOptions, layout: ExportLayout, workers: Workers
+) -> None:
     for reason, remedy in _obstacles(job, options, layout):
         raise InputError(f"{job.path}: {reason}", remedy)
     if workers.processes:
@@ -31,7 +33,7 @@ def refuse_the_inexpressible(job: Job, options: Options, layout: ExportLayout, w
     check_rows(job, is_here=False)
 
 
-def remarks(job: Job, options: Options) -> Iterator[tuple[str, str]]:
+def remarks(job: Job, options: ExportOptions) -> Iterator[tuple[str, str]]:
     settings = job.settings
     yield from ((key, why) for key, why in _SCHEDULERS_BUSINESS.items() if key in settings.model_fields_set)
     if settings.python and not keeps_python(job, options):
@@ -51,13 +53,13 @@ def remarks(job: Job, options: Options) -> Iterator[tuple[str, str]]:
         yield "the volume", "volume.yaml claims a size that hostprep chose; set `requires.disk` for another"
 
 
-def keeps_python(job: Job, options: Options) -> bool:
+def keeps_python(job: Job, options: ExportOptions) -> bool:
     """Whether `python` names an interpreter that the workers can be expected to have."""
     python = job.settings.python or ""
     return bool(job.settings.image and python) if options.is_kuberay else python.startswith("/")
 
 
-def _obstacles(job: Job, options: Options, layout: ExportLayout) -> Iterator[tuple[str, str]]:
+def _obstacles(job: Job, options: ExportOptions, layout: ExportLayout) -> Iterator[tuple[str, str]]:
     settings = job.settings
     if settings.command:
         yield (

@@ -9,7 +9,7 @@ from hostprep.protocol.ray_export import HOME
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     is_kuberay: bool
     storage: str | None = None
     gpus: int | None = None  # on each node
@@ -25,7 +25,7 @@ class ExportLayout:
     output_dir: str
 
     @classmethod
-    def of(cls, settings: JobFile, options: Options) -> "ExportLayout":
+    def of(cls, settings: JobFile, options: ExportOptions) -> "ExportLayout":
         output = _from_home(settings.output_dir or "../output")
         if options.storage is not None:
             volume = storage = posixpath.normpath(_from_home(options.storage))
@@ -49,7 +49,7 @@ class Workers:
     gpus_each: int = 1
 
     @classmethod
-    def of(cls, settings: JobFile, options: Options) -> "Workers":
+    def of(cls, settings: JobFile, options: ExportOptions) -> "Workers":
         processes = None if settings.processes == "auto" else settings.processes
         gpus = settings.requires.gpus if options.gpus is None else options.gpus
         if gpus is None and options.is_kuberay:

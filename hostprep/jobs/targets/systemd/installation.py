@@ -92,7 +92,7 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         datasets=training.datasets,
         inherited=list(training.env),
         # The node tells the job's place from this description.
-        site=replace(host.config.site, runs_dir=deployment.place_on(host)["runs_dir"]),
+        check_policy=replace(host.config.check_policy, runs_dir=deployment.place_on(host)["runs_dir"]),
         addresses=[host.cluster.peers[name]["address"] for name in nodes if name in host.cluster.peers]
         if len(nodes) > 1
         else [],

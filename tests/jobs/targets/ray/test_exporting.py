@@ -12,10 +12,10 @@ from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.launch.recipe import refuse_urls
 from hostprep.jobs.targets.kuberay import kubernetes_name
 from hostprep.jobs.targets.ray.exporting import export_job
-from hostprep.jobs.targets.ray.options import Options
+from hostprep.jobs.targets.ray.options import ExportOptions
 from hostprep.protocol.ray_export import RayExport
 
-RAY, KUBERAY = Options(is_kuberay=False), Options(is_kuberay=True)
+RAY, KUBERAY = ExportOptions(is_kuberay=False), ExportOptions(is_kuberay=True)
 RECIPE = {"script": None, "recipe": {"model": "org/model", "data": "s3://bucket/*.jsonl"}}
 
 
@@ -152,13 +152,13 @@ def test_ray_itself_accepts_the_runtime_environment_and_the_entry_point_imports(
         (RAY, {"image": "a/b"}, "cluster's own image"),
         (RAY, {"dstack_env": True}, "DSTACK_"),
         (RAY, {"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "gives the job its GPUs"),
-        (Options(False, gpus=2), {"processes": 4}, "each node has 2 GPU"),
-        (Options(False, ray_data=True), {}, "is for a recipe"),
-        (Options(False, storage="s3://bucket"), {}, "not the absolute path"),
+        (ExportOptions(False, gpus=2), {"processes": 4}, "each node has 2 GPU"),
+        (ExportOptions(False, ray_data=True), {}, "is for a recipe"),
+        (ExportOptions(False, storage="s3://bucket"), {}, "not the absolute path"),
         (KUBERAY, {"args": ["--output_dir=/scratch/x"]}, "lost with the pod"),
         (KUBERAY, {"pip": {"wheelhouse": "/wheels"}}, "docker build"),
         (KUBERAY, {"checkpoints": {"copy_to": "/backup"}}, "lost with the pod"),
-        (Options(True, storage="/data"), {"output_dir": "/database"}, "lost with the pod"),
+        (ExportOptions(True, storage="/data"), {"output_dir": "/database"}, "lost with the pod"),
     ],
 )
 def test_what_a_target_cannot_express_is_refused_and_nothing_is_written(
