@@ -8,7 +8,6 @@ from pathlib import Path
 from hostprep.errors import InputError
 
 MOST_BYTES = 4 * 2**20
-# UTF-8, UTF-16 or UTF-32, by the first four bytes. It serves any text that begins with a mark or with ASCII.
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
