@@ -67,11 +67,8 @@ def seconds_for(work: Callable[[], object], devices: list[Any], budget: float) -
 def matrix_type(device: Any) -> Any:
     if device.type != "cuda":
         return torch.float32  # most CPUs only emulate 16 bits
-    return (
-        torch.bfloat16
-        if torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8
-        else torch.float16
-    )
+    has_bf16 = torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if has_bf16 else torch.float16
 
 
 def matmul(device: Any, budget: float) -> float:
@@ -129,10 +126,8 @@ def host_copy(device: Any, budget: float) -> float:
 def _closest_cores(device: Any) -> set[int]:
     card = torch.cuda.get_device_properties(device)
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-    spans = [
-        span.split("-")
-        for span in Path(f"/sys/bus/pci/devices/{address}/local_cpulist").read_text().split(",")
-    ]
+    listed = Path(f"/sys/bus/pci/devices/{address}/local_cpulist").read_text()
+    spans = [span.split("-") for span in listed.split(",")]
     return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
 
 
@@ -148,7 +143,7 @@ def peer_copy(device: Any, others: list[Any], budget: float) -> float:
     return max(speeds)
 
 
-def all_reduce(device: Any, meeting: dict[str, Any], budget: float) -> float:
+def all_reduce(device: Any, rendezvous: dict[str, Any], budget: float) -> float:
     """Bus bandwidth, as nccl-tests defines it. The message grows until it is large, or proves slow."""
     from torch import distributed
 
@@ -158,18 +153,13 @@ def all_reduce(device: Any, meeting: dict[str, Any], budget: float) -> float:
         distributed.all_reduce(agreed, distributed.ReduceOp.MAX)
         return float(agreed)
 
-    ranks, is_gpu = meeting["world_size"], device.type == "cuda"
+    ranks, is_gpu = rendezvous["world_size"], device.type == "cuda"
     if is_gpu:
         torch.cuda.set_device(device)
-    distributed.init_process_group(
-        "nccl" if is_gpu else "gloo",
-        meeting["url"],
-        datetime.timedelta(seconds=meeting["timeout"]),
-        ranks,
-        meeting["rank"],
-    )
+    backend, timeout = "nccl" if is_gpu else "gloo", datetime.timedelta(seconds=rendezvous["timeout"])
+    distributed.init_process_group(backend, rendezvous["url"], timeout, ranks, rendezvous["rank"])
     most = -slowest(-min(4096, torch.cuda.mem_get_info(device)[1] // _MIB // 4)) if is_gpu else 16
-    data = torch.full((_MIB // 4,), meeting["rank"] + 1.0, device=device)
+    data = torch.full((_MIB // 4,), rendezvous["rank"] + 1.0, device=device)
     distributed.all_reduce(data)
     if slowest(float((data != ranks * (ranks + 1) / 2).any())):
         raise WrongResultError("the sum came out wrong")
@@ -184,7 +174,7 @@ def all_reduce(device: Any, meeting: dict[str, Any], budget: float) -> float:
     return float(data.nbytes / typical(timings, device) * 2 * (ranks - 1) / ranks / 1e9)
 
 
-def report(test: str, device: Any, measure: Callable[..., float], *arguments: object) -> bool:
+def run_test(test: str, device: Any, measure: Callable[..., float], *arguments: object) -> bool:
     """Whether it could be measured."""
     tell(doing=label(device), test=test)
     try:
@@ -196,30 +186,30 @@ def report(test: str, device: Any, measure: Callable[..., float], *arguments: ob
     return True
 
 
-def main(order: dict[str, Any]) -> None:
-    signal.alarm(order["deadline"] + 5)  # in case whoever started it is gone
+def main(request: dict[str, Any]) -> None:
+    signal.alarm(request["deadline"] + 5)  # in case whoever started it is gone
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if not (order["on_gpus"] and torch.cuda.is_available()):
+    if not (request["on_gpus"] and torch.cuda.is_available()):
         devices = [torch.device("cpu")]
         torch.set_num_threads(1)
-    first, budget = devices[0], order["seconds"]
+    first, budget = devices[0], request["seconds"]
     name = torch.cuda.get_device_name(first) if first.type == "cuda" else "CPU"
     kind = str(matrix_type(first)).removeprefix("torch.")
     tell(device=name, count=len(devices), torch=torch.__version__, matrix_type=kind)
-    if order["on_gpus"] and first.type != "cuda":
+    if request["on_gpus"] and first.type != "cuda":
         return
-    if meeting := order.get("meeting"):
-        device = devices[meeting["local_rank"] % len(devices)]
-        if not report(order["tests"][0], device, all_reduce, meeting, budget):
+    if rendezvous := request.get("meeting"):
+        device = devices[rendezvous["local_rank"] % len(devices)]
+        if not run_test(request["tests"][0], device, all_reduce, rendezvous, budget):
             os._exit(1)  # or the other ranks would be left to wait for this one
         return
-    for test in order["tests"]:
+    for test in request["tests"]:
         for device in devices:
             if test == "peer_copy":
-                report(test, device, peer_copy, [other for other in devices if other != device], budget / 2)
+                run_test(test, device, peer_copy, [other for other in devices if other != device], budget / 2)
             else:
                 measure = {"matmul": matmul, "memory": memory, "host_copy": host_copy}[test]
-                report(test, device, measure, budget if test == "matmul" else budget / 4)
+                run_test(test, device, measure, budget if test == "matmul" else budget / 4)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class StoreRanks:
         if self.size == 1:
             return [value]
         self._round += 1
-        keys = [self._key(self._round, rank) for rank in range(self.size)]
+        keys = [f"{self._topic}/{self._round}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], pickle.dumps(value))
         # A blocking wait would hold the store's one connection against the other threads, NCCL's among them.
         pause = 0.001
@@ -55,8 +55,5 @@ class StoreRanks:
             time.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
         values = [pickle.loads(self._store.get(key)) for key in keys]
-        self._store.delete_key(self._key(self._round - 1, self.rank))  # whoever is here has read it
+        self._store.delete_key(f"{self._topic}/{self._round - 1}/{self.rank}")  # whoever is here has read it
         return values
-
-    def _key(self, round_: int, rank: int) -> str:
-        return f"{self._topic}/{round_}/{rank}"

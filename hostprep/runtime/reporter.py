@@ -1,4 +1,4 @@
-"""A rank's voice: lines for the log, and reports for its node's supervisor."""
+"""What a rank reports: lines for the log, and heartbeats for its node's supervisor."""
 
 import contextlib
 import faulthandler
@@ -19,16 +19,16 @@ from hostprep.protocol.heartbeat import Activity, Heartbeat, RankState, Training
 from hostprep.protocol.variables import STATE_DIR_VARIABLE
 
 _WAIT_TO_BE_KILLED_SECONDS = 60
-_BEAT_SECONDS = 0.5
+_SEND_EVERY_SECONDS = 0.5
 _LAUNCHERS = ("accelerate.commands.launch", "torch.distributed.run", "accelerate", "torchrun", "deepspeed")
 
 
 class Reporter:
     def __init__(self) -> None:
         self.channel = Channel(Path(os.environ[STATE_DIR_VARIABLE]))
-        self.report = Heartbeat("training")
+        self.heartbeat = Heartbeat("training")
         self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
-        self._last_beat = self._next_send = 0.0
+        self._last_alive = self._next_send = 0.0
         self._sending = threading.Lock()
         self._warned: set[str] = set()
 
@@ -42,38 +42,39 @@ class Reporter:
             self._warned.add(message)
             self.say(f"WARNING: {message}")
 
-    def sign_in(self, whereabouts: RankState) -> None:
+    def sign_in(self, state: RankState) -> None:
         if _may_be_a_rank():
-            self.channel.sign_in(os.getpid(), whereabouts)
+            self.channel.sign_in(os.getpid(), state)
 
-    def beat(self, activity: Activity | None = None) -> None:
+    def mark_alive(self, activity: Activity | None = None) -> None:
         """A sign of life, in the same activity unless one is given. Cheap enough for every batch."""
-        report, now = self.report, time.monotonic()
-        if report.activity == "step":
-            report.step_seconds += now - self._last_beat
-        is_new = activity not in (None, report.activity)
-        report.activity, report.beats, self._last_beat = activity or report.activity, report.beats + 1, now
+        heartbeat, now = self.heartbeat, time.monotonic()
+        if heartbeat.activity == "step":
+            heartbeat.step_seconds += now - self._last_alive
+        is_new = activity not in (None, heartbeat.activity)
+        heartbeat.activity, self._last_alive = activity or heartbeat.activity, now
+        heartbeat.beats += 1
         if is_new or now >= self._next_send:
-            self._next_send = now + _BEAT_SECONDS
+            self._next_send = now + _SEND_EVERY_SECONDS
             self.send()
 
     @contextlib.contextmanager
     def during(self, activity: Activity) -> Iterator[None]:
-        before = self.report.activity
-        self.beat(activity)
+        before = self.heartbeat.activity
+        self.mark_alive(activity)
         try:
             yield
         finally:
-            self.beat(before)
+            self.mark_alive(before)
 
     def send(self) -> None:
         if self.is_first_on_node:
             # A full system disk must not end a run whose checkpoints go elsewhere.
             with self._sending, contextlib.suppress(OSError):
-                self.channel.send(self.report)
+                self.channel.send(self.heartbeat)
 
     def refuse(self, refusal: RefusalError) -> NoReturn:
-        self.report.refusal, self.report.cause = str(refusal), refusal.cause
+        self.heartbeat.refusal, self.heartbeat.cause = str(refusal), refusal.cause
         self.end("refused")
 
     def end(self, stage: TrainingPhase) -> NoReturn:
@@ -82,7 +83,7 @@ class Reporter:
         An exception would run the script's `finally` blocks, and exit status 0 the rest of a shell script;
         either may publish a half-trained model as the result.
         """
-        self.report.stage = stage
+        self.heartbeat.stage = stage
         sys.stdout.flush()
         sys.stderr.flush()
         self.send()

@@ -17,17 +17,18 @@ PINS_VARIABLE = "HOSTPREP_PINS"
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 _MPOL_PREFERRED = 1
+# Once the key has been imported, it is passed to this function of this module of the runtime.
 _HOOKS = {
-    "torch": ("reporter", "offer_stacks"),
-    "signal": ("observers", "observe_sigterm"),
-    "torch.serialization": ("observers", "observe_torch_save"),
-    "torch.nn.modules.module": ("observers", "observe_loading"),
-    "torch.nn.parameter": ("observers", "observe_copying"),
-    "safetensors.torch": ("observers", "observe_safetensors_save"),
-    "transformers.trainer": ("trainer", "hook_trainer"),
-    "transformers.training_args": ("cpu", "hook_training_arguments"),
-    "accelerate.accelerator": ("cpu", "hook_accelerator"),
-    "deepspeed.comm.torch": ("cpu", "hook_deepspeed_backend"),
+    "signal": "adapters.sigterm:observe_sigterm",
+    "torch": "reporter:offer_stacks",
+    "torch.serialization": "adapters.torch.observers:observe_save",
+    "torch.nn.modules.module": "adapters.torch.observers:observe_loading",
+    "torch.nn.parameter": "adapters.torch.observers:observe_copying",
+    "safetensors.torch": "adapters.torch.observers:observe_safetensors_save",
+    "transformers.trainer": "adapters.transformers.trainer:hook_trainer",
+    "transformers.training_args": "adapters.transformers.cpu:hook_training_arguments",
+    "accelerate.accelerator": "adapters.accelerate.cpu:hook_accelerator",
+    "deepspeed.comm.torch": "adapters.deepspeed.cpu:hook_backend",
 }
 
 
@@ -52,7 +53,7 @@ class _ImportWatcher:
 
 
 def _hook(module: ModuleType) -> None:
-    source, function = _HOOKS[module.__name__]
+    source, function = _HOOKS[module.__name__].split(":")
     try:
         getattr(import_module(f"{PACKAGE}.{source}"), function)(module)
     except Exception as error:

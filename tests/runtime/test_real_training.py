@@ -144,9 +144,8 @@ def test_a_node_waits_for_its_peer_that_stops_or_dies(tmp_path, supervisors, und
 
 
 @pytest.mark.training
-@pytest.mark.full
-@pytest.mark.parametrize("deepspeed", ["zero1", "zero2-offload", "zero3-offload"])
-def test_the_other_presets_train_and_resume(tmp_path_factory, tmp_path, supervisors, deepspeed):
+@pytest.mark.parametrize("deepspeed", ["zero3", *map(slow, ("zero1", "zero2-offload", "zero3-offload"))])
+def test_a_killed_zero_run_ends_with_the_same_weights(tmp_path_factory, tmp_path, supervisors, deepspeed):
     # One folder for all, since DeepSpeed's CPU optimizer takes minutes to compile.
     built = {"TORCH_EXTENSIONS_DIR": str(tmp_path_factory.getbasetemp() / "extensions")}
     plain = supervisors.start(

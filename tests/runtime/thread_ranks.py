@@ -6,6 +6,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 from hostprep.protocol.checkpoint_folder import SET_ASIDE
+from hostprep.runtime.adapters.transformers import structure
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints
 from hostprep.runtime.checkpoints.resume import Resumption
@@ -77,7 +78,8 @@ def save(folders, step, seal=True, deepspeed=False):
 def choose(folders, copy_to=None, from_step=None, had_one=False):
     def work(checkpoints):
         said = []
-        resumption = Resumption(checkpoints, copy_to and copies_of(checkpoints, copy_to), said.append)
+        copies = copy_to and copies_of(checkpoints, copy_to)
+        resumption = Resumption(checkpoints, copies, structure, said.append)
         step = resumption.newest(had_one) if from_step is None else resumption.rewind(from_step)
         return step, "\n".join(said).replace(str(checkpoints.folder), "OUT")
 

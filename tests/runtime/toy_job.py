@@ -103,6 +103,10 @@ class ToyJob:
         return [json.loads(line) for line in (self.work / name).read_text().splitlines()]
 
 
+def rows_seen(job, last=1000):
+    return [row for step in job.steps if step["step"] <= last for row in step["rows"]]
+
+
 def sealed_under(root):
     """The ids of the saves that are whole, and not set aside."""
     found = set()

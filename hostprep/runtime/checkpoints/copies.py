@@ -10,6 +10,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 Parts = dict[str, Manifest]  # by their folders' paths
 # Gives the content of one of a checkpoint's files, or None.
-Reader = Callable[[str], bytes | None]
+ReadFile = Callable[[str], bytes | None]
 
 
 def place_of(folder: Path, output_dir: Path, workdir: Path) -> str:
@@ -75,21 +76,14 @@ class Copies:
         """Those of which some part is complete."""
         return sorted({part.step for part in self._own_parts().values()})
 
-    def reader(self, name: str) -> Reader:
-        return lambda file: self._remote.read(f"{name}/{file}")
-
-    def migrate(self, is_of_this_folder: Callable[[Reader], bool]) -> None:
+    def migrate(self, is_of_this_folder: Callable[[ReadFile], bool]) -> None:
         """Copies without a run id lie under the folder's last name, which other folders may have too."""
         if not self._is_outside:
             return
         for name in self._listing(self._folder.name):
             part, target = self._manifest(name), posixpath.join(self._place, posixpath.basename(name))
-            if (
-                part
-                and not part.run_id
-                and is_of_this_folder(self.reader(name))
-                and not self._manifest(target)
-            ):
+            read = partial(self._read, name)
+            if part and not part.run_id and is_of_this_folder(read) and not self._manifest(target):
                 self._remote.move(name, target)
 
     def upload(self, step: int) -> None:
@@ -135,15 +129,12 @@ class Copies:
         """The parts of one save that hold all that is needed here, or none."""
         names = sorted(name for name, found in self._listing().items() if found == step)
         names.sort(key=lambda name: name != self._own_name(step))
-        found = {
-            name: part
-            for name in names
-            if (part := self._manifest(name)) and self._checkpoints.owner.owns(part)
-        }
-        for first, leading in found.items():
-            parts, lacking = {first: leading}, set(needed_ranks(leading)) - set(leading.ranks)
+        owner = self._checkpoints.owner
+        found = {name: part for name in names if (part := self._manifest(name)) and owner.owns(part)}
+        for first, chosen in found.items():
+            parts, lacking = {first: chosen}, set(needed_ranks(chosen)) - set(chosen.ranks)
             for name, part in found.items():
-                if part.save_id == leading.save_id and lacking & set(part.ranks):
+                if part.save_id == chosen.save_id and lacking & set(part.ranks):
                     parts[name], lacking = part, lacking - set(part.ranks)
             if not lacking:
                 return parts
@@ -185,8 +176,11 @@ class Copies:
         found = filter(None, map(_NAME.fullmatch, self._remote.folders(place)))
         return {posixpath.join(place, match[0]): int(match[1]) for match in found}
 
+    def _read(self, name: str, file: str) -> bytes | None:
+        return self._remote.read(f"{name}/{file}")
+
     def _manifest(self, name: str) -> Manifest | None:
         with contextlib.suppress(ValueError):
-            text = self._remote.read(f"{name}/{FILE_NAME}")
+            text = self._read(name, FILE_NAME)
             return manifest.parse_manifest(text, f"{name} in {self.where}") if text else None
         return None

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 from hostprep.atomic import free_bytes
 from hostprep.runtime.checkpoints.folder import Checkpoints
-from hostprep.runtime.reporter import Reporter
+from hostprep.runtime.reporter import this_rank
 
 _MARGIN = 1.05
 _LOOK_EVERY_SECONDS = 1
 
 
 class DiskSpace:
-    def __init__(self, checkpoints: Checkpoints, least_size: int, reporter: Reporter) -> None:
+    def __init__(self, checkpoints: Checkpoints, least_size: int) -> None:
         self._checkpoints = checkpoints
         self._least_size = least_size
-        self._reporter = reporter
+        self._reporter = this_rank()
         self._has_warned = False
 
     def wait_for(self, last_size: int, is_stopping: Callable[[], bool]) -> None:
@@ -26,13 +26,13 @@ class DiskSpace:
             shortage = next((shortage for shortage, _ in answers if shortage), "")
             if not shortage or any(stopping for _, stopping in answers):
                 break
-            if not reporter.report.waiting:
-                reporter.report.waiting = f"{shortage}. Free some, and the job goes on by itself"
-                reporter.say(f"waiting: {reporter.report.waiting}")
-            reporter.beat()
+            if not reporter.heartbeat.waiting:
+                reporter.heartbeat.waiting = f"{shortage}. Free some, and the job goes on by itself"
+                reporter.say(f"waiting: {reporter.heartbeat.waiting}")
+            reporter.mark_alive()
             time.sleep(_LOOK_EVERY_SECONDS)
-        if reporter.report.waiting:
-            reporter.report.waiting = ""
+        if reporter.heartbeat.waiting:
+            reporter.heartbeat.waiting = ""
             reporter.send()
 
     def _shortage(self, needed: int) -> str:
@@ -40,14 +40,12 @@ class DiskSpace:
         if (free := free_bytes(checkpoints.folder)) is None or free >= 2 * needed:
             return ""
         where = "" if checkpoints.is_shared else f" on the node of rank {checkpoints.ranks.rank}"
-        told = (
-            f"{checkpoints.folder}{where} has {_megabytes(free)} free, and a save takes {_megabytes(needed)}"
-        )
+        told = f"{checkpoints.folder}{where} has {_size(free)} free, and a save takes {_size(needed)}"
         if free >= needed and not self._has_warned:
             self._has_warned = True
             self._reporter.say(f"WARNING: there is room for only one more checkpoint: {told}")
         return "" if free >= needed else f"the disk is full: {told}"
 
 
-def _megabytes(size: int) -> str:
+def _size(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"

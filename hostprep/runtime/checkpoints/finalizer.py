@@ -10,7 +10,7 @@ from hostprep.protocol.manifest import read_manifest
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
 from hostprep.runtime.ranks import StoreRanks
-from hostprep.runtime.reporter import Reporter
+from hostprep.runtime.reporter import this_rank
 
 
 class _Worker:
@@ -44,12 +44,7 @@ class Finalizer:
     """Every rank makes the same calls, and their threads then meet in the same order."""
 
     def __init__(
-        self,
-        checkpoints: Checkpoints,
-        ranks: StoreRanks,
-        copies: Copies | None,
-        limit: int | None,
-        reporter: Reporter,
+        self, checkpoints: Checkpoints, ranks: StoreRanks, copies: Copies | None, limit: int | None
     ) -> None:
         self.last_size = 0  # of this node's part of the newest checkpoint
         self._sealing = checkpoints.through(ranks.subtopic("sealing"))
@@ -57,7 +52,7 @@ class Finalizer:
         self._sealer, self._copier = _Worker("hostprep-sealer"), _Worker("hostprep-copier")
         self._copies = copies
         self._limit = limit
-        self._reporter = reporter
+        self._reporter = this_rank()
         self._sealed_step = self._copied_step = 0
         self._kept: set[int] | None = None
         self._being_copied: int | None = None
@@ -71,12 +66,12 @@ class Finalizer:
         self._note_sealed(step, sealed.size if sealed.world_size == self._sealing.ranks.size else 0)
 
     def seal(self, step: int, **facts: Any) -> None:
-        report = self._reporter.report
-        loss, seconds = report.loss, report.step_seconds
+        heartbeat = self._reporter.heartbeat
+        loss, seconds = heartbeat.loss, heartbeat.step_seconds
 
         def work() -> None:
             sealed = self._sealing.seal(step, loss=loss, **facts)
-            report.sealed_seconds = seconds
+            heartbeat.sealed_seconds = seconds
             self._note_sealed(step, sealed.size)
 
         self._sealer.submit(work)
@@ -105,14 +100,14 @@ class Finalizer:
 
     def _note_sealed(self, step: int, size: int) -> None:
         self._sealed_step, self.last_size = step, size
-        self._reporter.report.checkpoint = str(self._sealing.path(step))
+        self._reporter.heartbeat.checkpoint = str(self._sealing.path(step))
         self._reporter.send()
         if self._copies:
             self._copier.submit(self._copy_newest)
 
     def _copy_newest(self) -> None:
         """A slow copy passes over the checkpoints that were sealed meanwhile, on all nodes alike."""
-        copies, checkpoints, report = self._copies, self._copying, self._reporter.report
+        copies, checkpoints, heartbeat = self._copies, self._copying, self._reporter.heartbeat
         assert copies is not None
         step = min(checkpoints.ranks.gather(self._sealed_step))
         if step == self._copied_step:
@@ -125,11 +120,11 @@ class Finalizer:
 
         try:
             checkpoints.by_leader(lambda: copies.upload(step))
-            self._copied_step = report.copied_step = step
-            report.copy_problem = ""
+            self._copied_step = heartbeat.copied_step = step
+            heartbeat.copy_problem = ""
             checkpoints.by_leader(prune)
         except (OSError, RefusalError, ValueError) as error:
-            report.copy_problem = f"copying checkpoint-{step} to {copies.where} failed: {error}"
-            self._reporter.say(f"WARNING: {report.copy_problem}")
+            heartbeat.copy_problem = f"copying checkpoint-{step} to {copies.where} failed: {error}"
+            self._reporter.say(f"WARNING: {heartbeat.copy_problem}")
         self._being_copied = None
         self._reporter.send()

@@ -1,4 +1,4 @@
-"""A Trainer's folder of checkpoints, as all ranks work on it together.
+"""A folder of checkpoints, as all ranks work on it together.
 
 Every rank calls each method of `Checkpoints` at the same point. Ranks that see the same folder share the
 reading, and the first of them does the renaming and deleting.
@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar, cast
 from hostprep.atomic import sync
 from hostprep.errors import RefusalError
 from hostprep.protocol import manifest
-from hostprep.protocol.checkpoint_folder import saving_mark, set_aside, steps_in
+from hostprep.protocol.checkpoint_folder import saving_mark, steps_in
 from hostprep.protocol.manifest import Fingerprint, Manifest
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Checkpoints:
         self.owner = Owner()
         folder.mkdir(parents=True, exist_ok=True)
         self.sharers = self._find_sharers()
-        self._leads = self.sharers[0] == ranks.rank
+        self.is_leader = self.sharers[0] == ranks.rank
 
     @property
     def is_shared(self) -> bool:
@@ -76,7 +76,7 @@ class Checkpoints:
     def by_leader(self, work: Callable[[], T]) -> T:
         """Have the first sharer do it, and give its result to the others. A failure reaches every rank."""
         outcome: object = None
-        if self._leads:
+        if self.is_leader:
             try:
                 outcome = work()
             except Exception as error:
@@ -86,6 +86,10 @@ class Checkpoints:
             if isinstance(each, Exception):
                 raise each
         return cast(T, outcomes[self.sharers[0]])
+
+    def from_leaders(self, items: list[T]) -> list[T]:
+        """The items of the first sharer of each folder, joined."""
+        return [item for listed in self.ranks.gather(items if self.is_leader else []) for item in listed]
 
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
@@ -99,7 +103,7 @@ class Checkpoints:
             )
         saving_mark(self.folder, step).touch()
         (self.path(step) / manifest.FILE_NAME).unlink(missing_ok=True)
-        if self._leads:
+        if self.is_leader:
             sync(self.folder)
 
     def seal(self, step: int, world_size: int | None = None, **facts: Any) -> Manifest:
@@ -125,7 +129,7 @@ class Checkpoints:
         # Without a record it is nobody's, until it has been compared and adopted.
         sealed = self.owner.label(sealed) if sealed.record else replace(sealed, train_call=self.owner.stage)
         self.by_leader(lambda: manifest.write_manifest(checkpoint, sealed))
-        if self._leads:
+        if self.is_leader:
             saving_mark(self.folder, step).unlink(missing_ok=True)
         return sealed
 
@@ -142,9 +146,6 @@ class Checkpoints:
         sizes = {name: expected.size for name, expected in files.items()}
         found = self._each_file(sizes, lambda name: manifest.damage(self.path(step), name, files[name]))
         return next((found[name] for name in sorted(found) if found[name]), None)
-
-    def set_aside(self, step: int) -> None:
-        self.by_leader(lambda: set_aside(self.folder, step))
 
     def prune(self, limit: int, keep: set[int], busy: int | None = None) -> None:
         """`busy` is being read; it is spared for now, and no newer one goes in its place."""

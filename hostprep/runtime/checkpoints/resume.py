@@ -1,17 +1,30 @@
 """Choosing the checkpoint that all ranks resume from."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Protocol
 
 from hostprep.errors import RefusalError
-from hostprep.protocol.checkpoint_folder import SET_ASIDE, is_unfinished, steps_in
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, is_unfinished, set_aside, steps_in
 from hostprep.protocol.manifest import Manifest, read_manifest
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints
-from hostprep.runtime.checkpoints.structure import saved_world_size, shard_holders, structural_problem
 
 _START_OVER = "To begin again at step 0, restart the job with --from-step 0."
+
+
+class CheckpointLayout(Protocol):
+    """What the files of a training library's checkpoint tell."""
+
+    def is_sharded(self, names: Iterable[str]) -> bool:
+        """Whether another number of ranks needs the files of all that saved it."""
+
+    def saved_world_size(self, checkpoint: Path) -> int | None: ...
+
+    def structural_problem(self, checkpoint: Path, step: int, ranks: list[int]) -> str | None:
+        """For one without a manifest. `ranks` are those whose own files belong in this copy of it."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +38,14 @@ class _Verdict:
 class Resumption:
     """Every rank makes the same calls. Nothing is moved unless training can go on afterwards."""
 
-    def __init__(self, checkpoints: Checkpoints, copies: Copies | None, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        copies: Copies | None,
+        layout: CheckpointLayout,
+        say: Callable[[str], None],
+    ) -> None:
+        self._layout = layout
         self._checkpoints = checkpoints
         self._copies = copies
         self._say = say
@@ -136,22 +156,23 @@ class Resumption:
         except FileNotFoundError:
             size = self._world_size_of_unsealed(step)
             ranks = list(range(size)) if size else self._checkpoints.sharers
-            return _Verdict(structural_problem(path, step, ranks))
+            return _Verdict(self._layout.structural_problem(path, step, ranks))
         except ValueError as error:
             return _Verdict(str(error))
         if lacking := sorted(set(self._needed_ranks(manifest)) - set(manifest.ranks)):
-            named = f"rank{'s' * (len(lacking) > 1)} {', '.join(map(str, lacking))} of {manifest.world_size}"
-            return _Verdict(f"the files of {named} are missing", lacks_shards=True)
+            named = f"{'ranks' if len(lacking) > 1 else 'rank'} {', '.join(map(str, lacking))}"
+            return _Verdict(f"the files of {named} of {manifest.world_size} are missing", lacks_shards=True)
         return manifest
 
     def _needed_ranks(self, manifest: Manifest) -> Collection[int]:
         if manifest.world_size == self._checkpoints.ranks.size:
             return self._checkpoints.sharers
-        # ZeRO's shards are cut anew from all of them. Without ZeRO, any node's part is the whole state.
-        return range(manifest.world_size) if shard_holders(manifest.files) else ()
+        # Shards are cut anew from all of them. Without shards, any node's part is the whole state.
+        return range(manifest.world_size) if self._layout.is_sharded(manifest.files) else ()
 
     def _world_size_of_unsealed(self, step: int) -> int | None:
-        return saved_world_size(self._checkpoints.path(step)) if self._checkpoints.is_shared else None
+        checkpoints = self._checkpoints
+        return self._layout.saved_world_size(checkpoints.path(step)) if checkpoints.is_shared else None
 
     def _shards_refusal(self, step: int, verdict: _Verdict) -> RefusalError:
         return RefusalError(
@@ -164,7 +185,7 @@ class Resumption:
     def _set_aside(self, reasons: dict[int, str]) -> None:
         for step, reason in reasons.items():
             if step in self._local:
-                self._checkpoints.set_aside(step)
+                self._checkpoints.by_leader(partial(set_aside, self._folder, step))
                 self._say(f"set checkpoint-{step} aside in {self._folder / SET_ASIDE}: {reason}")
 
     def _from_all_nodes(self, steps: list[int]) -> set[int]:

@@ -27,12 +27,9 @@ class SaveTimer:
         self._save_seconds: float | None = None
         self._since = time.monotonic()
 
-    @property
-    def interval(self) -> float | None:
-        return automatic_interval(self._save_seconds, self._nodes) if self._every == "auto" else self._every
-
     def is_due(self) -> bool:
-        return self.interval is not None and time.monotonic() - self._since >= self.interval
+        every = automatic_interval(self._save_seconds, self._nodes) if self._every == "auto" else self._every
+        return every is not None and time.monotonic() - self._since >= every
 
     def saved(self, began: float) -> None:
         self._since = time.monotonic()

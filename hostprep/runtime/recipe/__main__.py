@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hostprep.errors import RefusalError
 from hostprep.protocol.recipe_settings import RecipeSettings, packages_for
-from hostprep.runtime.compatibility import warn_if_untested
+from hostprep.runtime.adapters.compatibility import warn_if_untested
 from hostprep.runtime.reporter import this_rank
 
 
@@ -17,7 +17,7 @@ def main() -> None:
         if lacking := [name for name in needed if importlib.util.find_spec(name) is None]:
             raise RefusalError(f"the recipe needs {', '.join(lacking)}: install that for {sys.executable}")
         warn_if_untested(*needed)
-        from hostprep.runtime.recipe.training import fine_tune
+        from hostprep.runtime.recipe.fine_tuning import fine_tune
 
         fine_tune(settings)
     except RefusalError as refusal:

@@ -52,8 +52,11 @@ def training_arguments(settings: RecipeSettings, output_dir: Path) -> Any:
     }
     if settings.method == "qlora" and settings.layout == "ddp":
         own["optim"] = "paged_adamw_32bit"
-    told = {"max_steps": settings.steps or (settings.epochs and -1), "learning_rate": settings.learning_rate}
-    passed = passed_through(settings.trainer) | {name: value for name, value in told.items() if value}
+    stated = {
+        "max_steps": settings.steps or (settings.epochs and -1),
+        "learning_rate": settings.learning_rate,
+    }
+    passed = passed_through(settings.trainer) | {name: value for name, value in stated.items() if value}
     if settings.deepspeed:
         passed = with_values_of(settings.deepspeed, passed)
     if settings.data.eval:

@@ -24,7 +24,7 @@ _STREAM_ROWS_CHECKED = _STREAM_ROWS_EVALUATED = 1000
 _SHUFFLE_BUFFER = 10_000
 
 
-class Source:
+class DataSource:
     """Files, or one split of a data set that the datasets library knows."""
 
     def __init__(self, data: DataSettings, paths: list[str], split: str) -> None:
@@ -35,13 +35,12 @@ class Source:
         self._on_ray = RayFiles(paths) if are_files and RAY_CLUSTER_VARIABLE in os.environ else None
         self._files = find_files(paths, Path()) if are_files and not self._on_ray else []
         if self._on_ray:
-            stored = self._on_ray.files
+            self._stored = self._on_ray.files
         elif self._files:
-            stored = [DataFile.at(path) for path in self._files]
+            self._stored = [DataFile.at(path) for path in self._files]
         else:
             self.name += f" ({split})"
-            self._split, stored = load_split(data, split)
-        self._stored = stored
+            self._split, self._stored = load_split(data, split)
 
     @functools.cached_property
     def content(self) -> str:
@@ -62,23 +61,22 @@ class Source:
         return (Row(f"{self.name}, row {number}", row) for number, row in enumerate(self._split, start=1))
 
 
-def training_and_evaluation(source: Source, data: DataSettings, chat: Chat, seed: int) -> tuple[Any, Any]:
+def training_and_evaluation(source: DataSource, data: DataSettings, chat: Chat, seed: int) -> tuple[Any, Any]:
     training = _stream(source, data, chat, seed) if data.streaming else _prepared(source, data, chat)
     if share := share_of(data.eval):
         if len(training) < 2:
             raise RefusalError(f"recipe.data.eval: {source.name} has too few rows to hold any out")
-        parts = training.train_test_split(
-            min(len(training) - 1, max(1, round(share * len(training)))), seed=seed
-        )
+        held_out_rows = min(len(training) - 1, max(1, round(share * len(training))))
+        parts = training.train_test_split(held_out_rows, seed=seed)
         return parts["train"], parts["test"]
     if data.eval is None:
         return training, None
     if is_file_name(data.eval):
-        return training, _prepared(Source(data, [data.eval], ""), data, chat)
-    held_out = Source(data, data.path, data.eval)
+        return training, _prepared(DataSource(data, [data.eval], ""), data, chat)
+    held_out = DataSource(data, data.path, data.eval)
     if not data.streaming:
         return training, _prepared(held_out, data, chat)
-    examples = _first_examples(held_out, data, chat, _STREAM_ROWS_EVALUATED)
+    examples = list(_checked(held_out, data, chat, _STREAM_ROWS_EVALUATED))
     return training, datasets.Dataset.from_list(examples, features=_features(examples[0]))
 
 
@@ -90,16 +88,14 @@ def _reader(data: DataSettings, chat: Chat) -> Reader:
     return Reader(data, chat.template is not None, chat.check)
 
 
-def _checked(source: Source, data: DataSettings, chat: Chat, most: int | None = None) -> Iterator[Example]:
+def _checked(
+    source: DataSource, data: DataSettings, chat: Chat, most: int | None = None
+) -> Iterator[Example]:
     reader = _reader(data, chat)
     yield from itertools.islice(reader.examples(source.rows()), most)
     reader.insist(source.name)
     if reader.bad:
         this_rank().say(f"WARNING: training goes on without them, but {reader.report()}")
-
-
-def _first_examples(source: Source, data: DataSettings, chat: Chat, most: int) -> list[Example]:
-    return list(_checked(source, data, chat, most))
 
 
 def _features(example: Example) -> Any:
@@ -112,13 +108,12 @@ def _features(example: Example) -> Any:
     return datasets.Features({name: kinds[type(value)] for name, value in example.items()})
 
 
-def _prepared(source: Source, data: DataSettings, chat: Chat) -> Any:
+def _prepared(source: DataSource, data: DataSettings, chat: Chat) -> Any:
     """On disk, where the other ranks and later launches find it."""
     first = next(_reader(data, chat).examples(source.rows()), None) or next(_checked(source, data, chat))
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    fingerprint = hashlib.sha256(
-        repr((source.identity, data, chat.template, chat.needs_turns, code)).encode()
-    ).hexdigest()[:32]
+    inputs = repr((source.identity, data, chat.template, chat.needs_turns, code))
+    fingerprint = hashlib.sha256(inputs.encode()).hexdigest()[:32]
     try:
         return datasets.Dataset.from_generator(
             lambda: _checked(source, data, chat), _features(first), fingerprint=fingerprint
@@ -127,7 +122,7 @@ def _prepared(source: Source, data: DataSettings, chat: Chat) -> Any:
         raise error.__cause__ or error from None
 
 
-def _stream(source: Source, data: DataSettings, chat: Chat, seed: int) -> Any:
+def _stream(source: DataSource, data: DataSettings, chat: Chat, seed: int) -> Any:
     told = 0  # in any pass over the data
 
     def tell(reader: Reader) -> None:
@@ -147,7 +142,6 @@ def _stream(source: Source, data: DataSettings, chat: Chat, seed: int) -> Any:
             yield example
         tell(reader)
 
-    features = _features(_first_examples(source, data, chat, _STREAM_ROWS_CHECKED)[0])
-    return datasets.IterableDataset.from_generator(examples, features).shuffle(
-        seed, buffer_size=_SHUFFLE_BUFFER
-    )
+    first_examples = list(_checked(source, data, chat, _STREAM_ROWS_CHECKED))
+    stream = datasets.IterableDataset.from_generator(examples, _features(first_examples[0]))
+    return stream.shuffle(seed, buffer_size=_SHUFFLE_BUFFER)

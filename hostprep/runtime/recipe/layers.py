@@ -8,21 +8,16 @@ from transformers.pytorch_utils import Conv1D
 
 from hostprep.runtime.recipe.targets import NOT_TEXT
 
+_LINEAR = (torch.nn.Linear, Conv1D)
+
 
 def linear_layers(model: Any) -> dict[str, Any]:
     """Those that text passes through, without the head."""
     head = model.get_output_embeddings()
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not head
-        and not re.fullmatch(NOT_TEXT, path)
-    }
+    of_text = {path: each for path, each in model.named_modules() if not re.fullmatch(NOT_TEXT, path)}
+    return {path: each for path, each in of_text.items() if isinstance(each, _LINEAR) and each is not head}
 
 
 def expert_blocks(model: Any) -> list[Any]:
     """The modules that route tokens to experts."""
-    return [
-        module for module in model.modules() if isinstance(getattr(module, "experts", None), torch.nn.Module)
-    ]
+    return [each for each in model.modules() if isinstance(getattr(each, "experts", None), torch.nn.Module)]

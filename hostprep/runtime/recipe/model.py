@@ -63,9 +63,8 @@ def load_model(settings: RecipeSettings, config: Any, args: Any) -> Any:
             bnb_4bit_quant_storage=half if is_sharded else torch.uint8,  # shards are cut from one type
         )
     transformers.set_seed(args.seed)
-    model = pretrained(
-        transformers.AutoModelForCausalLM, settings, **options | (args.model_init_kwargs or {})
-    )
+    options |= args.model_init_kwargs or {}
+    model = pretrained(transformers.AutoModelForCausalLM, settings, **options)
     args.model_init_kwargs = None
     for name, weight in model.named_parameters():
         if re.fullmatch(NOT_TEXT, name):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -16,8 +16,8 @@ from hostprep.errors import RefusalError
 from hostprep.protocol.recipe_settings import DataSettings, RecipeSettings, is_file_name
 from hostprep.runtime.checkpoints.folder import Ranks
 from hostprep.runtime.recipe.chat import Chat
+from hostprep.runtime.recipe.continuity import EarlierLaunches
 from hostprep.runtime.recipe.data_sets import builder_for, in_cache
-from hostprep.runtime.recipe.history import History
 from hostprep.runtime.reporter import this_rank
 
 _DATE = "date in the chat template"
@@ -25,48 +25,44 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*(?:/[\w.-]+)?)")
 
 
-@dataclass(frozen=True)
-class Pins:
-    settings: RecipeSettings  # with commits for its revisions
-    recorded: dict[str, str]
+def with_pinned_commits(
+    settings: RecipeSettings, earlier: EarlierLaunches, ranks: Ranks
+) -> tuple[RecipeSettings, dict[str, str]]:
+    """Every rank calls it. The first alone asks the hub, whose answer may change at any moment."""
+    recorded, data = {}, settings.data
 
-    @classmethod
-    def of(cls, settings: RecipeSettings, history: History, ranks: Ranks) -> "Pins":
-        """Every rank calls it. The first alone asks the hub, whose answer may change at any moment."""
-        recorded, data = {}, settings.data
+    def pin(key: str, name: str, revision: str | None, resolve: Callable[[], str]) -> str | None:
+        if not _is_on_hub(name):
+            return revision
+        # What was asked for is part of the entry's name, so that another revision finds no pin.
+        entry = f"commit of {name}" + (f" at {revision}" if revision else "")
+        entry += " (data)" if key == "recipe.data.revision" else ""
+        commit = revision if _COMMIT.fullmatch(revision or "") else earlier.recorded(entry)
+        commit = commit or ranks.gather(resolve() if ranks.rank == 0 else "")[0]
+        if not _COMMIT.fullmatch(commit):
+            return revision
+        recorded.update({key: commit, entry: commit})
+        this_rank().say(f"{name} is pinned at commit {commit}")
+        return commit
 
-        def pin(key: str, name: str, revision: str | None, resolve: Callable[[], str]) -> str | None:
-            if not _is_on_hub(name):
-                return revision
-            # What was asked for is part of the entry's name, so that another revision finds no pin.
-            entry = f"commit of {name}" + (f" at {revision}" if revision else "")
-            entry += " (data)" if key == "recipe.data.revision" else ""
-            commit = revision if _COMMIT.fullmatch(revision or "") else history.recorded(entry)
-            commit = commit or ranks.gather(resolve() if ranks.rank == 0 else "")[0]
-            if not _COMMIT.fullmatch(commit):
-                return revision
-            recorded.update({key: commit, entry: commit})
-            this_rank().say(f"{name} is pinned at commit {commit}")
-            return commit
-
-        # Checkpoints without a record name no commit. They were trained on the one in the cache.
-        is_cached = history.has_unrecorded
-        of_model = pin(
-            "recipe.revision", settings.model, settings.revision, lambda: _model_commit(settings, is_cached)
+    # Checkpoints without a record name no commit. They were trained on the one in the cache.
+    is_cached = earlier.has_unrecorded
+    of_model = pin(
+        "recipe.revision", settings.model, settings.revision, lambda: _model_commit(settings, is_cached)
+    )
+    if not is_file_name(data.path[0]):
+        of_data = pin(
+            "recipe.data.revision", data.path[0], data.revision, lambda: _data_commit(data, is_cached)
         )
-        if not is_file_name(data.path[0]):
-            of_data = pin(
-                "recipe.data.revision", data.path[0], data.revision, lambda: _data_commit(data, is_cached)
-            )
-            data = replace(data, revision=of_data)
-        return cls(replace(settings, revision=of_model, data=data), recorded)
+        data = replace(data, revision=of_data)
+    return replace(settings, revision=of_model, data=data), recorded
 
 
-def with_pinned_date(chat: Chat, history: History, ranks: Ranks) -> tuple[Chat, dict[str, str]]:
+def with_pinned_date(chat: Chat, earlier: EarlierLaunches, ranks: Ranks) -> tuple[Chat, dict[str, str]]:
     """Or a restart after midnight would find other tokens in every row."""
     if not chat.tells_the_date:
         return chat, {}
-    day = history.recorded(_DATE) or ranks.gather(date.today().isoformat())[0]
+    day = earlier.recorded(_DATE) or ranks.gather(date.today().isoformat())[0]
     return chat.on(day), {_DATE: day}
 
 

@@ -69,7 +69,7 @@ def test_fewer_nodes_gather_all_zero_shards_from_the_copy(tmp_path, separate, pl
     assert len(list(tmp_path.glob("a/checkpoint-4/*/*optim_states.pt"))) == 4
 
 
-def test_damage_here_is_mended_from_the_copy_and_damage_there_is_not_believed(tmp_path, place):
+def test_damage_here_is_repaired_from_the_copy_and_damage_there_is_not_believed(tmp_path, place):
     folders = [tmp_path / "out"] * 2
     for step in (4, 8):
         save_and_copy(folders, place, step)

@@ -9,7 +9,7 @@ import pytest
 from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, steps_in
 from hostprep.protocol.manifest import FILE_NAME
-from hostprep.runtime.checkpoints.structure import structural_problem
+from hostprep.runtime.adapters.transformers.structure import structural_problem
 from tests.runtime.thread_ranks import choose, cut, on_ranks, overwrite_end, save, set_aside, write_checkpoint
 
 

@@ -88,7 +88,7 @@ def reload(final):
     return model
 
 
-def board_steps(folder):
+def tensorboard_steps(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("train/loss")]

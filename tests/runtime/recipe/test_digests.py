@@ -28,10 +28,10 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def source_of(path):
-    from hostprep.runtime.recipe.data import Source
+    from hostprep.runtime.recipe.data import DataSource
 
     data = DataSettings([str(path)], None, "train", None, False, None, {}, None, False)
-    return Source(data, data.path, data.split), data
+    return DataSource(data, data.path, data.split), data
 
 
 def content(path):
@@ -90,7 +90,9 @@ def test_a_pattern_that_gains_a_file_is_other_data(tmp_path):
     write_rows(tmp_path / "a.jsonl", ROWS)
     before = content(tmp_path / "*.jsonl")
     write_rows(tmp_path / "b.jsonl", ROWS)
-    assert " in 2 files " in content(tmp_path / "*.jsonl") != before
+    after = content(tmp_path / "*.jsonl")
+    assert " in 2 files " in after
+    assert after != before
 
 
 @pytest.mark.parametrize("kind", ["saved", "plain"])

@@ -14,7 +14,16 @@ from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.launch.spec import Placement, job_spec
 from hostprep.node.supervisor.workspace import free_port
 from tests.models.toys import quantize_to_fp8, save_toy
-from tests.runtime.recipe.runs import OFFLINE, board_steps, digest, logged, reload, run_job, sums, write_rows
+from tests.runtime.recipe.runs import (
+    OFFLINE,
+    digest,
+    logged,
+    reload,
+    run_job,
+    sums,
+    tensorboard_steps,
+    write_rows,
+)
 
 pytestmark = pytest.mark.training
 
@@ -70,7 +79,7 @@ def test_instruction_tuning_with_the_optimizer_on_the_cpu(tmp_path):
 
     out = tmp_path / "runs/pythia-dolly"
     assert "DeepSpeed runs 2 ranks" in said
-    assert board_steps(out / "tensorboard") == [10, 20]
+    assert tensorboard_steps(out / "tensorboard") == [10, 20]
     assert not reload(out / "final").lm_head.weight.equal(reload(base).lm_head.weight)
 
 

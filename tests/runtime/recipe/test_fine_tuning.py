@@ -14,12 +14,12 @@ from hostprep.protocol.manifest import read_manifest
 from tests.models.toys import save_toy
 from tests.runtime.recipe.runs import (
     OFFLINE,
-    board_steps,
     digest,
     logged,
     reload,
     run_job,
     sums,
+    tensorboard_steps,
     write_job,
     write_rows,
 )
@@ -52,7 +52,7 @@ def test_a_pretrained_model_is_killed_resumes_lowers_its_loss_and_reloads(tmp_pa
     assert evaluations[-1] < evaluations[0]
     launches = [path.name.rpartition("-")[2] for path in (out / "wandb").glob("offline-run-*")]
     assert launches == [read_manifest(out / "checkpoint-12").run_id] * 2
-    assert board_steps(out / "tensorboard") == list(range(1, 13))
+    assert tensorboard_steps(out / "tensorboard") == list(range(1, 13))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / "final")
     asked = [{"role": "user", "content": "Add 60 and 61."}]

@@ -1,0 +1,170 @@
+"""Ties one train() call of a Trainer to a session."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_callback import TrainerCallback
+
+from hostprep.protocol.checkpoint_folder import step_of
+from hostprep.runtime.adapters.bitsandbytes import unmark_loaded_state
+from hostprep.runtime.adapters.patching import overridden
+from hostprep.runtime.adapters.transformers.optimizer import TrainerOptimizer
+from hostprep.runtime.adapters.transformers.position import TrainerPosition
+from hostprep.runtime.adapters.transformers.structure import saved_state, structural_problem
+from hostprep.runtime.session import Session
+
+
+class _StopIsUrgentError(BaseException):
+    """Not an Exception, which a script's own evaluate() might swallow."""
+
+
+class HostprepCallback(TrainerCallback):  # type: ignore[misc]
+    """Added last, so that a checkpoint is sealed after the script's own callbacks have changed it."""
+
+    def __init__(self, trainer: Any, session: Session) -> None:
+        self._trainer = trainer
+        self._session = session
+        self._save_checkpoint = trainer._save_checkpoint
+        self._evaluate = trainer.evaluate
+        self._training_step = trainer.training_step
+        self._position = TrainerPosition(trainer, session)
+        self._optimizer = TrainerOptimizer(trainer, session)
+        self._wants_save = False
+        self._is_evaluating = False
+        self._has_seen_loss = self._has_seen_save = False
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        trainer = self._trainer
+        replacements = self._position.replacements() | {
+            "_save_checkpoint": self._save_once,
+            "_load_optimizer_and_scheduler": self._optimizer.load,
+            "evaluate": self._evaluate_until_urgent_stop,
+            "training_step": self._train_and_see_loss,
+            "get_batch_samples": trainer.get_batch_samples,  # to undo `_skip_training`
+        }
+        trainer.add_callback(self)
+        try:
+            with (
+                overridden(trainer, **replacements),
+                # The session prunes instead, and a resume needs the optimizer.
+                overridden(trainer.args, save_total_limit=None, save_only_model=False),
+                self._optimizer.watching_deepspeed(),
+            ):
+                yield
+        finally:
+            trainer.remove_callback(self)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        unmark_loaded_state(self._trainer.optimizer)
+        saved = {}
+        if self._session.saved_step is not None:
+            saved = saved_state(self._session.checkpoints.path(state.global_step))
+            self._restore_callbacks(saved)
+        self._optimizer.begin(state.global_step, saved.get("max_steps") != state.max_steps)
+        has_ended = bool(saved) and self._had_ended(state, saved)
+        self._session.begin(state.global_step, state.max_steps, has_ended)
+        if has_ended:
+            self._skip_training(state, control)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._session.reporter.mark_alive()
+        if self._is_evaluating and self._session.must_cut_evaluation_short():
+            raise _StopIsUrgentError
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self._has_seen_loss:
+            self._session.reporter.warn_once(
+                "this trainer does not call training_step(), so a loss that is not finite goes unnoticed, "
+                "and good checkpoints may be pruned in favour of bad ones"
+            )
+        self._position.step_ended(float(state.epoch).is_integer())
+        self._wants_save = self._session.end_step(state.global_step, state.max_steps)
+        # At the end of an epoch the save waits for on_epoch_end, so that its evaluation is not skipped.
+        if self._wants_save and not float(state.epoch).is_integer():
+            control.should_save = True
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._wants_save:
+            control.should_save = True
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if isinstance(loss := logs.get("loss"), float):
+            self._session.see_loss(loss)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self._session.checkpoints.is_shared:
+            self._check_own_part(args, state.global_step)
+        if not self._has_seen_save:
+            self._session.reporter.warn_once(
+                "this trainer does not save through _save_checkpoint(), so nothing looks for room first, "
+                "and a save that is cut short may be taken for a whole one"
+            )
+        best = step_of(Path(state.best_model_checkpoint or ""))
+        self._session.after_save(state.global_step, best, self._position.progress())
+        self._wants_save = False
+
+    def _check_own_part(self, args: Any, step: int) -> None:
+        """Whatever a library leaves out on this node should be known now, and not at the first restart."""
+        checkpoints, say = self._session.checkpoints, self._session.reporter.say
+        checkpoints.ranks.gather("saved")
+        path = checkpoints.path(step)
+        if args.local_process_index == 0 and (problem := structural_problem(path, step, checkpoints.sharers)):
+            say(f"WARNING: {path} may not resume here ({problem}); use a shared folder")
+
+    def _restore_callbacks(self, saved: dict[str, Any]) -> None:
+        """Such as the patience that early stopping has left."""
+        states = saved.get("stateful_callbacks") or {}
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(own := states.get(type(callback).__name__), dict):
+                vars(callback).update(own.get("attributes", {}))
+
+    def _had_ended(self, state: Any, saved: dict[str, Any]) -> bool:
+        states = saved.get("stateful_callbacks") or {}
+        was_stopped = states.get("TrainerControl", {}).get("args", {}).get("should_training_stop")
+        stage = self._session.stage
+        progress = (stage.resumed and stage.resumed.progress) or {}
+        # A script may also end training because it has caught a SIGTERM.
+        has_stopped_early = was_stopped and not progress.get("is_for_stop")
+        is_to_go_on = saved.get("max_steps") != state.max_steps or stage.may_train_on
+        return bool(state.global_step >= state.max_steps or (has_stopped_early and not is_to_go_on))
+
+    def _skip_training(self, state: Any, control: Any) -> None:
+        # Trainer looks at max_steps only after a step, so it would take one too many.
+        self._trainer.get_batch_samples = lambda *_, **__: ([], None)
+        control.should_training_stop = True
+        self._session.reporter.say(f"training had ended at step {state.global_step}; running the rest")
+
+    def _train_and_see_loss(self, *positional: Any, **named: Any) -> Any:
+        """What Trainer logs will not do: it puts an average in place of a loss that is not finite."""
+        loss = self._training_step(*positional, **named)
+        self._session.see_batch(loss)
+        self._has_seen_loss = True
+        return loss
+
+    def _evaluate_until_urgent_stop(self, *positional: Any, **named: Any) -> Any:
+        trainer, was_evaluating = self._trainer, self._is_evaluating
+        # Only one that Trainer has scheduled is known to come between two steps.
+        self._is_evaluating = was_evaluating or trainer.control.should_evaluate
+        try:
+            with self._session.reporter.during("start"):
+                return self._evaluate(*positional, **named)
+        except _StopIsUrgentError:
+            self._session.reporter.say("leaving the evaluation unfinished, in order to save in time")
+            self._session.is_stopping = self._wants_save = True
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+            raise
+        finally:
+            self._is_evaluating = was_evaluating
+
+    def _save_once(self, *positional: Any, **named: Any) -> None:
+        step = self._trainer.state.global_step
+        self._has_seen_save = True
+        if step == self._session.saved_step:
+            return  # writing it again would put a good checkpoint at risk
+        self._session.before_save(step)
+        self._save_checkpoint(*positional, **named)
+        self._position.save(step)

@@ -1,0 +1,90 @@
+"""The files of a Trainer's checkpoint. This module is its `CheckpointLayout`."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from hostprep.protocol.manifest import list_files
+from hostprep.runtime.adapters.deepspeed.shard_files import needed_files, shard_holders
+
+STATE_FILE = "trainer_state.json"
+_WEIGHTS = ("*.safetensors", "*pytorch_model*", "*adapter_model.bin")
+_OPTIMIZER = ("optimizer.pt", "optimizer.bin", "optimizer_0/*")
+
+
+def saved_state(checkpoint: Path) -> dict[str, Any]:
+    return dict(json.loads((checkpoint / STATE_FILE).read_bytes()))
+
+
+def is_sharded(names: Iterable[str]) -> bool:
+    return bool(shard_holders(names))
+
+
+def has_optimizer_state(names: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for name in names for pattern in (*_OPTIMIZER, "global_step*"))
+
+
+def saved_world_size(checkpoint: Path) -> int | None:
+    """As far as the names of its files tell."""
+    names = list_files(checkpoint)
+    seeded = {int(match[1]) for name in names if (match := re.fullmatch(r"rng_state_(\d+)\.pth", name))}
+    if seeded:
+        # A single process leaves the number out, so there were at least two.
+        return max(1, *seeded, *shard_holders(names)) + 1
+    return 1 if "rng_state.pth" in names else None
+
+
+def structural_problem(checkpoint: Path, step: int, ranks: list[int]) -> str | None:
+    """Finds missing and cut files, not wrong bytes."""
+    names = sorted(list_files(checkpoint))
+    if "checkpoint-is-incomplete.txt" in names:
+        return "transformers marked it as incomplete"
+    for choices in _needed(names, ranks):
+        if not any(fnmatch(name, pattern) for name in names for pattern in choices):
+            return f"{choices[0]} is missing"
+    for name in names:
+        try:
+            if problem := _file_problem(checkpoint / name, step):
+                return f"{name} {problem}"
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return f"{name} is damaged"
+    return None
+
+
+def _needed(names: list[str], ranks: list[int]) -> list[tuple[str, ...]]:
+    """Each entry lists patterns of which one must match."""
+    of_deepspeed: list[tuple[str, ...]] = [(pattern,) for pattern in needed_files(names, ranks)]
+    state = of_deepspeed or [_WEIGHTS, _OPTIMIZER, ("scheduler.pt",)]
+    return [(STATE_FILE,), *state, *((f"rng_state_{rank}.pth", "rng_state.pth") for rank in ranks)]
+
+
+def _file_problem(path: Path, step: int) -> str | None:
+    if path.name == STATE_FILE:
+        found = json.loads(path.read_bytes())["global_step"]
+        return None if found == step else f"is of step {found}"
+    if path.name.endswith(".index.json"):
+        shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        missing = [name for name in shards if not (path.parent / name).exists()]
+        return f"lists {missing[0]}, which is missing" if missing else None
+    if path.suffix == ".safetensors":
+        return None if _safetensors_is_whole(path) else "is cut short"
+    if path.suffix in (".pt", ".pth") or path.match("*_model*.bin"):
+        # torch.save() writes a zip file, whose index comes last.
+        return None if zipfile.is_zipfile(path) else "is cut short"
+    return None
+
+
+def _safetensors_is_whole(path: Path) -> bool:
+    size = path.stat().st_size
+    with open(path, "rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        if 8 + header_size > size:
+            return False
+        tensors = json.loads(file.read(header_size))
+    tensors.pop("__metadata__", None)
+    data_size: int = max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0)
+    return size == 8 + header_size + data_size
