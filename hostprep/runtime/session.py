@@ -64,11 +64,10 @@ class Session:
         self._save_began = 0.0
 
     def __enter__(self) -> "Session":
-        heartbeat = self._heartbeat
-        heartbeat.stage = "training"
+        self._heartbeat.stage = "training"
         # Those of an earlier stage.
-        heartbeat.step = heartbeat.sound_step = heartbeat.copied_step = None
-        heartbeat.checkpoint = heartbeat.loss = None
+        self._heartbeat.step = self._heartbeat.sound_step = self._heartbeat.copied_step = None
+        self._heartbeat.checkpoint = self._heartbeat.loss = None
         self.reporter.sign_in("inside")
         self._stop.catch()
         self.reporter.mark_alive("start")

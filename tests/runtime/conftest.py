@@ -49,7 +49,7 @@ def warm_python():
     address = uuid.uuid4().hex
     command = [sys.executable, "-u", HERE / "warm_python.py", "serve", address]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        assert server.stdout.readline() == b"ready\n"
+        assert b"ready\n" in server.stdout
         yield address
         server.kill()
 

@@ -28,24 +28,28 @@ def run(folder, env, arguments):
 
     os.chdir(folder)
     os.environ.update(env)
-    runtime = env["PYTHONPATH"].partition(":")[0]
-    sys.path[:0], sys.argv = [runtime, folder], arguments
-    startup = runpy.run_path(f"{runtime}/sitecustomize.py")
-    for name in startup["_HOOKS"].keys() & sys.modules.keys():
-        startup["_hook"](sys.modules[name])
+    sys.path[:0], sys.argv = [folder], arguments
+    if runtime := env.get("PYTHONPATH", "").partition(":")[0]:
+        sys.path.insert(0, runtime)
+        startup = runpy.run_path(f"{runtime}/sitecustomize.py")
+        for name in startup["_HOOKS"].keys() & sys.modules.keys():
+            startup["_hook"](sys.modules[name])
     runpy.run_path(arguments[0], run_name="__main__")
 
 
 def serve(address):
+    import gc
     import random
 
     import datasets  # noqa: F401
+    import deepspeed  # noqa: F401 (each Trainer imports it)
     import torch
     import torch._dynamo
     import transformers.trainer  # noqa: F401
     from transformers import LlamaForCausalLM  # noqa: F401
 
     torch.set_num_threads(1)
+    gc.freeze()  # or each child spends most of its time collecting the libraries' objects as it exits
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{address}")
     listener.listen()

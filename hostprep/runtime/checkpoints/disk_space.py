@@ -15,12 +15,11 @@ class DiskSpace:
     def __init__(self, checkpoints: Checkpoints, least_size: int) -> None:
         self._checkpoints = checkpoints
         self._least_size = least_size
-        self._reporter = this_rank()
         self._has_warned = False
 
     def wait_for(self, last_size: int, is_stopping: Callable[[], bool]) -> None:
         """The ranks keep their state meanwhile, so no step is lost. A stop tries its luck with the save."""
-        needed, reporter = int((last_size or self._least_size) * _MARGIN), self._reporter
+        needed, reporter = int((last_size or self._least_size) * _MARGIN), this_rank()
         while True:
             answers = self._checkpoints.ranks.gather((self._shortage(needed), is_stopping()))
             shortage = next((shortage for shortage, _ in answers if shortage), "")
@@ -43,7 +42,7 @@ class DiskSpace:
         told = f"{checkpoints.folder}{where} has {_size(free)} free, and a save takes {_size(needed)}"
         if free >= needed and not self._has_warned:
             self._has_warned = True
-            self._reporter.say(f"WARNING: there is room for only one more checkpoint: {told}")
+            this_rank().say(f"WARNING: there is room for only one more checkpoint: {told}")
         return "" if free >= needed else f"the disk is full: {told}"
 
 

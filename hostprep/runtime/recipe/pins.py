@@ -85,9 +85,8 @@ def _data_commit(data: DataSettings, prefer_cache: bool) -> str:
     name = data.path[0].removeprefix("hf://datasets/")
     if data.revision:
         try:
-            return str(
-                huggingface_hub.resolve_revision(name, repo_type="dataset", revision=data.revision).resolved
-            )
+            resolved = huggingface_hub.resolve_revision(name, repo_type="dataset", revision=data.revision)
+            return str(resolved.resolved)
         except RevisionNotFoundError:
             raise RefusalError(f"recipe.data.revision: {name} has no revision {data.revision!r}") from None
     if prefer_cache and not data.streaming:

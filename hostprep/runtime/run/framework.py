@@ -45,7 +45,6 @@ class Framework(Protocol):
 
     def saved_here(self, read: ReadFile) -> bool:
         """Whether a copy without a record comes from this folder."""
-        return False
 
     def best_step(self, checkpoint: Path) -> int | None:
         return None

@@ -18,15 +18,7 @@ from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.run import stage_folders
 from hostprep.runtime.run.framework import Framework
-from hostprep.runtime.run.record import (
-    GLOBAL_BATCH,
-    LENGTH,
-    NEW_RUN,
-    SCRIPT_SEED,
-    Difference,
-    RunRecord,
-    StageSetup,
-)
+from hostprep.runtime.run.record import GLOBAL_BATCH, LENGTH, NEW_RUN, SCRIPT_SEED, RunRecord, StageSetup
 from hostprep.runtime.run.stage_folders import FoundCheckpoint
 
 
@@ -144,19 +136,18 @@ class Identity:
         this_rank().say(f"set the earlier checkpoints of {folder} aside in {SET_ASIDE}: {reason}")
 
     def _choose_stage(self, setup: StageSetup) -> int:
-        def differences(number: int, record: RunRecord) -> list[Difference]:
-            return setup.differences(record, self.saved_digests(number))
+        def changed(number: int, record: RunRecord) -> set[str]:
+            return {each.name for each in setup.differences(record, self.saved_digests(number))}
 
         def misfit(number: int, record: RunRecord) -> tuple[int, int]:
-            return len(differences(number, record)), setup.clues_against(record)
+            return len(changed(number, record)), setup.clues_against(record)
 
         if self._earlier and not (last := self._earlier[-1]).has_ended:
             # The script tries again by itself, perhaps with a smaller batch.
             before = RunRecord.of(last.record)
-            changed = {each.name for each in differences(last.number, before)}
             is_same_process = self._checkpoints.ranks.gather(last.name.endswith(f"-{os.getpid()}"))[0]
             allowed = {GLOBAL_BATCH, LENGTH} if is_same_process else set()
-            if changed <= allowed and not setup.clues_against(before):
+            if changed(last.number, before) <= allowed and not setup.clues_against(before):
                 self.retried = last
                 return last.number
         records: dict[int, RunRecord | None] = {each.stage: None for each in self._found}
@@ -170,7 +161,7 @@ class Identity:
         visited = {stage.number for stage in self._earlier}
         number = stage_folders.choose(records, visited, misfit, bool(setup.record.loaded))
         if (record := records.get(number)) and self._is_between_stages(record, setup):
-            is_reseeded = any(each.name == SCRIPT_SEED for each in differences(number, record))
+            is_reseeded = SCRIPT_SEED in changed(number, record)
             if is_reseeded or setup.differences(record, self.saved_digests(number), is_relaunch=True):
                 return max(records) + 1
         return number

@@ -9,14 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostprep.atomic import replace_file, sync
-from hostprep.protocol.checkpoint_folder import (
-    STAGES,
-    is_unfinished,
-    move_aside,
-    set_aside,
-    step_of,
-    steps_in,
-)
+from hostprep.protocol.checkpoint_folder import STAGES, is_unfinished, move_aside, set_aside, steps_in
 from hostprep.protocol.manifest import Manifest, manifest_if_any
 from hostprep.runtime.run.record import RunRecord
 
@@ -55,7 +48,7 @@ def switch_to(folder: Path, number: int) -> None:
     found = found_in(folder)
     for each in found:
         if each.stage != number:
-            _move(Path(each.path), folder / STAGES / str(each.stage), folder)
+            _move(each, folder / STAGES / str(each.stage), folder)
     if _current(folder) != number:
         for step in steps_in(folder):
             if is_unfinished(folder, step):
@@ -64,7 +57,7 @@ def switch_to(folder: Path, number: int) -> None:
         replace_file(folder / STAGES / _CURRENT, f"{number}\n".encode())
     for each in found:
         if each.stage == number:
-            _move(Path(each.path), folder, folder)
+            _move(each, folder, folder)
 
 
 def choose(
@@ -95,12 +88,12 @@ def _current(folder: Path) -> int:
     return int(path.read_text()) if path.exists() else 1
 
 
-def _move(checkpoint: Path, place: Path, folder: Path) -> None:
-    if checkpoint.parent == place:
+def _move(found: FoundCheckpoint, place: Path, folder: Path) -> None:
+    if (checkpoint := Path(found.path)).parent == place:
         return
     place.mkdir(parents=True, exist_ok=True)
     if place == folder:
-        set_aside(folder, step_of(checkpoint) or 0)
+        set_aside(folder, found.step)
     elif (place / checkpoint.name).exists():
         move_aside(place / checkpoint.name, folder)
     checkpoint.rename(place / checkpoint.name)

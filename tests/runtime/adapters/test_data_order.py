@@ -1,7 +1,6 @@
 """Loaders that draw each epoch's order at random, which a relaunch must draw again."""
 
 import subprocess
-import sys
 
 import pytest
 
@@ -123,7 +122,7 @@ def test_crashes_within_an_epoch_and_between_two_leave_the_order_alone(toy, kind
 def test_the_order_is_the_one_that_the_script_has_without_hostprep(toy, kind):
     weights = toy.finish(three_epochs(kind)).weights["a"]
     plain = {"HOSTPREP_OUTPUT_DIR": str(toy.root / "plain")}
-    subprocess.run([sys.executable, "train.py"], cwd=toy.work, env=plain, check=True)
+    subprocess.run([*toy.python.split(), "train.py"], cwd=toy.work, env=plain, check=True)
     assert [values for _, values in toy._lines("weights.log")] == [weights, weights]
 
 

@@ -91,7 +91,6 @@ class Loop:
         self._steps, self._save_steps, self._keep = steps, save_steps, keep
         self._folder = Path(output_dir or this_rank().channel.runtime_config().job.output_dir)
         self._position = _Position(torch.initial_seed() % 2**32)
-        self._exit = contextlib.ExitStack()
         self._rows: int | None = 0  # of this epoch, on all ranks together
         self._has_begun = self._has_ended = self._is_cut_short = False
 
