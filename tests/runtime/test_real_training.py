@@ -188,6 +188,7 @@ def test_a_single_process_resumes_to_the_same_weights(tmp_path, supervisors):
     assert "runs 1 rank on" in kill_and_resume_one_process(tmp_path, supervisors, gpus=0).output
 
 
+@pytest.mark.training
 @pytest.mark.gpu
 def test_a_run_on_cuda_resumes_to_the_same_weights(tmp_path, supervisors):
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
