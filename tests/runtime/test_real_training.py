@@ -144,9 +144,8 @@ def test_a_node_waits_for_its_peer_that_stops_or_dies(tmp_path, supervisors, und
 
 
 @pytest.mark.training
-@pytest.mark.full
-@pytest.mark.parametrize("deepspeed", ["zero1", "zero2-offload", "zero3-offload"])
-def test_the_other_presets_train_and_resume(tmp_path_factory, tmp_path, supervisors, deepspeed):
+@pytest.mark.parametrize("deepspeed", ["zero3", *map(slow, ("zero1", "zero2-offload", "zero3-offload"))])
+def test_a_killed_zero_run_ends_with_the_same_weights(tmp_path_factory, tmp_path, supervisors, deepspeed):
     # One folder for all, since DeepSpeed's CPU optimizer takes minutes to compile.
     built = {"TORCH_EXTENSIONS_DIR": str(tmp_path_factory.getbasetemp() / "extensions")}
     plain = supervisors.start(
@@ -189,6 +188,7 @@ def test_a_single_process_resumes_to_the_same_weights(tmp_path, supervisors):
     assert "runs 1 rank on" in kill_and_resume_one_process(tmp_path, supervisors, gpus=0).output
 
 
+@pytest.mark.training
 @pytest.mark.gpu
 def test_a_run_on_cuda_resumes_to_the_same_weights(tmp_path, supervisors):
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
