@@ -1,7 +1,6 @@
 """The files through which the supervisor and the ranks on its node talk."""
 
 import contextlib
-import inspect
 import json
 import os
 import shutil
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from hostprep.atomic import replace_on_any_disk
+from hostprep.errors import HostprepError
+from hostprep.protocol.formats import parse_record
 from hostprep.protocol.heartbeat import Heartbeat, RankState, StageLog
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
@@ -27,7 +28,7 @@ STACK_SIGNAL = signal.SIGURG
 class Channel:
     def __init__(self, state_dir: Path) -> None:
         self._config = state_dir / CONFIG_FILE
-        self._report = state_dir / "report.json"
+        self._heartbeat = state_dir / "report.json"
         self._stop_request = state_dir / "stop-request"
         self._ranks = state_dir / "ranks"
         self._stages = state_dir / "stages"
@@ -43,7 +44,7 @@ class Channel:
     def clear(self) -> None:
         for folder in (self._ranks, self._stages, self._link_requests):
             shutil.rmtree(folder, ignore_errors=True)
-        for path in (self._report, self._stop_request, self._saved, self._sigterm):
+        for path in (self._heartbeat, self._stop_request, self._saved, self._sigterm):
             path.unlink(missing_ok=True)
 
     def runtime_config(self) -> RuntimeConfig:
@@ -57,10 +58,10 @@ class Channel:
     def stack_file(self, pid: int) -> Path:
         return self._ranks / f"{pid}.stack"
 
-    def sign_in(self, pid: int, whereabouts: RankState) -> None:
-        """In a file's name, which takes no room on a full disk."""
+    def sign_in(self, pid: int, state: RankState) -> None:
+        """In a file's name, which takes no space on a full disk."""
         with contextlib.suppress(OSError):
-            mark = self._ranks / f"{pid}.{whereabouts}.rank"
+            mark = self._ranks / f"{pid}.{state}.rank"
             for earlier in self._ranks.glob(f"{pid}.*.rank"):
                 earlier.rename(mark)
             mark.touch()
@@ -72,9 +73,9 @@ class Channel:
                 self.sign_in(pid, "outside")
 
     def ranks(self) -> dict[int, str]:
-        """Their whereabouts, by process id."""
+        """Their states, by process id."""
         names = (path.name.split(".") for path in self._ranks.glob("*.*.rank"))
-        return {int(pid): whereabouts for pid, whereabouts, _ in names}
+        return {int(pid): state for pid, state, _ in names}
 
     def log_stage(self, stage: StageLog) -> None:
         _write(self._stages / f"{stage.name}.json", stage)
@@ -112,20 +113,18 @@ class Channel:
     def stop_requested(self) -> bool:
         return self._stop_request.exists()
 
-    def send(self, report: Heartbeat) -> None:
-        _write(self._report, report)
+    def send(self, heartbeat: Heartbeat) -> None:
+        _write(self._heartbeat, heartbeat)
 
     def receive(self) -> Heartbeat | None:
-        return _read(self._report, Heartbeat)
+        return _read(self._heartbeat, Heartbeat)
 
 
 def _read(path: Path, kind: type[T]) -> T | None:
     """None if there is no such file, a power cut emptied it or another release wrote it."""
     try:
-        fields = json.loads(path.read_bytes())
-        known = {name: value for name, value in fields.items() if name in inspect.signature(kind).parameters}
-        return kind(**known) if fields.get("version") == VERSION else None
-    except (AttributeError, OSError, TypeError, ValueError):
+        return parse_record(kind, path.read_bytes(), str(path), VERSION)
+    except (HostprepError, OSError):
         return None
 
 

@@ -5,10 +5,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hostprep.protocol.job_state import TrainingPhase as TrainingPhase
 from hostprep.protocol.progress import Progress
 
-# Only in "training" do the ranks heed a stop request. In "stopped" and "refused" they wait to be killed.
-TrainingPhase = Literal["training", "trained", "stopped", "refused"]
 # Names the deadline that holds. Evaluation, which may be as slow as loading, counts as "start".
 Activity = Literal["start", "step", "save"]
 # Where a process that has loaded Trainer is, seen from train().
@@ -17,7 +16,7 @@ RankState = Literal["outside", "inside", "raised"]
 
 @dataclass
 class StageLog:
-    """One train() call of this launch. Unlike the report, it outlasts the process that made the call."""
+    """One train() call of this launch. Unlike the heartbeat, it outlasts the process that made the call."""
 
     key: str
     folder: str

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from hostprep.protocol.formats import parse_record
 from hostprep.protocol.progress import Progress
@@ -10,11 +10,23 @@ from hostprep.protocol.progress import Progress
 VERSION = 1
 FILE_NAME = "state.json"
 
-# "interrupted" is a stop that nobody asked of the job, such as a shutdown: it goes on at the next start.
-Phase = Literal["running", "waiting", "interrupted", "stopped", "finished", "failed"]
-# In these the supervisor runs.
-ACTIVE = ("running", "waiting")
-ASKED_TO_STOP = "asked to stop"
+# How a supervisor leaves. "interrupted" is a stop that nobody asked of the job, such as a shutdown.
+End = Literal["interrupted", "stopped", "finished", "failed"]
+Phase = Literal["running", "waiting", End]
+# Status shows "interrupted" as stopped.  pending: deployed, yet to start.  unknown: hidden from this user.
+ShownPhase = Literal[Phase, "pending", "unknown", "removed"]
+# What the other members see of an active phase. busy: between attempts.  done: its command has ended well.
+MemberStage = Literal["busy", "ready", "launched", "done", End]
+# Within "launched". Only in "training" do the ranks heed a stop; in the last two they wait to be killed.
+TrainingPhase = Literal["training", "trained", "stopped", "refused"]
+
+ACTIVE: tuple[Phase, ...] = ("running", "waiting")  # in these the supervisor runs
+ENDED: tuple[Phase, ...] = get_args(End)
+# Only a start leads out of an end. StateStore.start says which starts do.
+TRANSITIONS: dict[Phase, tuple[Phase, ...]] = {
+    **dict.fromkeys(ACTIVE, (*ACTIVE, *ENDED)),
+    **dict.fromkeys(ENDED, ("running",)),
+}
 
 
 class StageState(TypedDict):

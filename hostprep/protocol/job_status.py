@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from hostprep.protocol.job_state import Restart
+from hostprep.protocol.job_state import Restart, ShownPhase
 
 
 class Place(TypedDict):
@@ -16,9 +16,7 @@ class Place(TypedDict):
 class JobStatus(TypedDict):
     """It holds every field of `Progress`; those that the controller's code reads are named here too."""
 
-    # pending (deployed, yet to start), running, waiting, stopped, finished or failed;
-    # unknown to a user who may not read its state
-    state: str
+    state: ShownPhase
     start_token: str | None
     deployed_by: str  # the id of that run; ids sort by time
     is_paused: bool  # stopped by an apply, which owes it a resume

@@ -1,4 +1,4 @@
-"""Claims on this node's GPUs and folders, which end with the process that made them.
+"""Locks on this node's GPUs and folders, which end with the process that took them.
 
 Each is the name of an abstract socket: it needs no file that all users may write, and is never stale.
 """

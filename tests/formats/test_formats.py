@@ -8,7 +8,7 @@ import pytest
 from hostprep.bench.results_file import read_run
 from hostprep.errors import HostprepError, RefusalError
 from hostprep.fleet.saved import read_snapshot
-from hostprep.node.supervisor.lifecycle import supervise
+from hostprep.node.supervisor import supervise
 from hostprep.node.writer import applied, journal, steps
 from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol import paths
@@ -21,7 +21,7 @@ V1 = Path(__file__).with_name("v1")
 LIMITS = "/etc/security/limits.d/90-hostprep.conf"
 
 
-def order_in(path):
+def plan_in(path):
     return HostPlan.from_json(json.loads(path.read_bytes()))
 
 
@@ -39,7 +39,7 @@ FORMATS = {
     ),
     "applied.json": (paths.APPLIED, lambda machine, _: applied.load(machine)["controllers"], ["10.77.1.1"]),
     "snapshot.json": ("/node1.json", lambda _, path: read_snapshot(path)["host"]["name"], "node1"),
-    "plan.json": ("/hosts/node1.json", lambda _, path: order_in(path).names("file")[0], LIMITS),
+    "plan.json": ("/hosts/node1.json", lambda _, path: plan_in(path).names("file")[0], LIMITS),
     "job.json": (
         "/job.json",
         lambda _, path: JobSpec.loads(path.read_bytes(), "").output_dir,
@@ -79,10 +79,10 @@ def test_a_newer_version_is_refused_by_name(machine, sample):
 @pytest.mark.parametrize("sample", ["journal.jsonl", "ledger.json"])
 def test_the_writer_changes_nothing_on_a_node_that_a_newer_release_has_written_to(machine, sample):
     machine.put({FORMATS[sample][0]: newer(sample)})
-    order = order_in(V1 / "plan.json")
-    machine.put({"/etc/machine-id": order.machine_id})
+    plan = plan_in(V1 / "plan.json")
+    machine.put({"/etc/machine-id": plan.machine_id})
     with pytest.raises(HostprepError, match="format version 2"):
-        steps.perform(machine, order, "begin", b"")
+        steps.perform(machine, plan, "begin", b"")
     assert machine.path(FORMATS[sample][0]).read_text() == newer(sample)
     assert not machine.exists(LIMITS)
 
@@ -93,7 +93,7 @@ def test_the_supervisor_leaves_a_newer_state_as_it_is(tmp_path):
         (V1 / "job.json").read_text().replace("/var/lib/hostprep/jobs/demo/state", str(tmp_path)), ""
     )
     with pytest.raises(HostprepError, match="format version 2"):
-        supervise(spec, "start", None)
+        supervise(spec, "start")
     assert (tmp_path / "state.json").read_text() == newer("state.json")
 
 

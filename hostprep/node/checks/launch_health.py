@@ -4,7 +4,7 @@ from typing import Any
 
 from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
-from hostprep.node.jobs.preflight import Obstacle
+from hostprep.node.checks.findings import Findings
 from hostprep.node.probe.amd_health import amd_health
 from hostprep.node.probe.apt_sources import installed
 from hostprep.node.probe.collect import take_snapshot
@@ -28,16 +28,14 @@ _READ: list[SnapshotSection[Any]] = [
 ]
 
 
-def health(machine: Machine, spec: JobSpec) -> list[Obstacle]:
+def health(machine: Machine, spec: JobSpec) -> Findings:
     """Only what fails: where a check cannot look, the launch itself will show."""
     snapshot = take_snapshot(machine, ProbeRequest(), _READ)
     mute = _narrow(snapshot, spec.gpus)
     findings = run_checks(
         snapshot, CheckPolicy(**spec.site), [name for name in PREFLIGHT_CHECKS if not name.startswith(mute)]
     )
-    return [
-        Obstacle(name, each.summary, each.remedy) for name, each in findings.items() if each.status == "fail"
-    ]
+    return {name: finding for name, finding in findings.items() if finding.status == "fail"}
 
 
 def _narrow(snapshot: Snapshot, taken: list[str]) -> tuple[str, ...]:

@@ -1,15 +1,16 @@
-"""What must hold before each launch. The checks of the node's health are doctor's, handed in from above."""
+"""What must hold before each launch. The checks of the node's health are doctor's."""
 
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from hostprep.atomic import free_bytes
 from hostprep.errors import UnreadableError
+from hostprep.node.checks.launch_health import health
 from hostprep.node.probe import nvml
 from hostprep.node.probe.hardware import pci_gpus
 from hostprep.node.system.deadline import within
@@ -18,7 +19,7 @@ from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.wording import counted, size_text
 
-# The runtime sees to the room for a checkpoint; this is for what a launch itself writes.
+# The runtime sees to the disk space for a checkpoint; this is for what a launch itself writes.
 _LEAST_FREE = 2**20
 _LOOK_SECONDS = 30
 
@@ -37,14 +38,15 @@ class Obstacle:
     cause: str = "unhealthy"
 
 
-# Those of doctor's checks that a job on GPUs depends on.
-HealthChecks = Callable[[Machine, JobSpec], list[Obstacle]]
-
-
-def obstacles(spec: JobSpec, machine: Machine, health: HealthChecks, last_cause: str) -> list[Obstacle]:
-    found = [*health(machine, spec), *_missing_gpus(spec, machine)] if spec.gpus else []
+def obstacles(spec: JobSpec, machine: Machine, last_cause: str) -> list[Obstacle]:
+    if "all" in spec.ignore_checks:
+        return []
+    found = []
+    if spec.gpus:
+        found += [Obstacle(name, each.summary, each.remedy) for name, each in health(machine, spec).items()]
+        found += _missing_gpus(spec, machine)
     found += [*_full_disks(spec, last_cause), *_taken_port(spec)]
-    return [each for each in found if not {each.check, "all"} & set(spec.ignore_checks)]
+    return [each for each in found if each.check not in spec.ignore_checks]
 
 
 def _missing_gpus(spec: JobSpec, machine: Machine) -> Iterator[Obstacle]:

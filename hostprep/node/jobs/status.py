@@ -1,4 +1,4 @@
-"""The jobs that are installed on this node: their status, their logs, stopping and pausing them."""
+"""The jobs that are installed on this node: their status and their descriptions."""
 
 import os
 import time
@@ -13,9 +13,11 @@ from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol import job_state, paths
 from hostprep.protocol.changes import State, key
 from hostprep.protocol.job_spec import JobSpec
-from hostprep.protocol.job_state import ACTIVE, JobState
+from hostprep.protocol.job_state import ACTIVE, JobState, ShownPhase
 from hostprep.protocol.job_status import JobStatus, Place
 from hostprep.protocol.paths import JobPaths
+
+_AS_STORED = ("restarts", "history", "losses", "folders", "run_ids", "saved")
 
 
 def statuses(machine: Machine) -> dict[str, JobStatus]:
@@ -53,7 +55,8 @@ def status(machine: Machine, name: str) -> JobStatus:
         phase, reason = "running" if phase == "running" else "failed", damage
     told = state or JobState("stopped", "", "", 0)
     is_told = bool(reason) and reason == told.reason
-    pace = told.seconds_per_step if phase == "running" else None
+    per_step = told.seconds_per_step if phase == "running" else None
+    steps_left = max((told.max_steps or 0) - (told.step or 0), 0)
     wall = told.wall_seconds + (max(time.time() - told.updated, 0) if phase in ACTIVE else 0)
     known = {
         "state": phase,
@@ -70,33 +73,24 @@ def status(machine: Machine, name: str) -> JobStatus:
         "reason": reason,
         "remedy": told.remedy if is_told else "",
         "ended": told.updated if phase == told.phase and phase not in ACTIVE and told.updated else None,
-        "restarts": told.restarts,
-        "history": told.history,
-        "losses": told.losses,
-        "seconds_per_step": pace,
-        "seconds_left": pace * max(told.max_steps - (told.step or 0), 0) if pace and told.max_steps else None,
+        "seconds_per_step": per_step,
+        "seconds_left": per_step * steps_left if per_step and told.max_steps else None,
         "training_share": min(told.step_seconds / wall, 1) if told.step_seconds and wall else None,
-        "folders": told.folders,
         "copy_problem": told.copy_problem or None,
         "last_output": told.last_output if phase == "failed" else [],
-        "run_ids": told.run_ids,
         "stages": list(told.stages or told.folders),
         "resume": "hostprep" if told.checkpoint else told.resume or "unknown",
-        "saved": told.saved,
     }
-    return cast(JobStatus, told.progress() | known)
+    return cast(JobStatus, told.progress() | {name: getattr(told, name) for name in _AS_STORED} | known)
 
 
 def specs(machine: Machine) -> dict[str, JobSpec]:
-    return {name: spec for name in machine.names(paths.JOBS) if (spec := _spec(machine, JobPaths(name)))}
-
-
-def _spec(machine: Machine, job: JobPaths) -> JobSpec | None:
-    """None where only the job's user may read it, or where a hand has broken it and apply is to mend it."""
-    try:
-        return JobSpec.loads(machine.text(job.spec) or "", job.spec)
-    except (PermissionError, HostprepError):
-        return None
+    """Without those that only the job's user may read, or that a hand has broken and apply is to fix."""
+    found = {}
+    for name in machine.names(paths.JOBS):
+        with suppress(PermissionError, HostprepError):
+            found[name] = JobSpec.loads(machine.text(JobPaths(name).spec) or "", JobPaths(name).spec)
+    return found
 
 
 def _description(machine: Machine, job: JobPaths) -> tuple[JobSpec | None, Place | None]:
@@ -123,7 +117,7 @@ def _as_written(machine: Machine, path: str) -> State:
     return owned["written"] if owned else None
 
 
-def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[str, str]:
+def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[ShownPhase, str]:
     """The supervisor's word counts for how a job ended, and systemd's for whether it runs."""
     unit = machine.unit_properties(job.unit, "ActiveState", "SubState", "Result")
     if state and state.phase in ("finished", "failed"):

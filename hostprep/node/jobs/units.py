@@ -3,10 +3,9 @@
 import time
 from typing import TypedDict
 
-from hostprep.node.jobs.status import status
+from hostprep.node.jobs.status import status, stored_state
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
-from hostprep.protocol import job_state
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.paths import JobPaths
 
@@ -18,7 +17,8 @@ def stop(machine: Machine, name: str) -> None:
     files.remove(machine, job.paused)
     stop_unit(machine, name)
     # Once the supervisor has it on record, it sits a boot out by itself, and a start by hand lasts.
-    if status(machine, name)["reason"].startswith(job_state.ASKED_TO_STOP):
+    state = stored_state(machine, name) if status(machine, name)["state"] == "stopped" else None
+    if state and state.phase == "stopped":
         machine.output("systemctl", "enable", "--no-reload", "--", job.unit)
 
 

@@ -19,10 +19,10 @@ _VERSION = 1
 _REMEDY = "Deploy the job again."
 
 
-def unpack(archive: Path, workdir: Path, record: Path) -> None:
-    """`record` has the last deployment's files. What was written here since is never replaced or removed."""
+def unpack(archive: Path, workdir: Path, listing: Path) -> None:
+    """`listing` has the last deployment's files. What was written here since is never replaced or removed."""
     digest = fingerprint(archive).sha256
-    last = parse_versioned(record.read_bytes(), str(record), _VERSION) if record.exists() else {}
+    last = parse_versioned(listing.read_bytes(), str(listing), _VERSION) if listing.exists() else {}
     deployed: dict[str, list[str]] = last.get("files", {})
     closed: list[str] = last.get("folders", [])
     if last.get("sha256") == digest and all(os.path.lexists(workdir / name) for name in deployed):
@@ -34,7 +34,7 @@ def unpack(archive: Path, workdir: Path, record: Path) -> None:
             coming = {name: [_digest_in(tar, member)] for name, member in members.items()}
             # Recorded first, so that whatever an interrupted unpacking leaves is known for hostprep's own.
             known = {name: deployed.get(name, []) + coming.get(name, []) for name in deployed | coming}
-            _write_record(record, None, known, sorted({*closed, *folders}))
+            _write_listing(listing, None, known, sorted({*closed, *folders}))
             theirs = {name for name in known if _digest_of(workdir / name) not in (None, *known[name])}
             for name in deployed.keys() - members.keys() - theirs:
                 _remove(workdir, name)
@@ -55,7 +55,7 @@ def unpack(archive: Path, workdir: Path, record: Path) -> None:
                     _give_folder(workdir / name, 0o755)
     except (tarfile.TarError, EOFError) as error:
         raise HostprepError(f"{archive} is damaged: {error}", _REMEDY) from error
-    _write_record(record, digest, coming, sorted(folders))
+    _write_listing(listing, digest, coming, sorted(folders))
 
 
 def _digest_in(tar: tarfile.TarFile, member: tarfile.TarInfo) -> str:
@@ -117,7 +117,9 @@ def _remove(workdir: Path, name: str) -> None:
             (workdir / parent).rmdir()
 
 
-def _write_record(record: Path, digest: str | None, files: dict[str, list[str]], folders: list[str]) -> None:
+def _write_listing(
+    listing: Path, digest: str | None, files: dict[str, list[str]], folders: list[str]
+) -> None:
     """`folders` are those that were given a mode of their own."""
     document = {"version": _VERSION, "sha256": digest, "files": files, "folders": folders}
-    replace_file(record, json.dumps(document).encode(), mode=0o600)
+    replace_file(listing, json.dumps(document).encode(), mode=0o600)

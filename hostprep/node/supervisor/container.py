@@ -29,8 +29,8 @@ _SHARED = [
 ]
 
 
-def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> list[str]:
-    """Variables go by name, so that no secret is in an argument."""
+def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> tuple[list[str], dict[str, str]]:
+    """With the docker client's environment. Variables go by name, so that no secret is in an argument."""
     assert spec.image is not None
     home = Path(spec.state_dir, "home")
     home.mkdir(exist_ok=True)
@@ -39,7 +39,7 @@ def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> list[str]:
     values = {"HOME": str(home), "USER": getpass.getuser()} | {
         name: spec.env[name] for name in _NEVER_BY_NAME if name in spec.env
     }
-    return [
+    argv = [
         *("docker", "run", "--rm", "--init", f"--name={paths.container(spec.state_dir)}", *_SHARED),
         f"--user={os.getuid()}:{os.getgid()}",
         *(f"--group-add={group}" for group in os.getgroups()),
@@ -51,10 +51,7 @@ def command(spec: JobSpec, env: dict[str, str], machine: Machine) -> list[str]:
         *(f"--workdir={spec.workdir}", "--entrypoint=/bin/sh", "--", spec.image),
         *("-c", _ENTRY, workspace.runtime_path(spec) or spec.workdir, *spec.command),
     ]
-
-
-def client_environment(env: dict[str, str]) -> dict[str, str]:
-    return env | {name: os.environ[name] for name in _NEVER_BY_NAME if name in os.environ}
+    return argv, env | {name: os.environ[name] for name in _NEVER_BY_NAME if name in os.environ}
 
 
 def remove(spec: JobSpec) -> None:

@@ -1,7 +1,8 @@
-"""Why an attempt failed, from its output, its exit status, its ranks' report and the kernel's log."""
+"""Why an attempt failed, from its output, its exit status, its ranks' heartbeat and the kernel's log."""
 
 import re
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from hostprep.errors import HostprepError
@@ -20,6 +21,7 @@ class Failure:
     reason: str
     remedy: str = ""
     last_output: list[str] = field(default_factory=list)
+    origin: str = ""  # the other member that it is told of, whom `reason` names
 
     @classmethod
     def of(cls, name: str, reason: str = "") -> "Failure":
@@ -33,14 +35,29 @@ class Failure:
 
     def as_ending(self, phase: str) -> str:
         said = f"{self.reason}. {self.remedy}" if self.remedy else self.reason
-        said += f" [cause: {self.cause}]" * (phase == "failed")
+        if phase == "failed":
+            said += f" [cause: {self.cause}]"
         return f"{phase}: {said}" if said else phase
+
+
+NO_FAILURE = Failure("", "")
+ASKED_TO_STOP = Failure("", "asked to stop")
+
+
+def blame(failures: Mapping[int, Failure]) -> int:
+    """The member at fault: a cause outranks a symptom, and its own word another's. The first wins a tie."""
+
+    def doubt(rank: int) -> tuple[bool, ...]:
+        failure = failures[rank]
+        return failure.cause in causes.SYMPTOMS, bool(failure.origin), failure.cause == "peer"
+
+    return min(failures, key=doubt)
 
 
 @dataclass(frozen=True)
 class Ending:
     status: int  # negative for a signal
-    report: Heartbeat | None
+    heartbeat: Heartbeat | None
     output: list[str]
     recent_output: list[str]  # what came before the last step cannot be why it died
     kernel_log: list[str]
@@ -51,22 +68,24 @@ class Ending:
 
     @property
     def stage(self) -> str | None:
-        return self.report.stage if self.report else None
+        return self.heartbeat.stage if self.heartbeat else None
 
     def failure(self) -> Failure | None:
-        if self.report and self.stage == "refused":
-            return Failure(self.report.cause or "refused", self.report.refusal)
-        if self.report and self.stage == "stopped":
+        if self.heartbeat and self.stage == "refused":
+            return Failure(self.heartbeat.cause or "refused", self.heartbeat.refusal)
+        if self.heartbeat and self.stage == "stopped":
             summary = causes.BY_NAME["signalled"].summary
-            return Failure("signalled", f"{summary}, and all saved at step {self.report.step}")
+            return Failure("signalled", f"{summary}, and all saved at step {self.heartbeat.step}")
         if self.status == 0 and self.interruption is None:
             return self.unfinished and self._explained(self.unfinished)
         cause, how = self._cause(), self.interruption.reason if self.interruption else self._exit()
+        last_output = (self.output + self.kernel_log)[-_KEPT_LINES:]
         if self.interruption and cause.name in _NO_GROUND_TO_OVERRULE:
-            cause = causes.BY_NAME[self.interruption.cause]
-        elif cause.name not in ("unknown", "killed"):
+            remedy = causes.BY_NAME[self.interruption.cause].remedy
+            return replace(self.interruption, remedy=remedy, last_output=last_output)
+        if cause.name not in ("unknown", "killed"):
             how = f"{cause.summary} ({cause.evidence[-1]}), and {how}"
-        return Failure(cause.name, how, cause.remedy, (self.output + self.kernel_log)[-_KEPT_LINES:])
+        return Failure(cause.name, how, cause.remedy, last_output)
 
     def setup_failure(self) -> Failure | None:
         if self.status == 0:

@@ -6,7 +6,6 @@ import tempfile
 from typing import NoReturn
 
 from hostprep.errors import HostprepError
-from hostprep.node.checks.launch_health import health
 from hostprep.node.supervisor import supervise
 from hostprep.protocol.job_spec import JobSpec
 
@@ -21,16 +20,11 @@ def become_supervisor(spec: JobSpec, token: str) -> NoReturn:
         os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(file.fileno()), token])
 
 
-def _main(descriptor: str, token: str) -> int:
-    with open(int(descriptor), "rb") as file:
-        spec = JobSpec.loads(file.read(), "the job's description")
-    try:
-        return min(supervise(spec, token, health), 1)
-    except HostprepError as error:
-        print(f"error: {error.message}\n       {error.remedy}".rstrip(), file=sys.stderr)
-        return 1
-
-
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(_main(*sys.argv[1:]))
+    with open(int(sys.argv[1]), "rb") as handed:
+        described = JobSpec.loads(handed.read(), "the job's description")
+    try:
+        sys.exit(min(supervise(described, sys.argv[2]), 1))
+    except HostprepError as error:
+        sys.exit(f"error: {error.message}\n       {error.remedy}".rstrip())

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from hostprep.node.supervisor.clock import Clock
+from hostprep.node.supervisor.failure import Failure
 from hostprep.protocol.channel import STACK_SIGNAL, Channel
 from hostprep.protocol.heartbeat import Heartbeat
 
@@ -22,26 +24,26 @@ _WORDS = {
 class HangWatch:
     """A job that has not loaded the runtime is taken for hung only if its file sets `deadlines.start`."""
 
-    def __init__(self, deadlines: Mapping[str, int | None]) -> None:
-        self._deadlines = deadlines
-        self._beat: tuple[object, ...] = ()
-        self._since = time.monotonic()
+    def __init__(self, deadlines: Mapping[str, int | None], clock: Clock) -> None:
+        self._deadlines, self._clock = deadlines, clock
+        self._progress: tuple[object, ...] = ()
+        self._since = clock.monotonic()
 
     @property
     def quiet_seconds(self) -> float:
-        return time.monotonic() - self._since
+        return self._clock.monotonic() - self._since
 
-    def overdue(self, report: Heartbeat | None, has_runtime: bool, last_output: float) -> str | None:
-        activity = (report and report.activity) or ("start" if has_runtime else "silence")
-        if (beat := (activity, report and report.beats)) != self._beat:
-            self._beat, self._since = beat, time.monotonic()
+    def overdue(self, heartbeat: Heartbeat | None, has_runtime: bool, last_output: float) -> Failure | None:
+        activity = (heartbeat and heartbeat.activity) or ("start" if has_runtime else "silence")
+        if (progress := (activity, heartbeat and heartbeat.beats)) != self._progress:
+            self._progress, self._since = progress, self._clock.monotonic()
         # Loading has no heartbeat of its own. During steps, output proves nothing: any thread may print.
         if activity in ("start", "silence"):
             self._since = max(self._since, last_output)
         deadline = self._deadlines.get(activity)
         if deadline and self.quiet_seconds > deadline:
             words, key = _WORDS[activity]
-            return f"it hung {words} for {deadline} s (deadlines.{key})"
+            return Failure("hang", f"it hung {words} for {deadline} s (deadlines.{key})")
         return None
 
 

@@ -1,33 +1,26 @@
 """What the kernel has to say about an attempt: faults of its GPUs, and whom the OOM killer took."""
 
 import contextlib
-import ctypes
 import math
 import os
 import re
-import time
 from collections import deque
 from collections.abc import Collection
 
+from hostprep.node.supervisor.clock import Clock
 from hostprep.node.system.kernel_log import read_kmsg
 from hostprep.node.system.machine import Machine
 
-_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
 _GPU_DRIVERS = re.compile(r"NVRM|amdgpu")
 _ADDRESS = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}")
 _OOM_KILL = re.compile(r"[Oo]ut of memory.*Killed process (\d+)")
 
 
-def keep_capabilities_from_children() -> None:
-    """The unit lets the supervisor read the kernel's log; the job has no business there."""
-    ctypes.CDLL(None).prctl(_PR_CAP_AMBIENT, *map(ctypes.c_ulong, (_PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)))
-
-
 class KernelWatch:
     """Sees what happens from its making until `close`. What it sees is dated by `look`."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, clock: Clock) -> None:
+        self._machine, self._clock = machine, clock
         self._kills = self._kills_in_cgroup()
         self._last_kill = -math.inf
         self._lines: deque[tuple[float, str]] = deque(maxlen=1000)
@@ -37,7 +30,7 @@ class KernelWatch:
             os.lseek(self._log, 0, os.SEEK_END)
 
     def look(self) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         lines = [] if self._log is None else read_kmsg(self._log)
         self._lines += ((now, line) for line in lines if _GPU_DRIVERS.search(line) or _OOM_KILL.search(line))
         if (kills := self._kills_in_cgroup()) != self._kills:

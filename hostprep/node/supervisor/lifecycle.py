@@ -1,33 +1,27 @@
-"""A job on one node, from one start to its finish, stop or failure."""
+"""One member of a job, from one start to its finish, stop or failure: under the unit, `job run` or Ray."""
 
-import contextlib
-import fcntl
 import os
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from hostprep.errors import HostprepError
-from hostprep.node.jobs import preflight, requirements
+from hostprep.node.jobs import requirements
 from hostprep.node.jobs.causes import SYMPTOMS
-from hostprep.node.jobs.preflight import HealthChecks, Obstacle
-from hostprep.node.supervisor import container, devices, kernel_watch, policy, processes, systemd, workspace
+from hostprep.node.jobs.preflight import Obstacle
+from hostprep.node.supervisor import devices, policy
 from hostprep.node.supervisor.attempt import Attempt
-from hostprep.node.supervisor.failure import Ending, Failure
-from hostprep.node.supervisor.group import Group
+from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Ending, Failure
+from hostprep.node.supervisor.host import Host
 from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
-from hostprep.node.supervisor.signals import StopRequest, stop_signals
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.webhook import Webhook
-from hostprep.node.system.machine import Machine
-from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec, Start
-from hostprep.protocol.job_state import ASKED_TO_STOP, Phase
-from hostprep.protocol.resource_locks import ResourceLocks, TakenError, folder_key
+from hostprep.protocol.job_spec import JobSpec, Start
+from hostprep.protocol.job_state import End
+from hostprep.protocol.resource_locks import TakenError, folder_key
 
 _TICK_SECONDS = 0.1
 _LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
@@ -40,148 +34,101 @@ _BUILD = (
 )
 
 
-def supervise(spec: JobSpec, start_token: str, health: HealthChecks) -> int:
-    """Run the job until it finishes or is stopped (0), or fails for good (EXIT_GAVE_UP).
-
-    Call it from the main thread. A token that differs from the stored one is a start by the user.
-    """
-    kernel_watch.keep_capabilities_from_children()
-    watchdog = systemd.Watchdog()
-    with only_supervisor(spec), stop_signals() as stop, watchdog.feeding():
-        record = StateStore(spec)
-        Safeguards(spec, record).recover()
-        is_forced = start_token != record.state.start_token and Start.of(start_token).force
-        runs = record.start(start_token, systemd.boot_id())
-        record.save()
-        systemd.notify("READY=1")
-        if not runs:
-            say(f"not starting {spec.name}: its state is {record.state.phase}")
-            return 0
-        with systemd.keeping_awake(spec.name), contextlib.closing(ResourceLocks(spec.name)) as claims:
-            return _Lifecycle(spec, record, stop, watchdog, health, claims).run(is_forced)
-
-
-@contextlib.contextmanager
-def only_supervisor(spec: JobSpec) -> Iterator[None]:
-    with open(Path(spec.state_dir, "supervisor.lock"), "a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise HostprepError(f"job {spec.name} is already running here", "Stop it first.") from None
-        yield
-
-
+@dataclass
 class _EndError(Exception):
     """The job does not go on."""
 
-    def __init__(self, phase: Phase, why: Failure, is_own: bool = True) -> None:
-        self.phase = phase
-        self.why = why
-        self.is_own = is_own  # news that no other node tells
+    phase: End
+    why: Failure
+    is_own: bool = True  # news that no other member tells
 
 
-class _Lifecycle:
-    def __init__(
-        self,
-        spec: JobSpec,
-        record: StateStore,
-        stop: StopRequest,
-        watchdog: systemd.Watchdog,
-        health: HealthChecks,
-        claims: ResourceLocks,
-    ) -> None:
-        self._spec = spec
-        self._record = record
-        self._state = record.state
-        self._stop = stop
-        self._watchdog = watchdog
-        self._health = health
-        self._claims = claims
-        self._safeguards = Safeguards(spec, record)
-        self._group = Group(spec)
-        self._webhook = Webhook(spec)
-        self._machine = Machine()
-        self._gpus: list[devices.Gpu] = []
-        self._survivors: list[psutil.Process] = []
-        self._phase_after_stop: Phase | None = None
+class Lifecycle:
+    def __init__(self, host: Host, store: StateStore, backend: Backend) -> None:
+        self._host, self._spec, self._stop, self._clock = host, host.spec, host.stop, host.clock
+        self._store, self._state = store, store.state
+        self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role
+        # A follower leaves the files, the log and the webhook to its controller.
+        follows = self._role == "follower"
+        self._safeguards = None if follows else Safeguards(host.spec, store)
+        self._say: Callable[[str], None] = (lambda _: None) if follows else say
+        self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
+        self._survivors: set[int] = set()
+        self._phase_after_stop: End | None = None
         self._told_of: str | None = None  # the cause of the wait that the webhook knows of
 
-    def run(self, is_forced: bool) -> int:
+    def run(self, is_forced: bool = False, unpaid: Failure | None = None) -> tuple[End, Failure]:
+        """`unpaid` ended the last attempt along with its supervisor, and has spent no retry yet."""
         try:
-            self._run_attempts(is_forced)
+            self._run_attempts(is_forced, unpaid)
         except _EndError as error:
             end = error
         except (HostprepError, OSError) as error:
             end = _EndError("failed", Failure.of_refusal(error))
         if end.phase != "finished":
-            self._group.leave(end.phase, end.why.cause, end.why.reason)
-        self._record.note(end.why)
+            self._rendezvous.leave(end.phase, end.why)
+        self._store.note(end.why)
         if end.phase in ("finished", "failed") and end.is_own:
             self._webhook.send(replace(self._state, phase=end.phase))
         self._webhook.finish()
         # Last, since a job that shows as ended is taken to be ready for its next start.
-        self._record.enter(end.phase)
+        self._store.enter(end.phase)
         if end.phase == "finished":
-            self._group.leave(end.phase, "", "")
-        say(f"{self._spec.name} {end.why.as_ending(end.phase)}")
-        return EXIT_GAVE_UP if end.phase == "failed" else 0
+            self._rendezvous.leave(end.phase, end.why)
+        return end.phase, end.why
 
-    def _run_attempts(self, is_forced: bool) -> NoReturn:
+    def _run_attempts(self, is_forced: bool, unpaid: Failure | None) -> NoReturn:
         state = self._state
-        self._group.post(cause=state.cause, reason=state.reason)
-        self._group.open()
-        self._kill_orphans()
-        if self._record.out_of_retries():
-            raise _EndError(
-                "failed", policy.exhausted(Failure(state.cause, state.reason), state.failures_in_a_row)
-            )
-        if is_forced:
+        last = Failure(state.cause, state.reason)
+        self._rendezvous.publish(failure=last)
+        self._rendezvous.open()
+        self._survivors = self._host.launcher.sweep_orphans()
+        if self._store.out_of_retries():
+            raise _EndError("failed", policy.exhausted(last, state.failures_in_a_row))
+        if unpaid:
+            self._carry_out(policy.decide(self._spec, state, unpaid))
+        elif is_forced:
             say("not waiting for the health checks, as asked")
         else:
-            self._wait_until_fit()
+            self._wait_for_preflight()
         self._prepare()
-        say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
+        self._say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
         while True:
             self._meet_peers()
             failure = self._attempt()
-            self._group.end_attempt(failure)
-            self._recover_from(failure)
+            self._rendezvous.end_attempt(failure)
+            self._carry_out(self._decide(failure))
             self._require_safe_launch()
 
-    def _kill_orphans(self) -> None:
-        if left := processes.orphans(self._spec.state_dir):
-            say(f"killing {len(left)} process(es) that an earlier supervisor left behind")
-            self._survivors = processes.kill_all(lambda: processes.orphans(self._spec.state_dir))
-        container.remove(self._spec)
-
     def _require_safe_launch(self) -> None:
-        if obstacle := self._safeguards.obstacle():
+        if self._safeguards and (obstacle := self._safeguards.obstacle()):
             raise _EndError("failed", obstacle)
 
     def _prepare(self) -> None:
-        spec = self._spec
-        self._gpus = devices.find(self._machine, spec.gpus, dict(os.environ) | spec.env)
-        claims = {folder_key(f"output of node {spec.rank}", spec.output_dir): spec.output_dir}
-        claims |= {f"gpu/{gpu.label}": f"GPU {gpu.label}" for gpu in self._gpus}
-        for key, what in claims.items():
+        spec, host = self._spec, self._host
+        host.gpus = devices.find(host.machine, spec.gpus, dict(os.environ) | spec.env)
+        resources = {folder_key(f"output of node {spec.rank}", spec.output_dir): spec.output_dir}
+        resources |= {f"gpu/{gpu.label}": f"GPU {gpu.label}" for gpu in host.gpus}
+        for key, what in resources.items() if self._role == "peer" else ():  # Ray shares them out itself
             try:
-                self._claims.take(key)
+                host.locks.take(key)
             except TakenError as taken:
                 remedy = "Stop it, or give this job another output_dir or other CUDA_VISIBLE_DEVICES."
                 raise _EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
         self._require_safe_launch()  # before an empty output folder is made in their place
         if not Start.of(self._state.start_token).force:
-            requirements.require(self._machine, spec.requires, spec.gpus, spec.output_dir)
-        workspace.prepare(spec)
-        self._safeguards.prepare()
-        self._set_up()
-        self._build_operators()
+            requirements.require(host.machine, spec.requires, spec.gpus, spec.output_dir)
+        host.prepare()
+        if self._safeguards:
+            self._safeguards.prepare()
+            self._set_up()
+            self._build_operators()
 
     def _set_up(self) -> None:
         """Apart from the launch, so that no rank waits under a timeout while another node downloads."""
-        if self._spec.setup:
-            self._group.post(reason="it is running the job's setup")
-            ending = self._launch(workspace.for_setup(self._spec))
+        if (spec := self._spec).setup:
+            self._rendezvous.publish_busy("it is running the job's setup")
+            ending = self._launch(replace(spec, command=spec.setup, deadlines={}, pin=False, runtime=False))
             self._heed_ends()
             if failure := ending.setup_failure():
                 raise _EndError("failed", failure)
@@ -193,7 +140,7 @@ class _Lifecycle:
         if not spec.builders or (mark.exists() and mark.read_text() == wanted):
             return
         say(f"building DeepSpeed's operators ({', '.join(spec.builders)}), which takes minutes")
-        self._group.post(reason="it is building DeepSpeed's operators")
+        self._rendezvous.publish_busy("it is building DeepSpeed's operators")
         python = [*spec.setup, "python"] if spec.setup else [spec.python]
         build = replace(spec, command=[*python, "-c", _BUILD, *spec.builders], deadlines={}, pin=False)
         if self._launch(build).status == 0:
@@ -203,112 +150,110 @@ class _Lifecycle:
         self._heed_ends()
 
     def _launch(self, spec: JobSpec, safeguards: Safeguards | None = None) -> Ending:
-        attempt = Attempt(spec, self._gpus, self._record, self._group, self._stop, self._tick, safeguards)
-        ending = attempt.run()
+        attempt = Attempt(spec, self._host, self._store, self._rendezvous, self._tick)
+        ending = attempt.run(safeguards)
         self._survivors = attempt.survivors
         if self._survivors:
             say(f"WARNING: {self._unkillable().summary}")
         return ending
 
     def _meet_peers(self) -> None:
+        self._wait_for_peers(self._rendezvous.awaited_for_controller)
+        self._host.get_ready(self._state)
         checkpoint = Path(self._state.checkpoint or "no checkpoint").name
-        self._group.post(checkpoint=checkpoint)
-        self._wait_for_peers(self._group.awaited_for_launch)
-        if others := self._group.checkpoints():
+        self._rendezvous.publish(checkpoint=checkpoint)
+        self._wait_for_peers(self._rendezvous.awaited_for_launch)
+        if self._role == "peer" and (others := self._rendezvous.checkpoints()):
             told = ", ".join(f"{host} has {found}" for host, found in others.items())
             say(f"all {len(others) + 1} nodes are ready; this one has {checkpoint}, {told}")
         self._told_of = None
-        self._record.note(Failure("", ""))
-        self._record.enter("running")
+        self._store.enter("running", NO_FAILURE)
 
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
-        ending = self._launch(self._spec, self._safeguards)
+        ending = self._launch(self._host.spec_for_launch(), self._safeguards)
         if self._stop.made and ending.stage != "refused" and (ending.status or ending.stage != "trained"):
-            has_trained = ending.report and ending.report.step
-            raise self._stopped(self._record.what_a_stop_kept() if has_trained else "")
-        if failure := ending.failure():
-            return failure
-        if failure := self._wait_for_peers(self._group.awaited_for_finish):
+            has_trained = ending.heartbeat and ending.heartbeat.step
+            raise self._stopped(self._store.what_a_stop_kept() if has_trained else "")
+        if failure := ending.failure() or self._wait_for_peers(self._rendezvous.awaited_for_finish):
             return failure
         self._state.failures_in_a_row = self._state.repairs_in_a_row = 0
-        raise _EndError("finished", Failure("", ""), is_own=self._spec.rank == 0)
+        raise _EndError("finished", NO_FAILURE, is_own=self._spec.rank == 0)
 
-    def _recover_from(self, failure: Failure) -> None:
-        self._record.note(failure)
-        culprit = None
+    def _decide(self, failure: Failure) -> policy.Decision:
+        self._store.note(failure)
+        if self._role == "follower":
+            return policy.Decision("retry", failure)
         if failure.cause in SYMPTOMS:
-            self._wait_for_peers(self._group.awaited_for_news)
-            culprit = self._group.culprit()
-        if culprit:
-            decision = policy.Decision("retry", culprit)
-        else:
-            decision = policy.decide(self._spec, self._state, failure)
+            self._wait_for_peers(self._rendezvous.awaited_for_failures)
+            if culprit := self._rendezvous.culprit():
+                if self._role == "peer":
+                    return policy.Decision("retry", culprit)
+                failure = replace(culprit, last_output=failure.last_output)
+        if self._role == "controller" and failure.cause == "peer":  # which is free, and nobody else would pay
+            failure = replace(failure, cause="killed")
+        return policy.decide(self._spec, self._state, failure)
+
+    def _carry_out(self, decision: policy.Decision) -> None:
         if decision.action == "stop":
             raise _EndError("failed", decision.failure)
-        self._record.note(decision.failure)
-        self._record.count_restart()
-        say(decision.announcement)
-        self._record.enter("waiting" if decision.action == "repair" else "running")
+        self._store.note(decision.failure)
+        self._store.count_restart()
+        self._say(decision.announcement)
+        self._store.enter("waiting" if decision.action == "repair" else "running")
         # A fault that a check can see is waited out for just as long as it lasts.
-        if decision.action == "repair" and self._wait_until_fit():
-            return
-        until = time.monotonic() + decision.pause
-        while time.monotonic() < until:
-            self._idle()
-        self._wait_until_fit()
+        if not (decision.action == "repair" and self._wait_for_preflight()):
+            self._pause(decision.pause)
+            self._wait_for_preflight()
 
-    def _wait_until_fit(self) -> bool:
+    def _wait_for_preflight(self) -> bool:
         """Whether it had to wait."""
-        before = Failure(self._state.cause, self._state.reason, self._state.remedy, self._state.last_output)
+        before = self._store.noted()
         pause, longest = _LOOK_AGAIN_SECONDS
         has_waited = False
         while found := self._obstacles(before.cause):
             has_waited = True
             reason = "; ".join(f"{each.summary} ({each.check})" for each in found)
             self._show_waiting(Failure(found[0].cause, reason, found[0].remedy, before.last_output))
-            self._group.post(reason=reason)
-            until, pause = time.monotonic() + pause, min(pause + 1, longest)
-            while time.monotonic() < until:
-                self._idle()
+            self._rendezvous.publish_busy(reason)
+            self._pause(pause)
+            pause = min(pause + 1, longest)
         if has_waited:
-            say("the node is fit to train again")
-            self._record.note(before)
-            self._record.enter("running")
+            self._say("the node is fit to train again")
+            self._store.enter("running", before)
         return has_waited
 
     def _obstacles(self, last_cause: str) -> list[Obstacle]:
-        self._machine = Machine()  # readings are kept for as long as it is the same one
-        found = preflight.obstacles(self._spec, self._machine, self._health, last_cause)
-        if problem := self._group.open():
+        found = self._host.obstacles(last_cause)
+        if problem := self._rendezvous.open():
             found.append(Obstacle("job.port", problem, "Give the job another `port`.", "port-in-use"))
-        self._survivors = processes.running(self._survivors)
-        return found + [self._unkillable()] * bool(self._survivors)
+        self._survivors = self._host.launcher.running(self._survivors)
+        return [*found, self._unkillable()] if self._survivors else found
 
     def _unkillable(self) -> Obstacle:
-        pids = ", ".join(str(process.pid) for process in self._survivors)
+        pids = ", ".join(map(str, sorted(self._survivors)))
         remedy = "It is probably stuck in a driver or on a mount: see dmesg, or reboot."
         return Obstacle("job.processes", f"process {pids} of the job cannot be killed", remedy, "unkillable")
 
     def _wait_for_peers(self, awaited: Callable[[], str | Failure | None]) -> Failure | None:
         """`awaited` says what for, or "" while that is nothing to tell of."""
-        before, began = replace(self._state), time.monotonic()
+        before, began = self._store.noted(), self._clock.monotonic()
         while isinstance(told := awaited(), str):
             self._idle()
             if not told:
-                began = time.monotonic()
-                self._state.phase, self._state.cause, self._state.reason = "running", "", ""
-            elif time.monotonic() - began > _PEERS_ARE_LATE_SECONDS:
-                is_news = time.monotonic() - began > _PEERS_ARE_NEWS_SECONDS and self._spec.rank < 2
+                began = self._clock.monotonic()
+                if self._state.phase == "waiting":
+                    self._store.enter("running", NO_FAILURE)
+            elif (waited := self._clock.monotonic() - began) > _PEERS_ARE_LATE_SECONDS:
+                is_news = waited > _PEERS_ARE_NEWS_SECONDS and self._spec.rank < 2
                 self._show_waiting(Failure("peer", told), is_news)
-        self._record.note(Failure(before.cause, before.reason, before.remedy, before.last_output))
+        self._store.note(before)
         return told
 
     def _show_waiting(self, why: Failure, is_news: bool = True) -> None:
         if (self._state.phase, self._state.reason) != ("waiting", why.reason):
-            say(why.reason if why.cause == "peer" else f"waiting: {why.reason}. {why.remedy}")
-            self._record.note(why)
-            self._record.enter("waiting")
+            self._say(why.reason if why.cause == "peer" else f"waiting: {why.reason}. {why.remedy}")
+            self._store.enter("waiting", why)
         if is_news:
             self._tell_of_waiting()
 
@@ -317,21 +262,26 @@ class _Lifecycle:
             self._told_of = self._state.cause
             self._webhook.send(self._state)
 
+    def _pause(self, seconds: float) -> None:
+        until = self._clock.monotonic() + seconds
+        while self._clock.monotonic() < until:
+            self._idle()
+
     def _idle(self) -> None:
         """A moment between attempts."""
         self._tick()
-        self._record.refresh()
+        self._store.refresh()
         self._heed_ends()
 
     def _heed_ends(self) -> None:
         if self._stop.made:
             raise self._stopped()
-        if failure := self._group.failed_peer():
-            raise _EndError("failed", failure, is_own=False)
+        if ending := self._rendezvous.ending():
+            raise _EndError(*ending, is_own=self._role == "controller")
 
     def _tick(self) -> None:
-        time.sleep(_TICK_SECONDS)
-        self._watchdog.alive()
+        self._clock.sleep(_TICK_SECONDS)
+        self._host.watchdog.alive()
         if self._stop.made:
             self._acknowledge_stop()
         if self._state.phase == "running":
@@ -339,14 +289,14 @@ class _Lifecycle:
         elif self._state.cause != "peer":
             self._tell_of_waiting()
 
-    def _acknowledge_stop(self) -> Phase:
+    def _acknowledge_stop(self) -> End:
         """Decided when the request comes: a shutdown during the save does not undo a user's stop."""
         if self._phase_after_stop is None:
-            self._phase_after_stop = "interrupted" if systemd.is_shutting_down() else "stopped"
-            say(f"stopping; the job has {self._spec.stop_timeout} s to save")
+            self._phase_after_stop = "interrupted" if self._host.is_shutting_down() else "stopped"
+            self._say(f"stopping; the job has {self._spec.stop_timeout} s to save")
         return self._phase_after_stop
 
     def _stopped(self, of_the_steps: str = "") -> _EndError:
         phase = self._acknowledge_stop()
-        why = Failure.of("shutdown") if phase == "interrupted" else Failure("", ASKED_TO_STOP)
+        why = Failure.of("shutdown") if phase == "interrupted" else ASKED_TO_STOP
         return _EndError(phase, replace(why, reason=why.reason + of_the_steps))

@@ -19,8 +19,7 @@ class CheckpointLinks:
 
     def make(self) -> bool:
         """Whether there is anything that may have to be put back."""
-        linked = [folder for folder in self.folders if self.link(folder)]
-        return bool(linked)
+        return bool([folder for folder in self.folders if self.link(folder)])
 
     def restore(self, folder: Path, only: str = "") -> None:
         """Puts back what is missing, and lets go of the links, which would keep pruned files on the disk."""

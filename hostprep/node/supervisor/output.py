@@ -73,7 +73,7 @@ class Relay:
             while chunk := os.read(self._source.fileno(), capacity):
                 self.last_heard = time.monotonic()
                 self._relay(self._masker.feed(decoder.decode(chunk)))
-                # Waking for each line would cost more than the lines do, so they gather while there is room.
+                # Waking for each line would cost more than the lines do, so they gather while they fit.
                 if len(chunk) < capacity // 4:
                     closing.poll(1000 * _GATHER_SECONDS * capacity / _PIPE_SIZE)
         self._relay(self._masker.feed(decoder.decode(b"", final=True), last=True))

@@ -26,7 +26,7 @@ class Decision:
     @property
     def announcement(self) -> str:
         how = "ended" if self.failure.cause == "signalled" else "failed"
-        next_step = (self.budget or "this spends no retry") + f" in {self.pause} s" * bool(self.pause)
+        next_step = (self.budget or "this spends no retry") + (f" in {self.pause} s" if self.pause else "")
         return f"attempt {how} because {self.failure.reason}; {next_step} [cause: {self.failure.cause}]"
 
 

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable
 
@@ -12,34 +11,18 @@ import psutil
 
 from hostprep.protocol.variables import STATE_DIR_VARIABLE
 
-_PR_SET_CHILD_SUBREAPER = 36
-_DIE_WITH_PARENT = (
-    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execvp(sys.argv[1], sys.argv[1:])"
-)
+_PR_SET_CHILD_SUBREAPER, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 36, 47, 4
 _KILL_WAIT_SECONDS = 20
 
 
-class Descendants:
-    """The processes that this one starts from now on, including those whose parent has died."""
-
-    def __init__(self) -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        self._earlier = set(psutil.Process().children(recursive=True))
-
-    def alive(self) -> list[psutil.Process]:
-        return running(set(psutil.Process().children(recursive=True)) - self._earlier)
-
-    def reap(self, except_pid: int) -> None:
-        """Collect the adopted processes that have exited."""
-        for child in psutil.Process().children():
-            if child.pid != except_pid and child not in self._earlier:
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(child.pid, os.WNOHANG)
+def keep_capabilities_from_children() -> None:
+    """The unit lets the supervisor read the kernel's log; the job has no business there."""
+    ctypes.CDLL(None).prctl(_PR_CAP_AMBIENT, *map(ctypes.c_ulong, (_PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)))
 
 
-def mortal(command: list[str]) -> list[str]:
-    """The command, made to die with the thread that starts it."""
-    return [sys.executable, "-I", "-c", _DIE_WITH_PARENT, *command]
+def become_subreaper() -> None:
+    """Makes this process the parent of any descendant whose own parent dies."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def orphans(state_dir: str) -> list[psutil.Process]:
@@ -63,15 +46,15 @@ def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
             process.send_signal(number)
 
 
-def kill_all(find: Callable[[], list[psutil.Process]]) -> list[psutil.Process]:
-    """Returns those that would not die, being stuck in a driver or on a mount."""
+def kill_all(find: Callable[[], list[psutil.Process]]) -> set[int]:
+    """Returns the ids of those that would not die, being stuck in a driver or on a mount."""
     deadline = time.monotonic() + _KILL_WAIT_SECONDS
     dying: list[psutil.Process] = []
     while (dying := running({*dying, *find()})) and time.monotonic() < deadline:
         # Parents first, or a shell could run its next command on seeing a child die.
         send(sorted(dying, key=lambda process: (process.create_time(), process.pid)), signal.SIGKILL)
         time.sleep(0.05)
-    return dying
+    return {process.pid for process in dying}
 
 
 def with_ids(pids: Iterable[int]) -> list[psutil.Process]:

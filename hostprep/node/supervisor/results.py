@@ -4,7 +4,6 @@ import contextlib
 import filecmp
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from hostprep.errors import HostprepError
@@ -97,12 +96,8 @@ class RunResults:
         return [folder for folder in self._folders() if not self._workdir.is_relative_to(folder)]
 
     def _files(self) -> list[Path]:
-        def inside(folder: Path) -> Iterator[Path]:
-            for path in files_in(folder):
-                if not any(map(is_checkpoint, path.relative_to(folder).parts)):
-                    yield path
-
-        found = [path for folder in self._own_folders() for path in inside(folder)]
+        inside = ((path, path.relative_to(top)) for top in self._own_folders() for path in files_in(top))
+        found = [path for path, inner in inside if not any(map(is_checkpoint, inner.parts))]
         found += [path.resolve() for path in map(Path, self._state.saved)]
         return [
             path
@@ -111,11 +106,8 @@ class RunResults:
         ]
 
     def _inner(self, path: Path) -> Path:
-        return (
-            path.relative_to(self._output)
-            if path.is_relative_to(self._output)
-            else Path(_ROOT, *path.parts[1:])
-        )
+        is_inside = path.is_relative_to(self._output)
+        return path.relative_to(self._output) if is_inside else Path(_ROOT, *path.parts[1:])
 
     def _remove_emptied(self, folders: set[Path]) -> None:
         """A script may take a folder's existence for a result."""

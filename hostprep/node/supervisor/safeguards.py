@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from hostprep.node.supervisor.state_store import StateStore
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, steps_in
 from hostprep.protocol.job_spec import JobSpec, Start
-from hostprep.protocol.job_state import RESUME_TEXTS
+from hostprep.protocol.job_state import ACTIVE, RESUME_TEXTS
 from hostprep.wording import some_of
 
 _MOST_REMEMBERED = 200
@@ -27,29 +26,28 @@ _NEW_RUN = "Restart the job with --from-step 0 for a new run, which sets the old
 
 
 class Safeguards:
-    def __init__(self, spec: JobSpec, record: StateStore) -> None:
+    def __init__(self, spec: JobSpec, store: StateStore) -> None:
         self._spec = spec
-        self._record = record
-        self._state = record.state
+        self._store = store
+        self._state = store.state
         self._channel = Channel(Path(spec.state_dir))
-        self._links = CheckpointLinks(spec, record.state.folders)
+        self._links = CheckpointLinks(spec, store.state.folders)
         self._starting_until = math.inf
 
     def recover(self) -> None:
         """Whatever a supervisor that was killed left undone. Call it before the start rules."""
-        state = self._state
-        if (
-            state.began is None
-            and self._is_default_folder()
-            and any(saves.files_in(Path(self._spec.output_dir)))
-        ):
+        state, output = self._state, Path(self._spec.output_dir)
+        # Any folder but the default one may hold the user's own files.
+        if state.began is None and output.name == self._spec.name and any(saves.files_in(output)):
             state.began = 0  # an earlier run's, which this state knows nothing of
         if state.is_scanned or not state.boot_id:
             self._links.restore_all()
         else:
-            self._record.absorb_channel(self._channel)
-            self.after_launch(math.inf if state.phase in ("running", "waiting") else state.updated + 1)
-            self._record.save()
+            self._store.absorb_stages(self._channel.stages())
+            if state.phase in ACTIVE and (heartbeat := self._channel.receive()):
+                self._store.absorb(heartbeat)
+            self.after_launch(math.inf if state.phase in ACTIVE else state.updated + 1)
+            self._store.save()
         self._channel.clear()
 
     def obstacle(self) -> Failure | None:
@@ -59,13 +57,11 @@ class Safeguards:
         if state.has_finished and not state.checkpoint:
             is_asked = self._spec.resumes_itself and Start.of(state.start_token).accept_changes
             if (results := list(filter(os.path.exists, state.saved))) and not is_asked:
-                more = (
-                    " With --accept-changes the command goes on by itself."
-                    if self._spec.resumes_itself
-                    else ""
-                )
+                more = " With --accept-changes the command goes on by itself."
                 reason = f"the run has finished, and another launch would overwrite {some_of(results)}"
-                return Failure("has-finished", reason, _NEW_RUN + more)
+                return Failure(
+                    "has-finished", reason, _NEW_RUN + more if self._spec.resumes_itself else _NEW_RUN
+                )
         elif failure := policy.cannot_resume(self._spec, state):
             return failure
         return self._lost_checkpoints()
@@ -74,7 +70,7 @@ class Safeguards:
         """Once the output folder is there."""
         if self._state.from_step == 0:
             self._results().set_aside()
-            self._record.begin_new_run()
+            self._store.begin_new_run()
         self._state.resume = self._how_it_resumes(has_run=False)
         say(f"resume: {RESUME_TEXTS[self._state.resume]}")
 
@@ -84,7 +80,7 @@ class Safeguards:
         if state.has_finished and self._spec.rank == 0:
             self._results().copy()
         self._links = CheckpointLinks(self._spec, state.folders)
-        self._starting_until = time.monotonic() + _STARTING_SECONDS
+        self._starting_until = self._store.clock.monotonic() + _STARTING_SECONDS
         return self._links.make()
 
     def note_launch(self) -> None:
@@ -92,12 +88,14 @@ class Safeguards:
         state = self._state
         state.began = self._channel.opened_at() if state.began is None else state.began
         state.is_scanned = False
-        self._record.save()
-        time.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
+        self._store.save()
+        self._store.clock.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
 
     def serve(self) -> None:
         requests = self._channel.link_requests()
-        if self._starting_until < math.inf and (requests or time.monotonic() > self._starting_until):
+        if self._starting_until < math.inf and (
+            requests or self._store.clock.monotonic() > self._starting_until
+        ):
             self._starting_until = math.inf
             self._links.restore_all(only=SET_ASIDE)
         for request in requests:
@@ -112,7 +110,7 @@ class Safeguards:
         # `job remove` keeps nothing but the state.
         period = Period(channel.opened_at() or state.updated - state.wall_seconds, ended)
         state.began = period.since if state.began is None else state.began
-        state.ended, state.is_scanned = min(ended, time.time() + _LONGEST_CLOCK_TICK), True
+        state.ended, state.is_scanned = min(ended, self._store.clock.wall() + _LONGEST_CLOCK_TICK), True
         noted = list(dict.fromkeys(path for _, path in channel.saves()))
         found = saves.saved_files(spec, period, noted)
         has_trained_on = any(stage.has_trained for stage in stages) or not state.checkpoint
@@ -170,22 +168,15 @@ class Safeguards:
             return "hostprep"
         if spec.resumes_itself:
             return "self"
-        if (
-            spec.can_resume is False
-            or not spec.runtime
-            or (has_run and (stages or not self._channel.ranks()))
-        ):
+        has_shown_it_cannot = has_run and (stages or not self._channel.ranks())
+        if spec.can_resume is False or not spec.runtime or has_shown_it_cannot:
             return "no"
         return state.resume if state.resume in ("hostprep", "no") else "unknown"
 
     def _results(self) -> RunResults:
         state = self._state
         since = math.inf if state.began is None else state.began
-        return RunResults(self._spec, state, Period(since, state.ended or self._record.started))
-
-    def _is_default_folder(self) -> bool:
-        """Any other may hold the user's own files."""
-        return Path(self._spec.output_dir).name == self._spec.name
+        return RunResults(self._spec, state, Period(since, state.ended or self._store.started))
 
     def _lost_checkpoints(self) -> Failure | None:
         """It must not begin again at step 0 because a volume is not mounted."""

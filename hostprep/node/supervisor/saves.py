@@ -78,9 +78,8 @@ def saved_files(spec: JobSpec, period: Period, noted: list[Path]) -> list[Path]:
         if not (_is_another_jobs(spec, path) or is_log(path, workdir) or _is_code_or_note(path)):
             found.append(path)
     # A file that is saved under a temporary name is renamed in the same folder.
-    for top in _named_paths(spec) | {
-        path.parent for path in noted if not path.exists() and len(path.parts) > 3
-    }:
+    renamed_in = {path.parent for path in noted if not path.exists() and len(path.parts) > 3}
+    for top in _named_paths(spec) | renamed_in:
         found += filter(is_weights, changed(top, _MOST_IN_A_NAMED_FOLDER))
     own = Path(spec.state_dir)
     found = [path for path in found if not path.is_relative_to(own) and path.name != paths.ENVIRONMENT_LOCK]
@@ -98,9 +97,8 @@ def _is_another_jobs(spec: JobSpec, path: Path) -> bool:
 def _named_paths(spec: JobSpec) -> set[Path]:
     values = [value for name, value in spec.env.items() if not _NOT_FOR_OUTPUT.search(name)]
     words = (word for text in (*spec.command, *values) for word in re.split(r"""[\s='";>]+""", text))
-    named = {
-        Path(os.path.normpath(Path(spec.workdir, word))) for word in words if word.startswith(("/", "../"))
-    }
+    outside = (Path(spec.workdir, word) for word in words if word.startswith(("/", "../")))
+    named = {Path(os.path.normpath(path)) for path in outside}
     return {path for path in named if len(path.parts) > 2 and os.path.exists(path)}
 
 

@@ -2,20 +2,19 @@
 
 import errno
 import hashlib
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from hostprep.atomic import replace_on_any_disk
 from hostprep.errors import HostprepError
-from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.clock import Clock
+from hostprep.node.supervisor.failure import NO_FAILURE, Failure
 from hostprep.node.supervisor.output import say
 from hostprep.protocol import job_state
-from hostprep.protocol.channel import Channel
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.heartbeat import Heartbeat, StageLog
 from hostprep.protocol.job_spec import JobSpec, Start
-from hostprep.protocol.job_state import ACTIVE, JobState, Phase, Restart, StageState
+from hostprep.protocol.job_state import ACTIVE, TRANSITIONS, JobState, Phase, Restart, StageState
 from hostprep.protocol.progress import PROGRESS_FIELDS
 from hostprep.protocol.runtime_config import RuntimeConfig
 
@@ -33,8 +32,8 @@ _OF_THE_RUN = (
 
 
 class StateStore:
-    def __init__(self, spec: JobSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: JobSpec, clock: Clock) -> None:
+        self._spec, self.clock = spec, clock
         self._path = Path(spec.state_dir, job_state.FILE_NAME)
         self._saved: JobState | None = None
         self._next_refresh = 0.0
@@ -44,8 +43,8 @@ class StateStore:
             self.state = JobState.loads(self._path.read_bytes(), str(self._path))
         else:
             self.state = JobState("stopped", start_token="", boot_id="", updated=0)
-        self._clock_runs = self.state.phase in (*ACTIVE, "interrupted")
-        self.started = time.time()
+        self._counts_time = self.state.phase in (*ACTIVE, "interrupted")
+        self.started = self.clock.wall()
         _fill_in_stages(self.state)
 
     def start(self, token: str, boot_id: str) -> bool:
@@ -56,11 +55,10 @@ class StateStore:
             if last.output_dir in ("", self._spec.output_dir):
                 self.state = replace(self.state, **{name: getattr(last, name) for name in _OF_THE_RUN})
             else:
-                self.state.unprotected = [
-                    path for path in last.unprotected if not Path(path).is_relative_to(last.output_dir)
-                ]
-            self._order_rewind(Start.of(token).from_step, last)
-            self._clock_runs = False
+                old = last.output_dir
+                self.state.unprotected = [at for at in last.unprotected if not Path(at).is_relative_to(old)]
+            self._request_rewind(Start.of(token).from_step, last)
+            self._counts_time = False
         elif last.phase == "finished" or (last.phase in ("stopped", "failed") and last.boot_id != boot_id):
             last.boot_id = boot_id  # the first start in a boot is systemd's own; the next is a person's
             return False
@@ -70,14 +68,15 @@ class StateStore:
                 self.note(Failure.of("supervisor-killed" if last.boot_id == boot_id else "machine-down"))
             if last.phase in ("stopped", "failed"):
                 last.failures_in_a_row = last.repairs_in_a_row = 0
-                self.note(Failure("", ""))
+                self.note(NO_FAILURE)
             elif last.phase != "waiting" and not self.out_of_retries():
                 self.count_restart()
-            last.phase, last.boot_id = "running", boot_id
+            last.boot_id = boot_id
+            self._move_to("running")
         self.state.output_dir = self._spec.output_dir
         return True
 
-    def _order_rewind(self, step: int | None, last: JobState) -> None:
+    def _request_rewind(self, step: int | None, last: JobState) -> None:
         state = self.state
         if step is not None:
             state.from_step, state.stale = step, []
@@ -103,15 +102,25 @@ class StateStore:
         state.cause, state.reason, state.remedy = failure.cause, failure.reason, failure.remedy
         state.last_output = failure.last_output
 
+    def noted(self) -> Failure:
+        return Failure(self.state.cause, self.state.reason, self.state.remedy, self.state.last_output)
+
     def count_restart(self) -> None:
         state = self.state
-        restart = Restart(time=time.time(), step=state.step, cause=state.cause, reason=state.reason)
+        restart = Restart(time=self.clock.wall(), step=state.step, cause=state.cause, reason=state.reason)
         state.restarts, state.history = state.restarts + 1, [*state.history, restart][-_MOST_RESTARTS:]
 
-    def enter(self, phase: Phase) -> None:
+    def enter(self, phase: Phase, why: Failure | None = None) -> None:
+        self._move_to(phase)
+        if why:
+            self.note(why)
+        self.save()
+
+    def _move_to(self, phase: Phase) -> None:
+        if phase not in TRANSITIONS.get(self.state.phase, ("running",)):  # a later release may know more
+            raise AssertionError(f"a job cannot go from {self.state.phase} to {phase}")
         self.state.phase = phase
         self.state.has_finished |= phase == "finished"
-        self.save()
 
     def runtime_config(self, has_links: bool) -> RuntimeConfig:
         """For a new launch, which has none of the steps that no checkpoint holds."""
@@ -119,11 +128,6 @@ class StateStore:
         self._earlier_seconds = state.step_seconds = state.sealed_seconds
         state.seconds_per_step = None
         return RuntimeConfig(self._spec, state, has_links)
-
-    def absorb_channel(self, channel: Channel) -> None:
-        self.absorb_stages(channel.stages())
-        if self.state.phase in ACTIVE and (report := channel.receive()):
-            self.absorb(report)
 
     def absorb_stages(self, logged: list[StageLog]) -> None:
         state = self.state
@@ -133,34 +137,32 @@ class StateStore:
             elif known["is_sealed"] and not stage.is_sealed:  # it begins again
                 state.checkpoint = state.sound_step = state.copied_step = None
             # Passing through a stage that had ended does not reopen it.
-            has_ended = stage.has_ended or (
-                known is not None and known["has_ended"] and not stage.has_trained
-            )
+            has_ended = stage.has_ended or bool(known and known["has_ended"] and not stage.has_trained)
             now = StageState(record=stage.record, is_sealed=stage.is_sealed, has_ended=has_ended)
             state.stages, state.run_ids = state.stages | {stage.key: now}, stage.run_ids
             state.folders = list(dict.fromkeys([*state.folders, stage.folder]))
             state.resume = "hostprep" if stage.saves else state.resume
 
-    def absorb(self, report: Heartbeat) -> None:
+    def absorb(self, heartbeat: Heartbeat) -> None:
         state = self.state
-        if report.rewound:
-            self._absorb_rewinds(report.rewound)
-        if self._is_passing_through(report.stage_key):
+        if heartbeat.rewound:
+            self._absorb_rewinds(heartbeat.rewound)
+        if self._is_passing_through(heartbeat.stage_key):
             return
-        state.sound_step = report.sound_step or state.sound_step
-        if report.step is not None:
-            self._chart(report.step, report.loss_step or report.step, report.loss)
-        if report.checkpoint is not None:
-            self._absorb_checkpoint(Path(report.checkpoint), report.stage_key)
+        state.sound_step = heartbeat.sound_step or state.sound_step
+        if heartbeat.step is not None:
+            self._chart(heartbeat.step, heartbeat.loss_step or heartbeat.step, heartbeat.loss)
+        if heartbeat.checkpoint is not None:
+            self._absorb_checkpoint(Path(heartbeat.checkpoint), heartbeat.stage_key)
         if self._earlier_seconds is not None:
-            state.step_seconds = self._earlier_seconds + report.step_seconds
-            state.sealed_seconds = self._earlier_seconds + report.sealed_seconds
-        for name, value in report.progress().items():
+            state.step_seconds = self._earlier_seconds + heartbeat.step_seconds
+            state.sealed_seconds = self._earlier_seconds + heartbeat.sealed_seconds
+        for name, value in heartbeat.progress().items():
             if value is not None:
                 setattr(state, name, value)
-        if self._earlier_seconds is not None and bool(report.waiting) != (state.phase == "waiting"):
-            self.note(Failure("disk-full", report.waiting) if report.waiting else Failure("", ""))
-            self.enter("waiting" if report.waiting else "running")
+        if self._earlier_seconds is not None and bool(heartbeat.waiting) != (state.phase == "waiting"):
+            why = Failure("disk-full", heartbeat.waiting) if heartbeat.waiting else NO_FAILURE
+            self.enter("waiting" if heartbeat.waiting else "running", why)
 
     def unsaved_steps(self) -> range:
         saved = step_of(Path(self.state.checkpoint or "")) or 0
@@ -172,10 +174,10 @@ class StateStore:
         return f"; saved at step {self.state.step}" if self.state.step else ""
 
     def save(self) -> None:
-        state, now = self.state, time.time()
-        state.wall_seconds += max(now - state.updated, 0) if self._clock_runs else 0
-        state.updated, self._clock_runs = now, state.phase in (*ACTIVE, "interrupted")
-        self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+        state, now = self.state, self.clock.wall()
+        state.wall_seconds += max(now - state.updated, 0) if self._counts_time else 0
+        state.updated, self._counts_time = now, state.phase in (*ACTIVE, "interrupted")
+        self._next_refresh = self.clock.monotonic() + _REFRESH_SECONDS
         try:
             replace_on_any_disk(self._path, state.dumps().encode())
         except OSError as error:
@@ -189,7 +191,7 @@ class StateStore:
             self._saved, self._unwritable = replace(state), False
 
     def refresh(self) -> None:
-        if self.state != self._saved and time.monotonic() >= self._next_refresh:
+        if self.state != self._saved and self.clock.monotonic() >= self._next_refresh:
             self.save()
 
     def _is_passing_through(self, key: str | None) -> bool:

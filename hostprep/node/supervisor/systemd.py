@@ -6,10 +6,10 @@ import shutil
 import socket
 import subprocess
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.output import say
 from hostprep.node.system.machine import Machine
 
@@ -61,24 +61,17 @@ def keeping_awake(job: str) -> Iterator[None]:
 class Watchdog:
     """Feeds systemd's watchdog for as long as the main loop keeps calling alive()."""
 
-    def __init__(self) -> None:
-        self._last_alive = time.monotonic()
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._last_alive = clock, clock.monotonic()
 
     def alive(self) -> None:
-        self._last_alive = time.monotonic()
+        self._last_alive = self._clock.monotonic()
 
-    @contextlib.contextmanager
-    def feeding(self) -> Iterator[None]:
+    def start(self) -> None:
         interval = int(os.environ.get("WATCHDOG_USEC", "120000000")) / 1e6 / 4
-        done = threading.Event()
+        self._clock.repeat(self._feed, interval, threading.Event())
 
-        def feed() -> None:
-            while not done.wait(interval):
-                if time.monotonic() - self._last_alive < _HUNG_AFTER_SECONDS:
-                    notify("WATCHDOG=1")
-
-        threading.Thread(target=feed, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+    def _feed(self) -> bool:
+        if self._clock.monotonic() - self._last_alive < _HUNG_AFTER_SECONDS:
+            notify("WATCHDOG=1")
+        return "NOTIFY_SOCKET" in os.environ

@@ -6,7 +6,6 @@ import re
 import shutil
 import socket
 import tempfile
-from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,10 +52,6 @@ def prepare(spec: JobSpec) -> None:
     for name, text in spec.files.items():
         replace_file(state_dir / name, text.encode(), mode=0o600)
     install_runtime(spec)
-
-
-def for_setup(spec: JobSpec) -> JobSpec:
-    return replace(spec, command=spec.setup, deadlines={}, pin=False, runtime=False)
 
 
 def read_secrets(spec: JobSpec) -> dict[str, str]:

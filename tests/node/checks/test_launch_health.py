@@ -16,7 +16,7 @@ from hostprep.node.checks.launch_health import health
         ("lost", ["0", "1"], {}, ["gpu.count", "gpu.responds"]),
     ],
 )
-def test_the_start_gate_minds_the_jobs_own_gpus(machine, gpus, mode, taken, site, held_by):
+def test_preflight_minds_the_jobs_own_gpus(machine, gpus, mode, taken, site, held_by):
     gpus(mode)
     spec = SimpleNamespace(gpus=taken, site=site)
-    assert [obstacle.check for obstacle in health(machine, spec)] == held_by
+    assert list(health(machine, spec)) == held_by

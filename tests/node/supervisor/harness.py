@@ -20,10 +20,9 @@ T = TypeVar("T")
 
 MAIN = """
 import sys
-from hostprep.node.checks.launch_health import health
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.node.supervisor import supervise
-sys.exit(supervise(JobSpec.loads(sys.argv[1], "the test's job"), sys.argv[2], health))
+sys.exit(supervise(JobSpec.loads(sys.argv[1], "the test's job"), sys.argv[2]))
 """
 
 

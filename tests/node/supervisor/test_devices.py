@@ -7,6 +7,7 @@ import time
 import pytest
 
 from hostprep.node.supervisor import devices
+from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.devices import Gpu
 from hostprep.node.supervisor.kernel_watch import KernelWatch
 
@@ -74,7 +75,7 @@ def test_only_new_kernel_lines_about_this_jobs_gpus_and_processes_count(machine)
         "eth0: up",
     ]
     machine.put({"/dev/kmsg": f"3,1,1,-;{ours[0]}\n"})
-    watch = KernelWatch(machine)
+    watch = KernelWatch(machine, Clock())
     with machine.path("/dev/kmsg").open("a") as log:
         log.writelines(f"3,2,2,-;{line}\n" for line in (*others, *ours))
     watch.close()

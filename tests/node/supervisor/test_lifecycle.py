@@ -110,7 +110,7 @@ def test_a_supervisor_that_keeps_being_killed_ends_as_failed(supervisors, job):
 def test_a_second_supervisor_is_refused(supervisors, job):
     run = supervisors.start(job("idle()")).wait_for_output("idling")
     with pytest.raises(HostprepError, match="already running"):
-        supervise(run.spec, "second", lambda _: [])
+        supervise(run.spec, "second")
     assert run.state.start_token == "first"
 
 

@@ -1,1 +1,1 @@
-"""What an exported job runs on a Ray cluster. Ray Train places and restarts; each worker watches one rank."""
+"""What an exported job runs on a Ray cluster. Ray Train places the workers, and each supervises one rank."""

@@ -1,4 +1,4 @@
-"""An exported job's entry point, which hands its ranks to Ray Train and waits for their verdict."""
+"""An exported job's entry point, which hands its ranks to Ray Train and waits for the job's end."""
 
 import argparse
 import os
@@ -15,16 +15,17 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hostprep.errors import HostprepError
-from hostprep.node.supervisor.failure import Failure
-from hostprep.node.supervisor.lifecycle import only_supervisor
+from hostprep.node.supervisor import only_supervisor
+from hostprep.node.supervisor.failure import ASKED_TO_STOP, Failure
 from hostprep.node.supervisor.output import say
-from hostprep.node.supervisor.ray.referee import Referee
-from hostprep.node.supervisor.ray.worker import Orders, work
-from hostprep.node.supervisor.signals import stop_signals
+from hostprep.node.supervisor.ray.coordinator import Coordinator
+from hostprep.node.supervisor.ray.worker import WorkerConfig, work
+from hostprep.node.supervisor.signals import StopRequest
 from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec, Start
-from hostprep.protocol.job_state import ASKED_TO_STOP, Phase
+from hostprep.protocol.job_state import End
 from hostprep.protocol.ray_export import START_VARIABLE, STOP_MARGIN_SECONDS, RayExport
 from hostprep.protocol.recipe_settings import RAY_CLUSTER_VARIABLE
 from hostprep.wording import counted
@@ -44,25 +45,14 @@ class _Ranks(BackendConfig):  # type: ignore[misc]
 
 
 def main(folder: Path) -> int:
-    parser = argparse.ArgumentParser(
-        description="Run the job on Ray Train, from its newest sound checkpoint."
-    )
-    parser.add_argument(
-        "--from-step", type=int, metavar="N", help="go back to this checkpoint; 0 begins anew"
-    )
-    parser.add_argument("--force", action="store_true", help="pass over the job's `requires`")
-    parser.add_argument("--accept-changes", action="store_true", help="go on although the settings changed")
+    parser = argparse.ArgumentParser(description="Run the job on Ray Train from its newest sound checkpoint.")
+    add = parser.add_argument
+    add("--from-step", type=int, metavar="N", help="go back to this checkpoint; 0 begins anew")
+    add("--force", action="store_true", help="pass over the job's `requires`")
+    add("--accept-changes", action="store_true", help="go on although the settings changed")
     options = parser.parse_args()
     try:
-        return _run(
-            folder,
-            Start(
-                os.environ.get(START_VARIABLE) or uuid.uuid4().hex,
-                options.from_step,
-                options.force,
-                options.accept_changes,
-            ),
-        )
+        return _run(folder, Start(os.environ.get(START_VARIABLE) or uuid.uuid4().hex, **vars(options)))
     except ray.exceptions.RayActorError:
         say("the actor that coordinates the workers has died; submit the job again, and it resumes")
         return EXIT_GAVE_UP
@@ -79,21 +69,21 @@ def _run(folder: Path, start: Start) -> int:
     spec = description.spec(on_gpus, home)
     each = {"GPU": description.gpus_each} if on_gpus else {"CPU": 1}
     needed = Counter({resource: workers * count for resource, count in each.items()})
-    needed["CPU"] += RAY_CLUSTER_VARIABLE in spec.env  # for Ray Data's tasks
+    if RAY_CLUSTER_VARIABLE in spec.env:
+        needed["CPU"] += 1  # for Ray Data's tasks
     for resource, count in needed.items():
         if (there := ray.cluster_resources().get(resource, 0)) < count:
             say(f"WARNING: it waits until Ray has {counted(count, resource)}; now it has {there:g}")
     if start.from_step and not spec.runtime:
         raise HostprepError("--from-step needs the runtime", "Remove `runtime: false`.")
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-        ray.get_runtime_context().get_node_id(), soft=False
-    )
-    referee = ray.remote(num_cpus=0, scheduling_strategy=here)(Referee).remote(_secrets(spec))
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    coordinator = ray.remote(num_cpus=0, scheduling_strategy=here)(Coordinator).remote(_secrets(spec))
     os.makedirs(spec.state_dir, exist_ok=True)
     with only_supervisor(spec), tempfile.NamedTemporaryFile(dir=spec.state_dir, prefix="driver-") as mark:
+        config = WorkerConfig(description, on_gpus, home, start.token, mark.name, coordinator)
         trainer = DataParallelTrainer(
             work,
-            train_loop_config={"orders": Orders(description, on_gpus, home, start.token, mark.name, referee)},
+            train_loop_config={"worker": config},
             backend_config=_Ranks(),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=on_gpus, resources_per_worker=each),
             run_config=RunConfig(
@@ -103,7 +93,7 @@ def _run(folder: Path, start: Start) -> int:
             ),
         )
         say(f"starting {spec.name} on {counted(workers, 'worker')}, {'with' if on_gpus else 'without'} GPUs")
-        phase, why = _wait_for_verdict(trainer, referee, spec)
+        phase, why = _wait_for_end(trainer, config, spec)
     say(f"{spec.name} {why.as_ending(phase)}")
     # Ray would list a half-trained job as a success, unless it was Ray that stopped it.
     return EXIT_GAVE_UP if phase == "failed" else int(phase == "stopped" and _SUBMITTED in os.environ)
@@ -111,15 +101,12 @@ def _run(folder: Path, start: Start) -> int:
 
 def _shape(description: RayExport) -> tuple[bool, int]:
     """Whether the workers get GPUs, and how many workers there are."""
-    gpus = min((count for node in ray.nodes() if (count := _gpus_of(node))), default=0)
+    counts = (int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"])
+    gpus = min(filter(None, counts), default=0)
     on_gpus = bool(gpus) if description.on_gpus is None else description.on_gpus
     if description.on_gpus is None and not gpus:
         say("WARNING: Ray has no GPU now. If it starts GPU nodes on demand, export the job with --gpus.")
-    return on_gpus, description.nodes * (description.processes or max(gpus * on_gpus, 1))
-
-
-def _gpus_of(node: dict[str, Any]) -> int:
-    return int(node["Resources"].get("GPU", 0)) if node["Alive"] else 0
+    return on_gpus, description.nodes * (description.processes or (gpus if on_gpus and gpus else 1))
 
 
 def _secrets(spec: JobSpec) -> dict[str, str]:
@@ -132,24 +119,23 @@ def _secrets(spec: JobSpec) -> dict[str, str]:
     return {name: os.environ[name] for name in names}
 
 
-def _wait_for_verdict(trainer: Any, referee: Any, spec: JobSpec) -> tuple[Phase, Failure]:
+def _wait_for_end(trainer: Any, config: WorkerConfig, spec: JobSpec) -> tuple[End, Failure]:
     # In a thread, or Ray Train would answer a Ctrl-C by killing the ranks before they have saved.
     training = threading.Thread(target=trainer.fit, daemon=True)
     deadline = None
-    with stop_signals() as stop:
+    with StopRequest().on_signals() as stop:
         training.start()
         while training.is_alive():
             training.join(1)
             if not stop.made:
-                ray.get(referee.verdict.remote())  # which raises if it is gone: no worker could go on
+                config.call("get", "ending")  # which raises if it is gone: no worker could go on
                 continue
             if deadline is None:
                 deadline = time.monotonic() + spec.stop_timeout + STOP_MARGIN_SECONDS
-                say(f"stopping; the job has {spec.stop_timeout} s to save")
-            if not ray.get(referee.request_stop.remote()) or stop.at_once or time.monotonic() > deadline:
+            if not config.call("request_stop") or stop.at_once or time.monotonic() > deadline:
                 break
-    if verdict := ray.get(referee.verdict.remote()):
-        return verdict[0], verdict[1]
+    if ending := config.call("get", "ending"):
+        return ending[0], ending[1]
     if stop.made:
-        return "stopped", Failure("", ASKED_TO_STOP)
+        return "stopped", ASKED_TO_STOP
     return "failed", Failure("unknown", "Ray Train gave up; its reason is above")

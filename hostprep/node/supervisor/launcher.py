@@ -1,0 +1,129 @@
+"""What starts the job's processes for an attempt, and finds, signals and kills them."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from typing import Protocol
+
+import psutil
+
+from hostprep.errors import HostprepError
+from hostprep.node.supervisor import container, devices, hangs, processes, workspace
+from hostprep.node.supervisor.output import Relay, say
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.channel import Channel
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.runtime.startup import PINS_VARIABLE
+
+_MORTAL = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execvp(sys.argv[1], sys.argv[1:])"
+
+
+class Launcher(Protocol):
+    """It has one launch at a time. Both sweeps return the processes that would not die."""
+
+    def start(self, spec: JobSpec, gpus: list[devices.Gpu], secrets: dict[str, str]) -> Relay: ...
+    def status(self) -> int | None: ...  # the command's; negative for a signal
+    def pids(self) -> set[int]: ...  # the command's and its descendants'
+    def running(self, pids: Iterable[int]) -> set[int]: ...
+    def has_processes(self) -> bool: ...
+    def stacks(self, channel: Channel) -> Iterable[str]: ...
+    def terminate(self) -> None: ...  # SIGTERM to the command; once that has ended, to what it left
+    def kill(self, pids: Iterable[int]) -> None: ...
+    def sweep(self) -> set[int]: ...
+    def sweep_orphans(self) -> set[int]: ...  # of an earlier supervisor
+
+
+class ColdLauncher:
+    """Starts the command anew each time, as a process or in a container."""
+
+    def __init__(self, spec: JobSpec, dies_with_supervisor: bool = False) -> None:
+        self._spec = spec
+        self._prefix = [sys.executable, "-I", "-c", _MORTAL] if dies_with_supervisor else []
+
+    def start(self, spec: JobSpec, gpus: list[devices.Gpu], secrets: dict[str, str]) -> Relay:
+        command, env, machine = spec.command, workspace.environment(spec, secrets), Machine()
+        if spec.pin and (pins := devices.pins(machine, gpus)):
+            env[PINS_VARIABLE] = pins
+            say(f"the ranks' NUMA nodes are {', '.join(pin.partition(':')[0] for pin in pins.split())}")
+        if spec.image is not None:
+            command, env = container.command(spec, env, machine)
+        processes.become_subreaper()
+        self._earlier, self._has_signalled = set(psutil.Process().children(recursive=True)), False
+        try:
+            self._child = subprocess.Popen(
+                [*self._prefix, *command],
+                cwd=spec.workdir,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # a Ctrl-C must reach only the supervisor
+            )
+        except OSError as error:
+            raise HostprepError(
+                f"cannot run {error.filename or command[0]}: {error.strerror}",
+                "Check the job's command, and that its user may run it.",
+            ) from error
+        assert self._child.stdout is not None
+        return Relay(self._child.stdout, secrets.values())
+
+    def status(self) -> int | None:
+        return self._child.poll()
+
+    def pids(self) -> set[int]:
+        self._reap()
+        return {self._child.pid, *(process.pid for process in self._descendants())}
+
+    def running(self, pids: Iterable[int]) -> set[int]:
+        return {process.pid for process in processes.with_ids(pids)}
+
+    def has_processes(self) -> bool:
+        return bool(self._alive())
+
+    def stacks(self, channel: Channel) -> Iterable[str]:
+        return hangs.stacks(channel, self._alive())
+
+    def terminate(self) -> None:
+        if self._child.returncode is None:
+            self._has_signalled = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGTERM)
+            return
+        for process in self._alive():
+            with contextlib.suppress(ProcessLookupError):
+                # A shell dies at once, while the program that it started may still be saving.
+                if not (self._has_signalled and os.getpgid(process.pid) == self._child.pid):
+                    processes.send([process], signal.SIGTERM)
+
+    def kill(self, pids: Iterable[int]) -> None:
+        processes.send(processes.with_ids(pids), signal.SIGKILL)
+
+    def sweep(self) -> set[int]:
+        survivors = processes.kill_all(self._alive)
+        container.remove(self._spec)
+        self._reap()
+        return survivors
+
+    def sweep_orphans(self) -> set[int]:
+        if left := processes.orphans(self._spec.state_dir):
+            say(f"killing {len(left)} process(es) that an earlier supervisor left behind")
+        survivors = processes.kill_all(lambda: processes.orphans(self._spec.state_dir)) if left else set()
+        container.remove(self._spec)
+        return survivors
+
+    def _reap(self) -> None:
+        """Collect the adopted processes that have exited."""
+        for child in set(psutil.Process().children()) - self._earlier:
+            if child.pid != self._child.pid:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, os.WNOHANG)
+
+    def _descendants(self) -> list[psutil.Process]:
+        return processes.running(set(psutil.Process().children(recursive=True)) - self._earlier)
+
+    def _alive(self) -> list[psutil.Process]:
+        contained = processes.orphans(self._spec.state_dir) if self._spec.image else []
+        return list({*self._descendants(), *contained})

@@ -1,0 +1,286 @@
+"""How a job's members launch together, fail together, and learn whose fault it was."""
+
+import math
+import threading
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
+
+from hostprep.node.jobs.causes import SYMPTOMS
+from hostprep.node.supervisor.clock import Clock
+from hostprep.node.supervisor.failure import NO_FAILURE, Failure, blame
+from hostprep.protocol.job_state import ENDED, End, MemberStage
+
+# A peer has its own folders, state and retries. Where all members share them, as on Ray, rank 0 is
+# the controller, which prepares the folders, keeps the state and pays for every failure.
+Role = Literal["peer", "controller", "follower"]
+
+FRESH_SECONDS = 5
+_EXCHANGE_SECONDS = 0.5
+# For the ranks here to tell of their own errors, or to end a save that all have made.
+_GRACE_SECONDS = 8
+_FAREWELL_SECONDS = 5
+_HAVE_LEFT = {"stopped": "is stopped", "interrupted": "has shut down", "finished": "has finished"}
+_OTHER_KEY = "has another key, so it belongs to another start of the job (`hostprep job restart` mends that)"
+
+
+@dataclass(frozen=True)
+class MemberState:
+    attempt_id: str  # another after each attempt
+    stage: MemberStage = "busy"
+    failure: Failure = NO_FAILURE  # how its last attempt ended, or what keeps it busy
+    checkpoint: str = ""
+
+
+@dataclass(frozen=True)
+class View:
+    members: list[MemberState | None]
+    ages: list[float]  # since each was heard from
+    launch: list[str]  # the attempt ids of the last time that all were ready
+    received: float = 0  # by the reader's clock
+
+
+class MemberTable:
+    """Held in one place for all. It decides nothing but when they launch."""
+
+    def __init__(self, size: int, clock: Clock) -> None:
+        self._clock = clock
+        self._members: list[MemberState | None] = [None] * size
+        self._heard = [0.0] * size
+        self._launch: list[str] = []
+
+    def exchange(self, rank: int, member: MemberState) -> View:
+        now = self._clock.monotonic()
+        self._members[rank], self._heard[rank] = member, now
+        ready = [each.attempt_id for each in self._members if each and each.stage == "ready"]
+        are_all_ready = len(ready) == len(self._members) and now - min(self._heard) < FRESH_SECONDS
+        # A member may have failed already while another has yet to hear of that launch.
+        if are_all_ready and set(ready).isdisjoint(self._launch):
+            self._launch = ready
+        return View(list(self._members), [now - at for at in self._heard], self._launch)
+
+
+class Backend:
+    """One member's way to the table. This class itself serves a job with one node, which has no table."""
+
+    names: Sequence[str] = ()  # of the members, by rank
+    rank = 0
+    role: Role = "peer"
+    where = "the coordinator"
+
+    def exchange(self, member: MemberState) -> View:
+        """Raises OSError if the table does not answer."""
+        raise NotImplementedError
+
+    def open(self) -> str | None:
+        """Returns what keeps this member from serving the table."""
+        return None
+
+    def has_other_key(self, rank: int) -> bool:
+        return False
+
+    def close(self) -> None:
+        return None
+
+
+class Rendezvous:
+    """As one member takes part in it."""
+
+    def __init__(self, backend: Backend, deadlines: Mapping[str, int | None], clock: Clock) -> None:
+        self._backend, self._clock = backend, clock
+        self._names, self._rank, self._role = backend.names, backend.rank, backend.role
+        self._peers = [rank for rank in range(len(self._names)) if rank != self._rank]
+        # Ray itself notices a lost worker, and replaces the whole group.
+        self._patience = (deadlines.get("peer") if self._role == "peer" else None) or math.inf
+        self._longest_alone = deadlines.get("start") or math.inf
+        self._own = MemberState(uuid.uuid4().hex)
+        self._view = View([None] * len(self._names), [0.0] * len(self._names), [])
+        self._no_answer = ""
+        self._launch: list[str] = []  # the ids of the attempt that this member is in, or was last in
+        self._silent_peer: int | None = None  # one that has been, since that launch
+        self._since: dict[str, float] = {}  # when a condition was first seen in that launch
+        self._changed = threading.Event()
+        self._is_open = False
+
+    def open(self) -> str | None:
+        """Begin to exchange states. Returns what keeps this member from serving the others."""
+        problem = self._backend.open()
+        if self._names and not self._is_open:
+            self._is_open = True
+            self._clock.repeat(self._exchange, _EXCHANGE_SECONDS, self._changed)
+        return problem
+
+    def publish(self, **changes: Any) -> None:
+        if (member := replace(self._own, **changes)) != self._own:
+            # Every member reads every other's state, so the output stays here.
+            self._own = replace(member, failure=replace(member.failure, last_output=[]))
+            self._changed.set()
+
+    def publish_busy(self, reason: str) -> None:
+        self.publish(failure=Failure(self._own.failure.cause, reason))
+
+    def ending(self) -> tuple[End, Failure] | None:
+        """What ends the job for all: any member's failure for good, or whatever ends the controller."""
+        members = self._members()
+        if failed := {rank: member.failure for rank, member in members.items() if member.stage == "failed"}:
+            return "failed", self._failure_of(blame(failed))
+        if self._role == "follower" and self._left(0):
+            return cast(End, members[0].stage), members[0].failure
+        return None
+
+    def awaited_for_controller(self) -> str | None:
+        first = self._members().get(0)
+        is_ready = first and first.stage == "ready" and first.attempt_id not in self._launch
+        return None if is_ready or self._role != "follower" else self._describe([0])
+
+    def awaited_for_launch(self) -> str | None:
+        """Call it until it returns None, and then launch."""
+        self.publish(stage="ready")
+        if self._names and self._own.attempt_id not in self._view.launch:
+            return self._describe([rank for rank in self._peers if not self._is(rank, "ready")])
+        self._launch, self._silent_peer, self._since = self._view.launch, None, {}
+        self.publish(stage="launched", failure=NO_FAILURE)
+        return None
+
+    def checkpoints(self) -> dict[str, str]:
+        return {self._names[rank]: member.checkpoint for rank, member in self._members().items()}
+
+    def interruption(self, quiet_seconds: float, is_stopping: bool) -> Failure | None:
+        """Why the attempt here cannot go on. Steps that go on prove more than a peer's silence does."""
+        if self._own.stage != "launched":
+            return None
+        for rank in self._peers:
+            if min(self._silence(rank), quiet_seconds) > self._patience and self._stage(rank) != "done":
+                reason = f"{self._names[rank]} has been silent for {self._patience} s (deadlines.peer)"
+                return Failure("peer", reason)
+        for rank, member in self._members().items():
+            if member.failure.cause == "hang" and member.attempt_id == self._launch[rank]:
+                return self._failure_of(rank)
+        if gone := self._gone():
+            # Members that share a state are stopped together, and each has all of stop_timeout.
+            is_spared = is_stopping and self._role != "peer"
+            return gone if self._lasted("gone") > _GRACE_SECONDS and not is_spared else None
+        # Most followers have no heartbeat, so nothing else would end one that outlives rank 0.
+        is_alone = self._role == "follower" and self._stage(0) == "done"
+        if is_alone and self._lasted("alone") > self._longest_alone:
+            reason = f"it hung for {self._longest_alone} s after rank 0 had ended (deadlines.start)"
+            return Failure("hang", reason)
+        return None
+
+    def let_peers_dump_stacks(self) -> None:
+        """Killing the ranks here would wake theirs from where they hang."""
+        if self._peers:
+            self._clock.sleep(4 * _EXCHANGE_SECONDS)
+
+    def awaited_for_finish(self) -> str | Failure | None:
+        """A job has finished once its command has ended well on every member."""
+        self.publish(stage="done")
+        # One that has gone down since it was done will come back, and must not find itself alone.
+        busy = [rank for rank in self._peers if not self._is(rank, "done")]
+        if not busy or "finished" in map(self._stage, self._peers):
+            return None
+        silent = [rank for rank in busy if self._silence(rank) > FRESH_SECONDS]
+        return self._gone() or (self._describe(silent) if silent else "")
+
+    def end_attempt(self, failure: Failure) -> None:
+        self.publish(attempt_id=uuid.uuid4().hex, stage="busy", failure=failure)
+
+    def awaited_for_failures(self) -> str | None:
+        """Until every member has said how the attempt ended there."""
+        awaited = [rank for rank in self._peers if not self._has_moved_on(rank)]
+        return self._describe(awaited) if awaited else None
+
+    def culprit(self) -> Failure | None:
+        """What happened elsewhere that explains a timeout or a lost connection here."""
+        failures = {rank: each.failure for rank, each in ({self._rank: self._own} | self._members()).items()}
+        rank = blame(failures)
+        # Peers that all saw only symptoms each pay for their own.
+        if rank != self._rank and (failures[rank].cause not in SYMPTOMS or self._role == "controller"):
+            return self._failure_of(rank)
+        if self._silent_peer is not None and self._role == "peer":
+            return Failure("peer", f"{self._names[self._silent_peer]} could not be reached for a while")
+        return None
+
+    def leave(self, phase: End, why: Failure) -> None:
+        """Stay until the others can know why."""
+        self.publish(stage=phase, failure=why)
+        began = self._clock.monotonic()
+        deadline = began + (min(self._patience, 600) if phase == "finished" else _FAREWELL_SECONDS)
+        while self._is_open and not self._all_know(began) and self._clock.monotonic() < deadline:
+            self._clock.sleep(0.05)
+        self._is_open = False
+        self._backend.close()
+
+    def _all_know(self, since: float) -> bool:
+        if self._rank:
+            return self._stage(self._rank) == self._own.stage or (self._left(0) and bool(self._no_answer))
+        readers = [rank for rank in self._members() if not self._left(rank)]
+        ago = self._clock.monotonic() - since - _EXCHANGE_SECONDS
+        return all(self._silence(rank) < ago for rank in readers)
+
+    def _exchange(self) -> bool:
+        try:
+            view = self._backend.exchange(self._own)
+            self._view, self._no_answer = replace(view, received=self._clock.monotonic()), ""
+        except OSError as error:
+            self._no_answer = error.strerror or str(error) or type(error).__name__
+        if silent := [rank for rank in self._peers if self._silence(rank) > 2 * FRESH_SECONDS]:
+            self._silent_peer = silent[0]
+        return self._is_open
+
+    def _gone(self) -> Failure | None:
+        for rank in self._peers:
+            if self._stage(rank) not in ("done", "finished") and self._has_moved_on(rank):
+                return replace(self._failure_of(rank), cause="peer", remedy="")
+        return None
+
+    def _failure_of(self, rank: int) -> Failure:
+        told, name = self._members()[rank].failure, self._names[rank]
+        if told.origin:
+            return told
+        reason = f"on {name}, {told.reason or 'it started anew'}"
+        return Failure(told.cause or "peer", reason, told.remedy, origin=name)
+
+    def _describe(self, awaited: list[int]) -> str:
+        backend, members, first, told = self._backend, self._members(), self._names[0], []
+        if self._rank and backend.has_other_key(0):
+            return f"waiting for {first}, which {_OTHER_KEY}"
+        if self._rank and self._silence(0) > FRESH_SECONDS and not self._left(0):
+            return f"waiting for {first}, which does not answer on {backend.where} ({self._no_answer})"
+        for rank in awaited[:4]:
+            if self._silence(rank) > FRESH_SECONDS and backend.has_other_key(rank):
+                state = _OTHER_KEY
+            elif rank in members and members[rank].stage in _HAVE_LEFT:
+                state = _HAVE_LEFT[members[rank].stage]
+            elif rank not in members or self._silence(rank) > FRESH_SECONDS:
+                state = "is silent"
+            else:
+                state = f"is not ready ({members[rank].failure.reason or 'it is starting'})"
+            told.append(f"{self._names[rank]}, which {state}")
+        return f"waiting for {'; '.join(told) or 'the other nodes'}"
+
+    def _members(self) -> dict[int, MemberState]:
+        members = self._view.members
+        return {rank: member for rank in self._peers if (member := members[rank])}
+
+    def _stage(self, rank: int) -> str | None:
+        return member.stage if (member := self._view.members[rank]) else None
+
+    def _is(self, rank: int, stage: str) -> bool:
+        return self._stage(rank) == stage and self._silence(rank) <= FRESH_SECONDS
+
+    def _left(self, rank: int) -> bool:
+        return self._stage(rank) in ENDED
+
+    def _has_moved_on(self, rank: int) -> bool:
+        member = self._view.members[rank]
+        return member is not None and (member.attempt_id != self._launch[rank] or member.stage in ENDED)
+
+    def _silence(self, rank: int) -> float:
+        view = self._view
+        return self._clock.monotonic() - view.received + view.ages[rank]
+
+    def _lasted(self, condition: str) -> float:
+        now = self._clock.monotonic()
+        return now - self._since.setdefault(condition, now)

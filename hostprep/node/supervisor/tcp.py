@@ -1,0 +1,189 @@
+"""The rendezvous of a job's nodes over TCP. The first node serves the table of members.
+
+An exchange is one connection, so a cut link leaves nothing to repair. Each side first sends a random number.
+The request and the answer are then signed over both with the key of the job's start, so that neither can be
+forged, or replayed from another connection.
+"""
+
+import contextlib
+import hashlib
+import hmac
+import json
+import math
+import secrets
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any
+
+from hostprep.errors import HostprepError
+from hostprep.node.supervisor.clock import Clock
+from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.rendezvous import FRESH_SECONDS, Backend, MemberState, MemberTable, View
+from hostprep.node.system.machine import describe
+from hostprep.protocol.job_spec import JobSpec
+
+# Nodes of one job may run different releases: keys on the wire stay, and a new one is optional.
+VERSION = 2
+_MEMBER_KEYS = ("ticket", "stage", "cause", "reason", "checkpoint", "origin")
+_TIMEOUT_SECONDS = 3
+_LONGEST_GREETING = 1024
+_LONGEST_LINE = 4 * 2**20
+_MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_NEW_KEY = "`hostprep job restart` gives all its nodes a new one."
+
+
+class WrongKeyError(OSError):
+    """The other side does not sign with this node's key."""
+
+
+class TcpBackend(Backend):
+    def __init__(self, spec: JobSpec) -> None:
+        self.names, self.rank, self._key_file = spec.hosts, spec.rank, spec.peer_key_file
+        self._address = (spec.env.get("MASTER_ADDR", ""), spec.peer_port or 0)
+        self.where = f"{self._address[0]} port {self._address[1]}"
+        self._group = hashlib.sha256("\n".join([spec.name, *spec.hosts]).encode()).hexdigest()
+        self._key = b""
+        self._table, self._lock = MemberTable(len(spec.hosts), Clock()), threading.Lock()
+        self._server: _Server | None = None
+        self._refused: dict[int, float] = {}  # when a rank last showed another key
+
+    def open(self) -> str | None:
+        # Only once: a supervisor that outlives its start must not learn the next one's key.
+        if self._key_file and not self._key:
+            self._key = _read_key(self._key_file)
+        if self.rank == 0 and self._server is None:
+            try:
+                self._server = _Server(self._address, self._answer)
+            except OSError as error:
+                return f"cannot listen for the other nodes on {self.where}: {describe(error)}"
+        return None
+
+    def exchange(self, member: MemberState) -> View:
+        try:
+            connection = socket.create_connection(self._address, _TIMEOUT_SECONDS)
+            with connection, connection.makefile("rwb") as stream:
+                greeting = _greet(stream, version=VERSION, group=self._group, rank=self.rank)
+                challenge = _read(stream, _LONGEST_GREETING)
+                if "nonce" not in json.loads(challenge):
+                    raise ValueError("no rendezvous")
+                conversation = _Conversation(stream, self._key, greeting + b"\n" + challenge)
+                conversation.send(b"post", _encoded(member))
+                reply = conversation.receive(b"view")
+            members = [fields and _decoded(fields) for fields in reply["notices"]]
+            return View(members, list(map(float, reply["ages"])), reply["launch"])
+        except WrongKeyError:
+            self._refused[0] = time.monotonic()
+            raise
+        except _MALFORMED as error:
+            raise OSError("what answers there is not this job with these nodes") from error
+
+    def has_other_key(self, rank: int) -> bool:
+        """Anyone can make this true on the first node, so there it may only explain a silence."""
+        return time.monotonic() - self._refused.get(rank, -math.inf) < FRESH_SECONDS
+
+    def close(self) -> None:
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+
+    def _answer(self, stream: BufferedIOBase) -> None:
+        greeting = _read(stream, _LONGEST_GREETING)
+        version, group, rank = (json.loads(greeting)[name] for name in ("version", "group", "rank"))
+        if (version, group) != (VERSION, self._group) or rank not in range(len(self.names)):
+            return
+        conversation = _Conversation(stream, self._key, greeting + b"\n" + _greet(stream))
+        try:
+            member = _decoded(conversation.receive(b"post"))
+        except WrongKeyError:
+            self._refused[rank] = time.monotonic()
+            _write(stream, b"refused")
+            return
+        with self._lock:
+            view = self._table.exchange(rank, member)
+        members = [each and _encoded(each) for each in view.members]
+        conversation.send(b"view", {"notices": members, "ages": view.ages, "launch": view.launch})
+
+
+def _read_key(path: str) -> bytes:
+    try:
+        key = Path(path).read_bytes()
+    except OSError as error:
+        raise HostprepError(f"cannot read the job's key {path}: {error.strerror}", _NEW_KEY) from error
+    if not key:
+        raise HostprepError(f"the job's key {path} is empty", _NEW_KEY)
+    return key
+
+
+@dataclass(frozen=True)
+class _Conversation:
+    stream: BufferedIOBase
+    key: bytes
+    opening: bytes  # both sides' first lines
+
+    def send(self, role: bytes, message: dict[str, Any]) -> None:
+        body = json.dumps(message).encode()
+        _write(self.stream, self._signature(role, body) + b" " + body)
+
+    def receive(self, role: bytes) -> Any:
+        signature, _, body = _read(self.stream, _LONGEST_LINE).partition(b" ")
+        if not hmac.compare_digest(signature, self._signature(role, body)):
+            raise WrongKeyError
+        return json.loads(body)
+
+    def _signature(self, role: bytes, body: bytes) -> bytes:
+        return hmac.new(self.key, b"\n".join([self.opening, role, body]), "sha256").hexdigest().encode()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    block_on_close = False
+    request_queue_size = 256
+
+    def __init__(self, address: tuple[str, int], answer: Callable[[BufferedIOBase], None]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, socketserver.BaseRequestHandler)
+        self._answer = answer
+        threading.Thread(target=self.serve_forever, args=[0.1], daemon=True).start()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        # Whatever else knocks, such as a port scanner or another job, gets no answer.
+        with contextlib.suppress(OSError, *_MALFORMED), request.makefile("rwb") as stream:
+            request.settimeout(_TIMEOUT_SECONDS)
+            self._answer(stream)
+
+
+def _encoded(member: MemberState) -> dict[str, str]:
+    failure = member.failure
+    values = member.attempt_id, member.stage, failure.cause, failure.reason, member.checkpoint, failure.origin
+    return dict(zip(_MEMBER_KEYS, values, strict=True))
+
+
+def _decoded(fields: dict[str, Any]) -> MemberState:
+    cause, reason, checkpoint, origin = (str(fields.get(name, "")) for name in _MEMBER_KEYS[2:])
+    failure = Failure(cause, reason, origin=origin)
+    return MemberState(str(fields["ticket"]), fields["stage"], failure, checkpoint)
+
+
+def _greet(stream: BufferedIOBase, **fields: object) -> bytes:
+    line = json.dumps({**fields, "nonce": secrets.token_hex(16)}).encode()
+    _write(stream, line)
+    return line
+
+
+def _write(stream: BufferedIOBase, line: bytes) -> None:
+    stream.write(line + b"\n")
+    stream.flush()
+
+
+def _read(stream: BufferedIOBase, limit: int) -> bytes:
+    line = stream.readline(limit)
+    if not line.endswith(b"\n"):
+        raise ValueError("the line is cut off")
+    return line[:-1]
