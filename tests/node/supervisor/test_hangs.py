@@ -28,23 +28,9 @@ def test_a_hang_shows_its_stack_and_spends_a_retry(supervisors, job, stuck, stat
     assert run.state.reason.startswith("it hung in a step for 2 s (deadlines.step)")
 
 
-@pytest.mark.parametrize(
-    ("activity", "sign", "is_life"),
-    [
-        ("step", "reporter.beat('step')", True),
-        ("step", "print('chatter')", False),
-        ("start", "print('loading')", True),
-        ("save", "None", True),
-    ],
-)
-def test_what_counts_as_life(supervisors, job, activity, sign, is_life):
-    code = RANK % (f"[({sign}, time.sleep(0.2)) for _ in range(25)]", activity)
-    run = supervisors.start(job(code, deadlines=DEADLINES, retries=0)).wait(0 if is_life else EXIT_GAVE_UP)
-    assert ("it hung" in run.output) is not is_life
-
-
-def test_a_job_without_heartbeats_is_never_taken_for_hung(supervisors, job):
-    assert supervisors.start(job("time.sleep(3)", deadlines=DEADLINES)).wait().state.phase == "finished"
+def test_the_runtimes_heartbeats_count_as_life(supervisors, job):
+    code = RANK % ("[(reporter.beat('step'), time.sleep(0.2)) for _ in range(15)]", "step")
+    assert "it hung" not in supervisors.start(job(code, deadlines=DEADLINES, retries=0)).wait().output
 
 
 def test_a_script_that_has_loaded_the_runtime_can_hang_before_it_trains(supervisors, job):

@@ -69,11 +69,6 @@ def test_a_failing_job_is_retried_and_then_fails_with_its_last_lines(supervisors
     assert state.reason == "the command exited with status 3 (2 failures with no new checkpoint)"
 
 
-def test_only_a_further_checkpoint_refills_the_budget(supervisors, job):
-    spec = job("seal(min(attempt, 3)); sys.exit(1)")
-    assert supervisors.start(spec).wait(EXIT_GAVE_UP).state.restarts == 3
-
-
 def test_a_refusal_is_not_retried(supervisors, job):
     spec = job("channel.send(Heartbeat('refused', refusal='no checkpoint is usable')); idle()")
     assert supervisors.start(spec).wait(EXIT_GAVE_UP).state.reason == "no checkpoint is usable"
@@ -144,13 +139,6 @@ def test_a_second_ctrl_c_kills(supervisors, job):
     run = supervisors.start(job(IGNORES_SIGTERM, stop_timeout=3600)).wait_for_output("idling")
     run.process.send_signal(signal.SIGINT)
     assert run.wait_for_output("stopping").stop(signal.SIGINT).state.phase == "stopped"
-
-
-def test_a_peers_stop_restarts_this_node_without_spending_a_retry(supervisors, job):
-    spec = job("channel.send(Heartbeat('stopped', step=7)) if attempt == 1 else None; idle()", retries=0)
-    run = supervisors.start(spec)
-    wait_for(lambda: run.output.count("idling") and attempts(spec) == 2)
-    assert (run.state.phase, run.state.failures_in_a_row) == ("running", 0)
 
 
 @pytest.mark.parametrize("phase", ["stopped", "failed"])

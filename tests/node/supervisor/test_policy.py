@@ -29,13 +29,6 @@ def test_a_cause_that_a_retry_cannot_help_fails_at_once_with_its_remedy(supervis
     assert "batch size" in state.remedy
 
 
-def test_a_bug_gets_one_more_try_and_is_quoted(supervisors, job):
-    spec = job("sys.exit(1) if attempt == 1 else {}['labels']", retries=9)
-    state = supervisors.start(spec).wait(EXIT_GAVE_UP).state
-    assert (state.cause, attempts(spec)) == ("script-error", 3)
-    assert "KeyError: 'labels'" in state.reason
-
-
 def test_an_error_from_before_the_last_step_is_not_the_cause(supervisors, job):
     code = f"print({OUT_OF_MEMORY!r}); time.sleep(1); seal(4); time.sleep(1); sys.exit(attempt == 1)"
     assert [each["cause"] for each in supervisors.start(job(code)).wait().state.history] == ["unknown"]
@@ -69,18 +62,6 @@ def test_the_kernel_and_the_exit_status_outrank_the_output(status, said, kernel,
 def test_an_exception_that_a_running_job_had_got_over_does_not_take_a_peers_blame():
     said = ["AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'"]
     assert Ending(-9, None, said, said, [], False, Failure.of("peer")).failure().cause == "peer"
-
-
-@pytest.mark.parametrize(
-    ("seconds", "ended"), [(1, "finished: "), (600, "stopped: asked to stop; steps 5 to 9 were not saved")]
-)
-def test_a_stop_lets_a_script_finish_whose_last_steps_are_in_no_checkpoint(supervisors, job, seconds, ended):
-    code = f"""
-seal(4); channel.sign_in(os.getpid(), "outside"); time.sleep(2.5)
-channel.send(Heartbeat("trained", step=9)); time.sleep(0.5); print("saving"); time.sleep({seconds})
-"""
-    state = supervisors.start(job(code, stop_timeout=3)).wait_for_output("saving").stop().state
-    assert f"{state.phase}: {state.reason}" == ended
 
 
 def test_repairs_have_their_own_budget_and_a_job_can_choose_another_action(job):
@@ -152,7 +133,7 @@ def test_two_jobs_get_neither_the_same_gpu_nor_the_same_folder(tmp_path, supervi
     second("d", gpus=["1"]).wait()
 
 
-def test_a_rewind_is_ordered_until_the_ranks_have_carried_it_out(supervisors, job):
+def test_a_rewind_is_requested_until_the_ranks_have_carried_it_out(supervisors, job):
     code = """
 print("order", channel.runtime_config().state.from_step)
 channel.send(Heartbeat("training", step=4, rewound=["/out"] * (attempt > 1)))

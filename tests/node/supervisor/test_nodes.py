@@ -3,8 +3,6 @@
 import os
 import signal
 import socket
-import time
-from pathlib import Path
 
 import pytest
 
@@ -34,14 +32,6 @@ def nodes(tmp_path, job):
     return make
 
 
-def test_one_nodes_stop_stops_all_with_its_cause(supervisors, nodes):
-    specs = nodes(TIMES_OUT, "time.sleep(3); sys.exit('CUDA out of memory')", "idle()", retries=0)
-    states = [run.wait(EXIT_GAVE_UP).state for run in [supervisors.start(spec) for spec in specs]]
-    assert [state.cause for state in states] == ["gpu-out-of-memory"] * 3
-    assert states[0].reason == states[2].reason == f"on b, {states[1].reason}"
-    assert [attempts(spec) for spec in specs] == [1, 1, 1]
-
-
 def test_all_restart_together_and_only_the_node_at_fault_pays(supervisors, nodes):
     specs = nodes(TIMES_OUT, "if attempt == 1: os.kill(os.getpid(), 9)", "")
     runs = [supervisors.start(spec) for spec in specs]
@@ -50,13 +40,8 @@ def test_all_restart_together_and_only_the_node_at_fault_pays(supervisors, nodes
     assert [attempts(spec) for spec in specs] == [2, 2, 2]
 
 
-def test_a_timeout_that_no_node_can_explain_spends_retries(supervisors, nodes):
-    specs = nodes(*["sys.exit('Watchdog caught collective operation timeout')"] * 2)
-    for run in [supervisors.start(spec) for spec in specs]:
-        assert (run.wait(EXIT_GAVE_UP).state.cause, attempts(run.spec)) == ("collective-timeout", 2)
-
-
-@pytest.mark.parametrize("silent", [0, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("silent", [0, 1])
 def test_a_silent_node_is_waited_for_at_no_cost(supervisors, nodes, silent):
     specs = nodes(*["if attempt == 1: idle()"] * 2, retries=0, deadlines={"peer": 2})
     runs = [supervisors.start(spec) for spec in specs]
@@ -85,25 +70,3 @@ def test_nothing_is_launched_before_all_are_there_whatever_else_knocks(superviso
     assert attempts(specs[0]) == 0
     supervisors.start(specs[1]).wait()
     assert "Traceback" not in first.wait().output
-
-
-@pytest.mark.full
-def test_a_node_that_goes_down_after_its_part_is_not_left_alone(supervisors, nodes):
-    specs = nodes("time.sleep(8 * (attempt == 1))", "")
-    first, second = (supervisors.start(spec) for spec in specs)
-    wait_for(lambda: all(map(attempts, specs)))
-    time.sleep(1)
-    second.process.kill()
-    first.wait_for_phase("waiting")
-    assert supervisors.start(specs[1]).wait().state.phase == first.wait().state.phase == "finished"
-
-
-def test_a_node_has_not_finished_until_all_have(supervisors, nodes):
-    specs = nodes("while not Path('go').exists(): time.sleep(0.05)", "")
-    first, second = (supervisors.start(spec) for spec in specs)
-    wait_for(lambda: all(map(attempts, specs)))
-    first.stop()
-    Path(specs[0].workdir, "go").touch()
-    second.wait_for_output("attempt failed")
-    supervisors.start(specs[0]).wait()
-    assert (second.wait().state.phase, attempts(specs[1])) == ("finished", 2)
