@@ -18,7 +18,8 @@ LOGGER = """
 import os, sys, time
 line, rate, began, written = sys.argv[1].encode(), float(sys.argv[2]), time.monotonic(), 0
 while True:
-    written += bool(os.write(1, line))
+    os.write(1, line)
+    written += 1
     if (ahead := written / rate - (time.monotonic() - began)) > 0:
         time.sleep(ahead)
 """

@@ -136,7 +136,7 @@ def test_two_jobs_get_neither_the_same_gpu_nor_the_same_folder(tmp_path, supervi
 def test_a_rewind_is_requested_until_the_ranks_have_carried_it_out(supervisors, job):
     code = """
 print("order", channel.runtime_config().state.from_step)
-channel.send(Heartbeat("training", step=4, rewound=["/out"] * (attempt > 1)))
+channel.send(Heartbeat("training", step=4, rewound=["/out"] if attempt > 1 else []))
 sys.exit(attempt < 3)
 """
     run = supervisors.start(job(code, retries=2), Start("first", from_step=4).token).wait()
