@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 from hostprep.errors import HostprepError
-from hostprep.node.checks.launch_health import health
 from hostprep.node.checks.metrics import publish
 from hostprep.node.jobs import outputs, removal
 from hostprep.node.jobs.status import status, statuses
@@ -93,7 +92,7 @@ def _supervise(name: str) -> int:
     machine, job = Machine(), JobPaths(name)
     os.umask(0o022)
     spec = JobSpec.loads(machine.text(job.spec) or "", job.spec)
-    return supervise(spec, machine.text(job.start_token) or "", health)
+    return supervise(spec, machine.text(job.start_token) or "")
 
 
 def main() -> None:

@@ -107,7 +107,7 @@ def install_runtime(spec: JobSpec) -> None:
     for name in ("runtime", "protocol", "atomic.py", "errors.py"):
         _copy_renamed(package / name, target if name == "runtime" else target / name)
     (target / "startup.py").rename(folder / "sitecustomize.py")
-    (folder / "hostprep_loop.py").write_text(f"from {startup.PACKAGE}.loop import Loop\n")
+    (folder / "hostprep_loop.py").write_text(f"from {startup.PACKAGE}.adapters.accelerate.loop import Loop\n")
 
 
 def _copy_renamed(source: "Traversable", target: Path) -> None:
