@@ -10,7 +10,7 @@ from hostprep.models.strategies import AUTO
 from hostprep.protocol import recipe_settings
 from hostprep.runtime import startup
 from hostprep.runtime.recipe.files import find_files, rows_of_file
-from hostprep.runtime.recipe.rows import Reader
+from hostprep.runtime.recipe.rows import RowReader
 
 MODULE = f"{startup.PACKAGE}.recipe"
 
@@ -127,7 +127,7 @@ def check_rows(job: Job, is_here: bool) -> None:
     data = recipe_settings.DataSettings(**job.settings.recipe.data.model_dump())
     try:
         for path in files:
-            reader = Reader(data, has_chat_template=False)
+            reader = RowReader(data, has_chat_template=False)
             for _ in reader.examples(rows_of_file(path)):
                 pass
             if reader.bad or len(files) == 1:

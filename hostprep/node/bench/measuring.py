@@ -9,7 +9,7 @@ from typing import Any
 from hostprep.errors import HostprepError
 from hostprep.node.bench.disks import measure_disks, unknown
 from hostprep.node.bench.environment import Environment
-from hostprep.node.bench.workers import Outcome, Task, run_workers
+from hostprep.node.bench.workers import Task, WorkerResult, run_workers
 from hostprep.node.jobs import status as jobs
 from hostprep.node.probe import nvml, running_work
 from hostprep.node.probe.collect import take_snapshot
@@ -139,7 +139,7 @@ def _all_reduce(
         results["values"][test] = {f"{meeting['world_size']} ranks": min(measured.values())}
 
 
-def _absorb(outcomes: Iterable[Outcome], tests: list[str], results: BenchResults) -> None:
+def _absorb(outcomes: Iterable[WorkerResult], tests: list[str], results: BenchResults) -> None:
     def fail(test: str, summary: str, evidence: str, remedy: str = "") -> None:
         remedy = remedy or _REMEDIES.get(test, _SICK_GPU)
         error = BenchError(status="fail", summary=summary, evidence=[], remedy=remedy)

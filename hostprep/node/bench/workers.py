@@ -23,7 +23,7 @@ _AFTER_A_FAILURE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorkerResult:
     events: list[dict[str, Any]]
     output: list[str]  # its other lines
     status: int | None  # None if it had to be killed
@@ -34,7 +34,7 @@ class Outcome:
         return causes.explain([*self.output, *errors])
 
 
-def run_workers(environment: Environment, tasks: list[Task], deadline: float) -> list[Outcome]:
+def run_workers(environment: Environment, tasks: list[Task], deadline: float) -> list[WorkerResult]:
     source = (resources.files("hostprep.runtime") / "bench.py").read_text(encoding="utf-8")
     _allow_locked_memory()
     user, identity = environment.user, dict[str, Any]()
@@ -61,7 +61,7 @@ def run_workers(environment: Environment, tasks: list[Task], deadline: float) ->
             if any(statuses):
                 end = min(end, time.monotonic() + _AFTER_A_FAILURE_SECONDS)
             time.sleep(_POLL_SECONDS)
-        return [_outcome(output, status) for (_, output), status in zip(started, statuses, strict=True)]
+        return [_result(output, status) for (_, output), status in zip(started, statuses, strict=True)]
 
 
 def _allow_locked_memory() -> None:
@@ -77,11 +77,13 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
         process.wait(1)
 
 
-def _outcome(output: IO[bytes], status: int | None) -> Outcome:
+def _result(output: IO[bytes], status: int | None) -> WorkerResult:
     written = os.pread(output.fileno(), os.fstat(output.fileno()).st_size, 0)
     lines = written.decode(errors="replace").splitlines()
     events = []
     for line in (line for line in lines if line.startswith(_MARK)):
         with suppress(ValueError):
             events.append(json.loads(line.removeprefix(_MARK)))
-    return Outcome(events, [line for line in lines if line.strip() and not line.startswith(_MARK)], status)
+    return WorkerResult(
+        events, [line for line in lines if line.strip() and not line.startswith(_MARK)], status
+    )

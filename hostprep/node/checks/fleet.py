@@ -79,7 +79,7 @@ TRAITS = {
     "fleet.mtu": Trait("MTU", _mtu, "fail", "Give all one MTU, or large packets vanish.", across_models=True),
 }
 OTHERS = {
-    "fleet.clock": "Its clock agrees with most others'.",
+    "fleet.clock": "The host's clock agrees with most of the fleet.",
     "fleet.peers": "It reaches each peer on the ports that NCCL picks at random.",
 }
 _NOTHING_TO_COMPARE = Verdict("skip", "there is nothing to compare")

@@ -199,7 +199,7 @@ CAUSES = [
         "script-error",
         "stop",
         "the script raised an error",
-        "Mend the script or its arguments, and run `hostprep job restart`.",
+        "Fix the script or its arguments, and run `hostprep job restart`.",
         r"\b(Type|Value|Key|Index|Name|Attribute|Import|ModuleNotFound|FileNotFound|Syntax|Indentation"
         r"|Assertion|ZeroDivision|UnboundLocal|NotImplemented)Error\b(:|$)",
         r": error: (unrecognized arguments|argument |the following arguments)",

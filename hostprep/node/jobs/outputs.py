@@ -120,8 +120,8 @@ def listing(machine: Machine, name: str, folder: str) -> Listing:
                     files[str(path.relative_to(top))] = (status.st_size, status.st_mtime_ns)
         return files
 
-    room = shutil.disk_usage(machine.path("/run")).free // 4
-    return Listing(files=_as_user_of(machine, name, look), piece_size=max(min(_LARGEST_PIECE, room), 2**20))
+    space = shutil.disk_usage(machine.path("/run")).free // 4
+    return Listing(files=_as_user_of(machine, name, look), piece_size=max(min(_LARGEST_PIECE, space), 2**20))
 
 
 def _raise_unless_gone(error: OSError) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor import processes, systemd
-from hostprep.node.supervisor.host import Host
 from hostprep.node.supervisor.launcher import ColdLauncher
 from hostprep.node.supervisor.lifecycle import Lifecycle
+from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.rendezvous import Backend
 from hostprep.node.supervisor.safeguards import Safeguards
@@ -24,7 +24,7 @@ def supervise(spec: JobSpec, start_token: str) -> int:
     Call it from the main thread. A token that differs from the stored one is a start by the user.
     """
     processes.keep_capabilities_from_children()
-    host = Host(spec, ColdLauncher(spec))
+    host = MemberHost(spec, ColdLauncher(spec))
     with only_supervisor(spec), host.stop.on_signals():
         host.watchdog.start()
         store = StateStore(spec, host.clock)

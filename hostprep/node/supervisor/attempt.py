@@ -7,8 +7,8 @@ from pathlib import Path
 from hostprep.node.supervisor import workspace
 from hostprep.node.supervisor.failure import Ending, Failure
 from hostprep.node.supervisor.hangs import HangWatch
-from hostprep.node.supervisor.host import Host
 from hostprep.node.supervisor.kernel_watch import KernelWatch
+from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import masked, say
 from hostprep.node.supervisor.rendezvous import Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
@@ -25,7 +25,12 @@ _RECENT_SECONDS = 300
 
 class Attempt:
     def __init__(
-        self, spec: JobSpec, host: Host, store: StateStore, rendezvous: Rendezvous, tick: Callable[[], None]
+        self,
+        spec: JobSpec,
+        host: MemberHost,
+        store: StateStore,
+        rendezvous: Rendezvous,
+        tick: Callable[[], None],
     ) -> None:
         self._spec, self._store, self._rendezvous, self._tick = spec, store, rendezvous, tick
         self._host, self._launcher, self._stop, self._clock = host, host.launcher, host.stop, host.clock

@@ -91,7 +91,7 @@ class Ending:
         if self.status == 0:
             return None
         reason = self.output[-1].removeprefix("hostprep: ") if self.output else self._exit()
-        remedy = "Mend that, and start the job again: the commands before it are not repeated."
+        remedy = "Fix that, and start the job again: the commands before it are not repeated."
         return Failure("refused", reason, remedy, self.output[-_KEPT_LINES:])
 
     def _explained(self, failure: Failure) -> Failure:

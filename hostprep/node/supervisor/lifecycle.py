@@ -13,7 +13,7 @@ from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.supervisor import devices, policy
 from hostprep.node.supervisor.attempt import Attempt
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Ending, Failure
-from hostprep.node.supervisor.host import Host
+from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
@@ -44,7 +44,7 @@ class _EndError(Exception):
 
 
 class Lifecycle:
-    def __init__(self, host: Host, store: StateStore, backend: Backend) -> None:
+    def __init__(self, host: MemberHost, store: StateStore, backend: Backend) -> None:
         self._host, self._spec, self._stop, self._clock = host, host.spec, host.stop, host.clock
         self._store, self._state = store, store.state
         self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role

@@ -22,7 +22,7 @@ _EXCHANGE_SECONDS = 0.5
 _GRACE_SECONDS = 8
 _FAREWELL_SECONDS = 5
 _HAVE_LEFT = {"stopped": "is stopped", "interrupted": "has shut down", "finished": "has finished"}
-_OTHER_KEY = "has another key, so it belongs to another start of the job (`hostprep job restart` mends that)"
+_OTHER_KEY = "has another key, so it belongs to another start of the job (`hostprep job restart` fixes that)"
 
 
 @dataclass(frozen=True)

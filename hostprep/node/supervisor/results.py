@@ -61,7 +61,7 @@ class RunResults:
             shutil.rmtree(draft, ignore_errors=True)
             raise HostprepError(
                 f"the run has finished, and its results cannot be copied to {draft.parent}: {error.strerror}",
-                "Free some room, or move the results elsewhere.",
+                "Free some disk space, or move the results elsewhere.",
             ) from error
         if draft.exists():
             draft.rename(self._copy)

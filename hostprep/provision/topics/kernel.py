@@ -88,7 +88,7 @@ def _no_lower(floor: str, own: str) -> str:
 
 @dataclass(frozen=True)
 class Knob:
-    setting: str  # as rivals name it
+    setting: str  # as the probe of conflicting settings names it
     subject: str
     pattern: str
     value: str | None

@@ -17,7 +17,7 @@ from hostprep.runtime.recipe.data_sets import load_split
 from hostprep.runtime.recipe.digests import DataFile, content_of
 from hostprep.runtime.recipe.files import Row, find_files, rows_of_file
 from hostprep.runtime.recipe.ray_files import RayFiles
-from hostprep.runtime.recipe.rows import Example, Reader
+from hostprep.runtime.recipe.rows import Example, RowReader
 from hostprep.runtime.reporter import this_rank
 
 _STREAM_ROWS_CHECKED = _STREAM_ROWS_EVALUATED = 1000
@@ -84,8 +84,8 @@ def has_messages(rows: Any) -> bool:
     return any(isinstance(kind, datasets.List) for kind in rows.features.values())
 
 
-def _reader(data: DataSettings, chat: Chat) -> Reader:
-    return Reader(data, chat.template is not None, chat.check)
+def _reader(data: DataSettings, chat: Chat) -> RowReader:
+    return RowReader(data, chat.template is not None, chat.check)
 
 
 def _checked(
@@ -125,7 +125,7 @@ def _prepared(source: DataSource, data: DataSettings, chat: Chat) -> Any:
 def _stream(source: DataSource, data: DataSettings, chat: Chat, seed: int) -> Any:
     told = 0  # in any pass over the data
 
-    def tell(reader: Reader) -> None:
+    def tell(reader: RowReader) -> None:
         nonlocal told
         for problem in reader.problems[told:]:
             this_rank().say(f"WARNING: left out {problem}")

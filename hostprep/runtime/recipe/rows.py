@@ -117,7 +117,7 @@ def _for_the_template(values: dict[str, Any]) -> Example:
 
 
 @dataclass
-class Reader:
+class RowReader:
     """Turns rows into examples, and keeps count of those that are no good."""
 
     data: DataSettings

@@ -12,7 +12,7 @@ offer_stacks()
 def wait_for_a_peer():
     %s
 
-reporter.beat("%s")
+reporter.mark_alive("%s")
 wait_for_a_peer()
 """
 DEADLINES = {"start": 2, "step": 2, "save": None}
@@ -29,12 +29,12 @@ def test_a_hang_shows_its_stack_and_spends_a_retry(supervisors, job, stuck, stat
 
 
 def test_the_runtimes_heartbeats_count_as_life(supervisors, job):
-    code = RANK % ("[(reporter.beat('step'), time.sleep(0.2)) for _ in range(15)]", "step")
+    code = RANK % ("[(reporter.mark_alive('step'), time.sleep(0.2)) for _ in range(15)]", "step")
     assert "it hung" not in supervisors.start(job(code, deadlines=DEADLINES, retries=0)).wait().output
 
 
 def test_a_script_that_has_loaded_the_runtime_can_hang_before_it_trains(supervisors, job):
-    code = RANK.replace('reporter.beat("%s")', 'reporter.sign_in("outside")') % "time.sleep(600)"
+    code = RANK.replace('reporter.mark_alive("%s")', 'reporter.sign_in("outside")') % "time.sleep(600)"
     run = supervisors.start(job(code, deadlines=DEADLINES, retries=0)).wait(EXIT_GAVE_UP)
     assert (run.state.cause, "in wait_for_a_peer" in run.output) == ("hang", True)
 

@@ -54,7 +54,7 @@ def test_a_silent_node_is_waited_for_at_no_cost(supervisors, nodes, silent):
 
 
 def test_a_hang_on_one_node_shows_the_stacks_of_all(supervisors, nodes):
-    rank = "from _hostprep_runtime.reporter import *; offer_stacks(); this_rank().beat(%r); idle()"
+    rank = "from _hostprep_runtime.reporter import *; offer_stacks(); this_rank().mark_alive(%r); idle()"
     specs = nodes(rank % "step", rank % "save", deadlines={"step": 1}, retries=0)
     for run in [supervisors.start(spec) for spec in specs]:
         assert (run.wait(EXIT_GAVE_UP).state.cause, " in idle" in run.output) == ("hang", True)

@@ -159,6 +159,7 @@ if attempt == 1:
     assert "status 9" in supervisors.start(job(code)).wait().state.history[0]["reason"]
 
 
+@pytest.mark.slow
 def test_a_process_that_cannot_be_killed_is_reported_and_waited_for(tmp_path, supervisors, job):
     stuck_in_the_driver = """
 from hostprep.node.supervisor import processes

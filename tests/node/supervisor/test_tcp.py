@@ -134,6 +134,7 @@ def of_another_start(spec, folder):
     return replace(spec, peer_key_file=str(folder / "key"), **places)
 
 
+@pytest.mark.slow
 def test_a_stale_supervisor_that_fails_does_not_end_the_job(supervisors, nodes, tmp_path):  # noqa: F811
     specs = nodes(*["while not Path('go').exists(): time.sleep(0.05)"] * 2)
     first = supervisors.start(specs[0]).wait_for_output("starting demo")

@@ -199,6 +199,7 @@ FAULTS = {"kill": Killed, "full-disk": lambda: OSError(errno.ENOSPC, "No space l
 EFFORTS = [3, pytest.param(25, marks=pytest.mark.full)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("examples", EFFORTS)
 def test_an_apply_stopped_anywhere_is_finished_or_rolled_back(fault, examples):

@@ -7,7 +7,7 @@ from hostprep.errors import RefusalError
 from hostprep.jobs.file.recipe_schema import Data as DataSection
 from hostprep.protocol.recipe_settings import DataSettings
 from hostprep.runtime.recipe.files import rows_of_file
-from hostprep.runtime.recipe.rows import Reader
+from hostprep.runtime.recipe.rows import RowReader
 
 ROWS = [{"question": 'Say "caf\u00e9",\nplease', "answer": "Caf\u00e9"}, {"question": "2 + 2", "answer": "4"}]
 FILES = {
@@ -30,7 +30,7 @@ def read(tmp_path):
     def examples(name, content, chat=False, **settings):
         data = content.encode() if isinstance(content, str) else content
         (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-        reader = Reader(DataSettings(**DataSection(path=name, **settings).model_dump()), chat)
+        reader = RowReader(DataSettings(**DataSection(path=name, **settings).model_dump()), chat)
         found = list(reader.examples(rows_of_file(tmp_path / name)))
         reader.insist(name)
         return found

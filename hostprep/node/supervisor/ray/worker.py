@@ -13,9 +13,9 @@ from ray.train import collective
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor import workspace
 from hostprep.node.supervisor.failure import Failure
-from hostprep.node.supervisor.host import Host
 from hostprep.node.supervisor.launcher import ColdLauncher
 from hostprep.node.supervisor.lifecycle import Lifecycle
+from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.rendezvous import Backend, MemberState, View
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
@@ -48,7 +48,7 @@ def work(train_loop_config: dict[str, WorkerConfig]) -> None:
         return
     os.environ.update(config.call("get", "secrets"))
     spec = replace(config.description.spec(config.on_gpus, config.home), ignore_checks=["all"], builders=[])
-    worker = _Worker(_of_this_rank(spec, context), config, context, group)
+    worker = _RayWorker(_of_this_rank(spec, context), config, context, group)
     try:
         ending = worker.supervise()
     except (HostprepError, OSError) as error:
@@ -70,7 +70,7 @@ def _of_this_rank(spec: JobSpec, context: Any) -> JobSpec:
     return replace(spec, gpus=gpus, state_dir=state_dir, env=env)
 
 
-class _Worker(Host, Backend):
+class _RayWorker(MemberHost, Backend):
     """Its host, and its way to the table of members, which the coordinator holds."""
 
     def __init__(self, spec: JobSpec, config: WorkerConfig, context: Any, group: int) -> None:

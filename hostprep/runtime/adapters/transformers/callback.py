@@ -99,7 +99,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             self._check_own_part(args, state.global_step)
         if not self._has_seen_save:
             self._session.reporter.warn_once(
-                "this trainer does not save through _save_checkpoint(), so nothing looks for room first, "
+                "this trainer does not save through _save_checkpoint(), so disk space is not checked first, "
                 "and a save that is cut short may be taken for a whole one"
             )
         best = step_of(Path(state.best_model_checkpoint or ""))

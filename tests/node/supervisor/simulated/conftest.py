@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hostprep.node.supervisor import lifecycle, output
-from hostprep.node.supervisor.host import Host
+from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.rendezvous import Backend, MemberTable
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
@@ -28,7 +28,7 @@ class MemoryBackend(Backend):
         return self._table.exchange(self.rank, member)
 
 
-class Member(Host):
+class Member(MemberHost):
     def __init__(self, spec, commands, backend, timeline):
         self.clock = FakeClock(timeline)
         super().__init__(spec, FakeLauncher(commands, timeline))

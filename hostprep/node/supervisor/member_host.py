@@ -11,7 +11,7 @@ from hostprep.protocol.job_state import JobState
 from hostprep.protocol.resource_locks import ResourceLocks
 
 
-class Host:
+class MemberHost:
     clock = Clock()
 
     def __init__(self, spec: JobSpec, launcher: Launcher) -> None:
