@@ -86,7 +86,7 @@ def _ask_transformers(config: dict[str, Any], source: str) -> Model:
             f"{source} is a {family} model, which hostprep cannot count by itself",
             f"Install torch and transformers beside it, and it asks them. It knows {', '.join(FAMILIES)}.",
         )
-    from hostprep.runtime.meta_device import skeleton_of
+    from hostprep.runtime.recipe.meta_device import skeleton_of
 
     try:
         skeleton = skeleton_of(config)

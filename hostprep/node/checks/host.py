@@ -14,7 +14,7 @@ _DELICATE_PORTS = {2375: "Docker", 6006: "TensorBoard", 6379: "Ray or Redis", 82
 
 
 def shm(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
-    """/dev/shm has room for NCCL and the data loaders."""
+    """/dev/shm has space for NCCL and the data loaders."""
     size, free = snapshot[shared_memory]
     told = f"{size_text(free)} free of {size_text(size)}"
     if size < policy["host.shm.gib"] * _GIB:

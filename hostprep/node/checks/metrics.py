@@ -29,9 +29,9 @@ METRICS = {
     "hostprep_job_max_steps": "The step at which it ends.",
     "hostprep_job_loss": "The last loss that it logged.",
     "hostprep_job_step_seconds": "How long a step takes.",
-    "hostprep_job_remaining_seconds": "The time left at that pace.",
+    "hostprep_job_remaining_seconds": "The time left at that speed.",
     "hostprep_job_restarts": "Restarts since it was started.",
-    "hostprep_job_training_ratio": "The share of its time that went into steps.",
+    "hostprep_job_training_ratio": "Its goodput: the share of its time that went into steps.",
     "hostprep_job_copy_failing": "1 while checkpoints cannot be copied.",
 }
 
