@@ -183,8 +183,8 @@ def test_other_users_see_nothing_of_a_job_but_that_it_runs(operator, nodes):
     (node.root / "opt/node.pyz").write_bytes(node_program())
     look = (
         "import json, sys; sys.path.insert(0, '/opt/node.pyz')\n"
-        "from hostprep.node import jobs, machine\n"
-        "print(json.dumps(jobs.statuses(machine.Machine())['shy']['state']))"
+        "from hostprep.node.jobs import status; from hostprep.node.system import machine\n"
+        "print(json.dumps(status.statuses(machine.Machine())['shy']['state']))"
     )
     assert json.loads(node.run("runuser -u nobody -- python3 -I", input=look).stdout) == "running"
     node.run("systemctl stop hostprep-job@shy")
