@@ -56,6 +56,7 @@ def test_a_power_cut_on_one_node_leaves_the_weights_unchanged(lab, operator):
     first, second = (lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2"))
     operator.manage(first, second)
     shutil.copytree(STARTER / "job", operator.folder / "job")
+    operator.run("apply --only training")
     operator.write("job/job.yaml", JOB.format(name="calm", steps=24, pause=0, more=""))
     operator.run("job start job/job.yaml")
     undisturbed = weights(first, "calm")
