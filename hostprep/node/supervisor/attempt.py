@@ -62,8 +62,6 @@ class Attempt:
             output = relay.finish()
         self._store.absorb_stages(self._channel.stages())
         self._read_heartbeat()
-        if safeguards:
-            safeguards.after_launch()
         if (status := launcher.status()) is None:
             status = -signal.SIGKILL
         elif status == 0 and self._has_signalled:  # it has not run to its end

@@ -49,7 +49,7 @@ def blame(failures: Mapping[int, Failure]) -> int:
 
     def doubt(rank: int) -> tuple[bool, ...]:
         failure = failures[rank]
-        return failure.cause in causes.SYMPTOMS, bool(failure.origin), failure.cause == "peer"
+        return failure.cause in causes.SYMPTOMS, bool(failure.origin), failure.cause in ("peer", "peer-lost")
 
     return min(failures, key=doubt)
 

@@ -172,26 +172,44 @@ class Lifecycle:
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
         ending = self._launch(self._host.spec_for_launch(), self._safeguards)
-        if self._stop.made and ending.stage != "refused" and (ending.status or ending.stage != "trained"):
+        is_cut_short = bool(ending.status) or ending.stage != "trained"
+        is_stopped = self._stop.made and ending.stage != "refused" and is_cut_short
+        failure = ASKED_TO_STOP if is_stopped else ending.failure()
+        if self._role == "controller":
+            self._wait_for_followers(failure)
+        if self._safeguards:
+            self._safeguards.after_launch()
+        if is_stopped:
             has_trained = ending.heartbeat and ending.heartbeat.step
             raise self._stopped(self._store.what_a_stop_kept() if has_trained else "")
-        if failure := ending.failure() or self._wait_for_peers(self._rendezvous.awaited_for_finish):
+        if failure := failure or self._wait_for_peers(self._rendezvous.awaited_for_finish):
             return failure
         self._state.failures_in_a_row = self._state.repairs_in_a_row = 0
         raise _EndError("finished", NO_FAILURE, is_own=self._spec.rank == 0)
+
+    def _wait_for_followers(self, failure: Failure | None) -> None:
+        """Even in a stop: their ranks may still write to the folders, or run to their end."""
+        if failure:
+            self._rendezvous.end_attempt(failure)
+        else:
+            self._rendezvous.publish(stage="done")
+        while self._rendezvous.has_running_peers():
+            self._tick()
 
     def _decide(self, failure: Failure) -> policy.Decision:
         self._store.note(failure)
         if self._role == "follower":
             return policy.Decision("retry", failure)
-        if failure.cause in SYMPTOMS:
+        if self._role == "controller":
+            self._heed_ends()
+            self._wait_for_peers(self._rendezvous.awaited_for_failures)
+            failure = self._rendezvous.culprit() or failure
+            if failure.cause == "peer":  # which is free, and nobody else would pay
+                failure = replace(failure, cause="killed")
+        elif failure.cause in SYMPTOMS:
             self._wait_for_peers(self._rendezvous.awaited_for_failures)
             if culprit := self._rendezvous.culprit():
-                if self._role == "peer":
-                    return policy.Decision("retry", culprit)
-                failure = replace(culprit, last_output=failure.last_output)
-        if self._role == "controller" and failure.cause == "peer":  # which is free, and nobody else would pay
-            failure = replace(failure, cause="killed")
+                return policy.Decision("retry", culprit)
         return policy.decide(self._spec, self._state, failure)
 
     def _carry_out(self, decision: policy.Decision) -> None:

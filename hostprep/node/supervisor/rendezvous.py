@@ -4,7 +4,7 @@ import math
 import threading
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
 from hostprep.node.jobs.causes import SYMPTOMS
@@ -38,6 +38,7 @@ class View:
     members: list[MemberState | None]
     ages: list[float]  # since each was heard from
     launch: list[str]  # the attempt ids of the last time that all were ready
+    ended: list[int] = field(default_factory=list)  # the ranks that have left that attempt, earliest first
     received: float = 0  # by the reader's clock
 
 
@@ -49,6 +50,7 @@ class MemberTable:
         self._members: list[MemberState | None] = [None] * size
         self._heard = [0.0] * size
         self._launch: list[str] = []
+        self._ended: list[int] = []
 
     def exchange(self, rank: int, member: MemberState) -> View:
         now = self._clock.monotonic()
@@ -57,8 +59,13 @@ class MemberTable:
         are_all_ready = len(ready) == len(self._members) and now - min(self._heard) < FRESH_SECONDS
         # A member may have failed already while another has yet to hear of that launch.
         if are_all_ready and set(ready).isdisjoint(self._launch):
-            self._launch = ready
-        return View(list(self._members), [now - at for at in self._heard], self._launch)
+            self._launch, self._ended = ready, []
+        if member.attempt_id not in self._launch and rank not in self._ended:
+            self._ended = [*self._ended, rank]
+        members = list(self._members)
+        if rank:  # the members' output is large, and only a controller needs it
+            members = [it and replace(it, failure=replace(it.failure, last_output=[])) for it in members]
+        return View(members, [now - at for at in self._heard], self._launch, self._ended)
 
 
 class Backend:
@@ -68,6 +75,7 @@ class Backend:
     rank = 0
     role: Role = "peer"
     where = "the coordinator"
+    is_job_stopping = False  # which a follower learns in no other way
 
     def exchange(self, member: MemberState) -> View:
         """Raises OSError if the table does not answer."""
@@ -113,8 +121,7 @@ class Rendezvous:
 
     def publish(self, **changes: Any) -> None:
         if (member := replace(self._own, **changes)) != self._own:
-            # Every member reads every other's state, so the output stays here.
-            self._own = replace(member, failure=replace(member.failure, last_output=[]))
+            self._own = member
             self._changed.set()
 
     def publish_busy(self, reason: str) -> None:
@@ -163,6 +170,9 @@ class Rendezvous:
             return gone if self._lasted("gone") > _GRACE_SECONDS and not is_spared else None
         # Most followers have no heartbeat, so nothing else would end one that outlives rank 0.
         is_alone = self._role == "follower" and self._stage(0) == "done"
+        if is_alone and self._backend.is_job_stopping:
+            is_late = self._lasted("stop") > _GRACE_SECONDS and not is_stopping
+            return Failure("peer", "rank 0 has ended") if is_late else None
         if is_alone and self._lasted("alone") > self._longest_alone:
             reason = f"it hung for {self._longest_alone} s after rank 0 had ended (deadlines.start)"
             return Failure("hang", reason)
@@ -183,6 +193,9 @@ class Rendezvous:
         silent = [rank for rank in busy if self._silence(rank) > FRESH_SECONDS]
         return self._gone() or (self._describe(silent) if silent else "")
 
+    def has_running_peers(self) -> bool:
+        return not all(self._stage(rank) == "done" or self._has_moved_on(rank) for rank in self._peers)
+
     def end_attempt(self, failure: Failure) -> None:
         self.publish(attempt_id=uuid.uuid4().hex, stage="busy", failure=failure)
 
@@ -192,8 +205,9 @@ class Rendezvous:
         return self._describe(awaited) if awaited else None
 
     def culprit(self) -> Failure | None:
-        """What happened elsewhere that explains a timeout or a lost connection here."""
-        failures = {rank: each.failure for rank, each in ({self._rank: self._own} | self._members()).items()}
+        """What happened elsewhere that explains how the attempt ended here."""
+        members = {self._rank: self._own} | self._members()
+        failures = {rank: members[rank].failure for rank in (*self._view.ended, *members)}
         rank = blame(failures)
         # Peers that all saw only symptoms each pay for their own.
         if rank != self._rank and (failures[rank].cause not in SYMPTOMS or self._role == "controller"):
@@ -240,7 +254,7 @@ class Rendezvous:
         if told.origin:
             return told
         reason = f"on {name}, {told.reason or 'it started anew'}"
-        return Failure(told.cause or "peer", reason, told.remedy, origin=name)
+        return replace(told, cause=told.cause or "peer", reason=reason, origin=name)
 
     def _describe(self, awaited: list[int]) -> str:
         backend, members, first, told = self._backend, self._members(), self._names[0], []

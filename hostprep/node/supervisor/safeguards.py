@@ -33,6 +33,7 @@ class Safeguards:
         self._channel = Channel(Path(spec.state_dir))
         self._links = CheckpointLinks(spec, store.state.folders)
         self._starting_until = math.inf
+        self._has_run_to_its_end = False  # although the job is refused
 
     def recover(self) -> None:
         """Whatever a supervisor that was killed left undone. Call it before the start rules."""
@@ -117,6 +118,7 @@ class Safeguards:
         if spec.rank == 0:
             self._results().settle(has_trained_on)
         state.has_finished = state.has_finished and (state.phase == "finished" or not has_trained_on)
+        state.has_finished |= self._has_run_to_its_end
 
         state.resume = self._how_it_resumes(has_run=True)
         if stages or state.checkpoint:
@@ -149,7 +151,7 @@ class Safeguards:
                 remedy = "If the script no longer has that stage, restart the job with --accept-changes."
                 return Failure("refused", reason, remedy)
         if (spec.save_every or spec.keep or spec.copy_to) and not (state.stages or state.checkpoint):
-            state.has_finished = True
+            self._has_run_to_its_end = True
             return Failure(
                 "refused",
                 "the command has ended, but `checkpoints:` had no effect: it used no Trainer and no Loop",

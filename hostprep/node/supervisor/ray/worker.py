@@ -99,9 +99,9 @@ class _RayWorker(MemberHost, Backend):
         return Lifecycle(self, store, backend=self).run(unpaid=lost)
 
     def exchange(self, member: MemberState) -> View:
-        view, must_stop = self._config.call("exchange", self._group, self.rank, member)
+        view, self.is_job_stopping = self._config.call("exchange", self._group, self.rank, member)
         # The runtime carries a stop from the first rank to the others, at the end of a step.
-        self.stop.made = must_stop and (self.rank == 0 or not self.spec.runtime)
+        self.stop.made = self.is_job_stopping and (self.rank == 0 or not self.spec.runtime)
         return cast(View, view)
 
     def is_shutting_down(self) -> bool:

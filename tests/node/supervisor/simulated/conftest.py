@@ -25,6 +25,7 @@ class MemoryBackend(Backend):
         self._table, self.names, self.rank, self.role = table, names, rank, role
 
     def exchange(self, member):
+        self.is_job_stopping = self._table.is_stopping()
         return self._table.exchange(self.rank, member)
 
 
@@ -142,6 +143,7 @@ def members(tmp_path, job, monkeypatch):
     def make(*commands, shared=False, **changes):
         names = list("abc"[: len(commands)])
         table = MemberTable(len(names), FakeClock(timeline))
+        table.is_stopping = lambda: shared and made[0].stop.made
         for rank, name in enumerate(names):
             folders = {key: tmp_path / name / key for key in ("workdir", "output_dir", "state_dir")}
             for folder in folders.values():

@@ -1,5 +1,7 @@
 """Members that share one state, as Ray's workers do."""
 
+from pathlib import Path
+
 import pytest
 
 from hostprep.node.supervisor.failure import Failure
@@ -60,3 +62,50 @@ def test_a_rank_that_outlives_rank_0_is_taken_for_hung(workers):
     first, _ = workers([exits()], [idles], retries=0, deadlines={"start": 20})
     assert first.wait().reason == "on b, it hung for 20 s after rank 0 had ended (deadlines.start)"
     assert first.state.cause == "hang"
+
+
+@pytest.mark.parametrize(
+    ("later", "earlier", "cause"),
+    [
+        ("RuntimeError: Connection closed by peer [127.0.0.1]:123", "it printed this", "unknown"),
+        ("ValueError: no batch came", "RuntimeError: CUDA out of memory.", "gpu-out-of-memory"),
+    ],
+)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_rank_that_failed_first_is_blamed_with_its_own_output(workers, later, earlier, cause, rank):
+    commands = [[fails(later, after=3)]]
+    commands.insert(rank, [fails(earlier)])
+    state = workers(*commands, retries=0)[0].wait()
+    assert (state.cause, state.last_output, state.reason.startswith("on b, ")) == (
+        cause,
+        [earlier],
+        rank == 1,
+    )
+
+
+def stopped_after_training(workers, seconds_of_rank_1):
+    first, second = workers([exits(after=10)], [exits(after=seconds_of_rank_1)])
+    return first.run_for(12).ask_to_stop().wait(), second
+
+
+def test_a_job_whose_ranks_all_run_to_their_end_during_a_stop_has_finished(workers):
+    state, _ = stopped_after_training(workers, 15)
+    assert state.phase == "finished"
+
+
+def test_a_stop_does_not_wait_long_for_a_rank_that_outlives_rank_0(workers):
+    state, second = stopped_after_training(workers, 10**6)
+    assert (state.phase, state.restarts, second.wait().phase) == ("stopped", 0, "stopped")
+    assert second.launches[0].ended - second.launches[0].began < 25
+
+
+def test_what_a_rank_saves_after_rank_0_has_failed_is_not_overwritten(members):
+    def saves_late(process):
+        yield 3
+        Path(nodes[0].spec.output_dir, "model.pt").write_text("weights")
+        yield from idles(process)
+
+    nodes = members([fails("OSError: flaky")], [saves_late], shared=True, resumes_itself=False)
+    first, _ = (node.start() for node in nodes)
+    assert (first.wait().phase, launches(nodes)) == ("failed", [1, 1])
+    assert "another launch could overwrite" in first.state.reason

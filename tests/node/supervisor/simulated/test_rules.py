@@ -43,6 +43,7 @@ def test_a_supervisor_starts_from_any_stored_state(members, phase, token, boot):
     ("failures", "culprit"),
     [
         ([Failure.of("peer-lost"), Failure.of("gpu-lost")], 1),
+        ([Failure.of("peer-lost"), Failure("unknown", "the command exited with status 3")], 1),
         ([Failure.of("killed"), Failure.of("gpu-lost")], 0),
         ([Failure.of("peer"), Failure.of("collective-timeout")], 1),
         ([Failure("hang", "on b, it hung", origin="b"), Failure.of("hang")], 1),
