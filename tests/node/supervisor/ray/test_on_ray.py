@@ -93,6 +93,27 @@ def test_a_broken_script_fails_for_good_with_its_cause_and_without_its_secret(ra
     assert "hunter2" not in job.output
 
 
+DIES_IN_A_COLLECTIVE = """
+import os, torch, torch.distributed as ranks
+ranks.init_process_group("gloo")
+ranks.barrier()
+if ranks.get_rank() == 1:
+    print("the last words", flush=True)
+    os._exit(3)
+ranks.all_reduce(torch.ones(1))
+"""
+
+
+@pytest.mark.full
+def test_the_rank_that_died_is_blamed_and_not_the_one_that_lost_it(ray, hostprep):
+    (hostprep.folder / "dies.py").write_text(DIES_IN_A_COLLECTIVE)
+    exported, output = export(hostprep, script="dies.py", processes=2, actions={"unknown": "stop"})
+    ray.submit(exported, hostprep.folder, "dies").wait(1)
+    state = json.loads((output.parent / "state/state.json").read_text())
+    assert (state["reason"], state["restarts"]) == ("on rank 1, the command exited with status 3", 0)
+    assert state["last_output"][-1] == "the last words"
+
+
 @pytest.mark.full
 def test_a_recipe_reads_its_files_through_ray_data(ray, hostprep, tmp_path):
     import pyarrow
