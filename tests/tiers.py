@@ -21,6 +21,7 @@ PARTS = {
     "random-runs": ["*/test_random_runs.py*"],
     "kills": ["*::test_twenty_kills*", "*::test_sigterm_to_one_rank*"],
     "faults": ["*/test_faults.py*"],
+    "deepspeed": ["*/test_real_training.py*zero*"],
     "training": ["*/test_real_training.py*"],
     "fine-tuning": ["*/test_fine_tuning.py*"],
     "examples": ["*/test_examples.py*"],
