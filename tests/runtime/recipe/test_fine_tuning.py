@@ -10,7 +10,7 @@ from hostprep.models.hardware import Hardware
 from hostprep.models.memory import Workload, memory_of
 from hostprep.models.reading import read_model
 from hostprep.models.strategies import DDP, PRESETS
-from hostprep.protocol.manifest import read_manifest
+from hostprep.protocol.manifest import FILE_NAME, read_manifest
 from tests.models.toys import save_toy
 from tests.runtime.recipe.runs import (
     OFFLINE,
@@ -79,6 +79,7 @@ def test_each_way_resumes_exactly_and_its_checkpoint_has_the_size_that_fit_says(
     assert digest(killed / "final") == digest(calm / "final")
     reload(killed / "final")
     written = sum(path.stat().st_size for path in (calm / "checkpoint-30").rglob("*") if path.is_file())
+    written -= (calm / "checkpoint-30" / FILE_NAME).stat().st_size  # hostprep's own record of the run
     foreseen = memory_of(read_model(str(model)), Workload(method), strategy, Hardware(1, 2, None, 0, 0))
     # The tokenizer, random states, names and code tables do not grow with a layer's width.
     assert 0 <= written - foreseen.checkpoint < 260_000
