@@ -4,6 +4,8 @@ import pytest
 
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 
+pytestmark = pytest.mark.slow
+
 RANK = """
 from _hostprep_runtime.reporter import offer_stacks, this_rank
 reporter = this_rank()

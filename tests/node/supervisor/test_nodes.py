@@ -10,6 +10,8 @@ from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts, wait_for
 
+pytestmark = pytest.mark.slow
+
 TIMES_OUT = "if attempt == 1: time.sleep(1); sys.exit('Watchdog caught collective operation timeout')"
 
 

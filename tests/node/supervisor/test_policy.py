@@ -17,6 +17,8 @@ from hostprep.protocol.job_state import JobState
 from tests.node.supervisor.harness import attempts
 from tests.stand_ins.archive import nvml_library
 
+pytestmark = pytest.mark.slow
+
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory."
 LOST_GPU = "NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus."
 SIGKILLED_RANK = "RuntimeError: Connection closed by peer; failed (exitcode: -9) local_rank: 1 (pid: 7)"
@@ -159,7 +161,6 @@ if attempt == 1:
     assert "status 9" in supervisors.start(job(code)).wait().state.history[0]["reason"]
 
 
-@pytest.mark.slow
 def test_a_process_that_cannot_be_killed_is_reported_and_waited_for(tmp_path, supervisors, job):
     stuck_in_the_driver = """
 from hostprep.node.supervisor import processes

@@ -9,6 +9,8 @@ import pytest
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts
 
+pytestmark = pytest.mark.slow
+
 SAVE = """
 def save(name, text="step 90"):
     Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@ import pytest
 
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 
+pytestmark = pytest.mark.slow
+
 
 class Receiver(BaseHTTPRequestHandler):
     def do_POST(self):

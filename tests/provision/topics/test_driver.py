@@ -11,7 +11,10 @@ from tests.stand_ins.apt_machine import CODENAMES, AptMachine
 from tests.stand_ins.hardware import MACHINES
 from tests.stand_ins.packages import ABI, NEW_ABI, VERSIONS, Package
 
-pytestmark = pytest.mark.skipif(not shutil.which("apt-get"), reason="apt is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("apt-get"), reason="apt is not installed"),
+]
 
 SECURE_BOOT = {"/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c": b"\6\0\0\0\1"}
 CONTAINERS = {"docker.io", "nvidia-container-toolkit"}
