@@ -30,6 +30,11 @@ class UnreadableError(HostprepError):
     """The thing may be there, but could not be looked at."""
 
 
+class NeedsRootError(UnreadableError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "Run the command with sudo.")
+
+
 class RefusalError(Exception):
     """Training must not go on. The message says what will help, and the cause whether a restart may."""
 

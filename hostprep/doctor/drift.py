@@ -56,8 +56,7 @@ def _verdict(plan: Plan, apply_command: str) -> Verdict:
         summary = f"{counted(len(plan.changes), 'difference')} from the plan"
         return Verdict("warn", summary, differences + _told(notes("unknown")), apply_command)
     if unknown := notes("unknown"):
-        remedy = unknown[0].remedy or ("Run doctor with sudo." if "only root" in unknown[0].reason else "")
-        return Verdict("unknown", "could not be compared with the plan", _told(unknown), remedy)
+        return Verdict("unknown", "could not be compared with the plan", _told(unknown), unknown[0].remedy)
     if doubts := notes("reboot", "overridden", "warning"):
         return Verdict("warn", "as planned, with something to look at", _told(doubts), doubts[0].remedy)
     left_out = _told(notes("not_applicable", "held", "deferred"))

@@ -13,7 +13,7 @@ from hostprep.node.jobs.status import status, statuses
 from hostprep.node.jobs.units import log, pause, stop
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.reach import reach
-from hostprep.node.system.machine import Machine, describe
+from hostprep.node.system.machine import Machine, error_record
 from hostprep.node.writer import guard, steps
 from hostprep.protocol.bench import BenchRequest
 from hostprep.protocol.host_plan import HostPlan
@@ -39,7 +39,7 @@ def serve(request: Request, program: bytes) -> None:
             )
         reply = {"result": answer(Machine(), request, program)}
     except (HostprepError, OSError) as error:
-        reply = {"error": describe(error), "remedy": error.remedy if isinstance(error, HostprepError) else ""}
+        reply = error_record(error)
     print(f"\n{REPLY_MARK}{json.dumps(reply)}", flush=True)
 
 

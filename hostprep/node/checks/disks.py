@@ -10,6 +10,7 @@ from hostprep.node.checks.findings import Problem, Status, Verdict, worst_of
 from hostprep.node.probe.host_health import Wear, nvme_wear
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.storage import Space, mounts, space
+from hostprep.node.system.deadline import NO_ANSWER
 from hostprep.node.system.mounts import holding
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted, size_text
@@ -33,7 +34,7 @@ def free_space(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
         return replace(verdict, evidence=verdict.evidence + evidence)
     if verdict.status == "warn":
         evidence += verdict.evidence
-    if hung := [path for path, error in silent.items() if "did not answer" in error]:
+    if hung := [path for path, error in silent.items() if NO_ANSWER in error]:
         return Verdict("fail", f"{hung[0]} hangs", evidence, f"findmnt {shlex.quote(hung[0])}")
     return Verdict("unknown", f"{first} could not be measured", evidence, f"findmnt {shlex.quote(first)}")
 
@@ -71,8 +72,7 @@ def wear(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     if problems := [problem for name, found in read.items() if (problem := _worn(name, found, policy))]:
         return worst_of(problems, "disk", unread)
     if unread:
-        remedy = "Run doctor with sudo." if "root" in unread[0] else ""
-        return Verdict("unknown", "could not look", unread, remedy)
+        return Verdict("unknown", "could not look", unread)
     most = max(found["used"] for found in read.values())
     return Verdict("pass", f"{counted(len(read), 'disk')}, at most {most}% worn")
 

@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hostprep.errors import HostprepError, UnsupportedError
+from hostprep.errors import UnsupportedError
 from hostprep.node.probe import (
     amd_health,
     apt_sources,
@@ -26,7 +26,7 @@ from hostprep.node.probe import (
     storage,
     system,
 )
-from hostprep.node.system.machine import Machine, describe
+from hostprep.node.system.machine import Machine, error_record
 from hostprep.node.writer.kinds import KINDS
 from hostprep.protocol.changes import key, split_key
 from hostprep.protocol.snapshot import ProbeRequest, Reading, Snapshot, SnapshotSection
@@ -92,4 +92,4 @@ def _reading(read: Callable[[], object]) -> Reading:
     except UnsupportedError as error:
         return {"unsupported": error.message}
     except Exception as error:
-        return {"error": describe(error), "remedy": error.remedy if isinstance(error, HostprepError) else ""}
+        return error_record(error)

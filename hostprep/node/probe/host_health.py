@@ -9,7 +9,7 @@ import struct
 from functools import partial
 from typing import TypedDict
 
-from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.errors import NeedsRootError, UnreadableError, UnsupportedError
 from hostprep.node.jobs import status as jobs
 from hostprep.node.probe.storage import DEADLINE
 from hostprep.node.system.deadline import within
@@ -96,6 +96,8 @@ def nvme_wear(machine: Machine, request: ProbeRequest) -> dict[str, Wear]:
     if not names:
         where = " within reach" if machine.exists("/sys/class/nvme/nvme0") else ""
         raise UnsupportedError(f"there is no NVMe controller{where}")
+    if os.geteuid() != 0:
+        raise NeedsRootError("only root can read the disks' health logs")
     found = {}
     for name in names:
         try:

@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from typing import TypedDict
 
-from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.errors import NeedsRootError, UnsupportedError
 from hostprep.node.jobs import status
 from hostprep.node.probe.hardware import PCI_DEVICES, of_this_host, pci_gpus
 from hostprep.node.system.machine import Machine
@@ -69,7 +69,7 @@ def redirecting_bridges(machine: Machine, request: ProbeRequest) -> list[str]:
     for bridge in sorted({bridge for device in devices for bridge in device["bridges"][1:]}):
         space = machine.path(f"{PCI_DEVICES}/{bridge}/config").read_bytes()
         if len(space) < 256:
-            raise UnreadableError("only root can read the PCI bridges' settings", "Run doctor with sudo.")
+            raise NeedsRootError("only root can read the PCI bridges' settings")
         offset, seen = 256, set()
         while 256 <= offset <= len(space) - 8 and offset not in seen:
             seen.add(offset)

@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 
-from hostprep.errors import UnreadableError
+from hostprep.errors import NeedsRootError, UnreadableError
 from hostprep.node.system import kernel_log
 from hostprep.node.system.kernel_log import Event
 from hostprep.node.system.machine import Machine
@@ -35,6 +35,6 @@ def kernel_events(machine: Machine, request: ProbeRequest) -> list[Event]:
             tally.feed("\n".join(lines))
             return tally.events
     if os.geteuid() != 0:
-        raise UnreadableError("this user may not read the kernel's log", "Run doctor with sudo.")
+        raise NeedsRootError("this user may not read the kernel's log")
     remedy = "In a container, ask for the host's `dmesg`, and read it with `hostprep doctor --from FILE`."
     raise UnreadableError("the kernel's log is not visible here", remedy)

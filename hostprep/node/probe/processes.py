@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, TypedDict
 
-from hostprep.errors import UnreadableError
+from hostprep.errors import NeedsRootError
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.snapshot import ProbeRequest, section
 
@@ -28,7 +28,7 @@ def gpu_processes(machine: Machine, request: ProbeRequest) -> list[GpuProcess]:
     if not (machine.glob("/dev/nvidia*") or machine.exists("/dev/kfd")):
         return []
     if os.geteuid() != 0:
-        raise UnreadableError("only root can see who uses the GPUs")
+        raise NeedsRootError("only root can see who uses the GPUs")
     found = []
     for pid in filter(str.isdigit, machine.names("/proc")):
         devices = open_files(machine, pid)

@@ -5,7 +5,7 @@ import re
 import time
 from typing import TypedDict
 
-from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.errors import NeedsRootError, UnsupportedError
 from hostprep.node.probe.network import listeners
 from hostprep.node.system.machine import Machine
 from hostprep.node.system.ssh_session import Login, ssh_login
@@ -51,7 +51,7 @@ def sshd(machine: Machine, request: ProbeRequest) -> Sshd:
     if not (machine.has("sshd") and machine.exists(_CONFIG)):
         raise UnsupportedError("sshd is not installed, and hostprep does not install it")
     if os.geteuid() != 0:
-        raise UnreadableError("only root can read sshd's settings")
+        raise NeedsRootError("only root can read sshd's settings")
     # -G, from OpenSSH 9.3, also works before socket activation has made /run/sshd.
     quick = machine.run("sshd", "-G")
     effective: dict[str, list[str]] = {}

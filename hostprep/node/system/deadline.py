@@ -12,6 +12,7 @@ from hostprep.errors import UnreadableError
 from hostprep.node.system.machine import describe
 
 T = TypeVar("T")
+NO_ANSWER = "did not answer"  # part of the snapshot's format: it marks a mount that hangs
 
 
 class HungError(UnreadableError):
@@ -34,7 +35,7 @@ def within(seconds: float, what: str, call: Callable[[], T]) -> T:
         else:
             # It is not waited for: a process stuck in the driver does not die.
             os.kill(pid, signal.SIGKILL)
-            raise HungError(f"{what} did not answer within {seconds:g} s")
+            raise HungError(f"{what} {NO_ANSWER} within {seconds:g} s")
     finally:
         os.close(reader)
     _, status = os.waitpid(pid, 0)

@@ -6,17 +6,25 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from hostprep.errors import HostprepError, UnsupportedError
+from hostprep.errors import HostprepError, NeedsRootError, UnsupportedError
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def describe(error: Exception) -> str:
+def _explained(error: Exception) -> HostprepError:
     if isinstance(error, PermissionError) and os.geteuid() != 0:
-        return f"only root can read {error.filename or 'it'}"
+        return NeedsRootError(f"only root can read {error.filename or 'it'}")
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error) if isinstance(error, HostprepError) else f"{type(error).__name__}: {error}"
+        return HostprepError(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+    return error if isinstance(error, HostprepError) else HostprepError(f"{type(error).__name__}: {error}")
+
+
+def describe(error: Exception) -> str:
+    return _explained(error).message
+
+
+def error_record(error: Exception) -> dict[str, str]:
+    return {"error": describe(error), "remedy": _explained(error).remedy}
 
 
 class Machine:

@@ -61,3 +61,10 @@ def test_a_mount_that_hangs_ends_as_a_finding(machine, monkeypatch):
     machine.sections["shared_memory"] = [GIB, GIB]
     verdict = findings(machine)["disk.space"]
     assert (verdict.status, verdict.summary) == ("fail", "/ hangs")
+
+
+def test_a_disk_that_only_root_can_ask_is_unknown_and_asks_for_sudo(machine, monkeypatch):
+    machine.put({"/sys/class/nvme/nvme0/model": "any", "/dev/nvme0": ""})
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    verdict = findings(machine)["disk.nvme"]
+    assert (verdict.status, verdict.remedy) == ("unknown", "Run the command with sudo.")
