@@ -11,7 +11,7 @@ from hostprep.node.supervisor.launcher import ColdLauncher
 from hostprep.node.supervisor.lifecycle import Lifecycle
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
-from hostprep.node.supervisor.rendezvous import Backend
+from hostprep.node.supervisor.rendezvous import OneNodeBackend
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.tcp import TcpBackend
@@ -36,7 +36,7 @@ def supervise(spec: JobSpec, start_token: str) -> int:
         if not runs:
             say(f"not starting {spec.name}: its state is {store.state.phase}")
             return 0
-        backend = TcpBackend(spec) if spec.peer_port and len(spec.hosts) > 1 else Backend()
+        backend = TcpBackend(spec) if spec.peer_port and len(spec.hosts) > 1 else OneNodeBackend()
         with systemd.keeping_awake(spec.name), contextlib.closing(host.locks):
             phase, why = Lifecycle(host, store, backend).run(is_forced)
         say(f"{spec.name} {why.as_ending(phase)}")

@@ -3,6 +3,7 @@
 import math
 import threading
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
@@ -68,8 +69,8 @@ class MemberTable:
         return View(members, [now - at for at in self._heard], self._launch, self._ended)
 
 
-class Backend:
-    """One member's way to the table. This class itself serves a job with one node, which has no table."""
+class Backend(ABC):
+    """One member's way to the table."""
 
     names: Sequence[str] = ()  # of the members, by rank
     rank = 0
@@ -77,9 +78,9 @@ class Backend:
     where = "the coordinator"
     is_job_stopping = False  # which a follower learns in no other way
 
+    @abstractmethod
     def exchange(self, member: MemberState) -> View:
         """Raises OSError if the table does not answer."""
-        raise NotImplementedError
 
     def open(self) -> str | None:
         """Returns what keeps this member from serving the table."""
@@ -90,6 +91,13 @@ class Backend:
 
     def close(self) -> None:
         return None
+
+
+class OneNodeBackend(Backend):
+    """A job on one node has no members to hear from."""
+
+    def exchange(self, member: MemberState) -> View:
+        return View([], [], [])
 
 
 class Rendezvous:

@@ -8,7 +8,7 @@ import pytest
 
 from hostprep.node.supervisor import lifecycle, output
 from hostprep.node.supervisor.member_host import MemberHost
-from hostprep.node.supervisor.rendezvous import Backend, MemberTable
+from hostprep.node.supervisor.rendezvous import Backend, MemberTable, OneNodeBackend
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.system.machine import Machine
@@ -151,7 +151,7 @@ def members(tmp_path, job, monkeypatch):
             settings = {key: str(folder) for key, folder in folders.items()} | changes
             spec = job(hosts=names, rank=0 if shared else rank, runtime=False, webhook="HOOK", **settings)
             role = "peer" if not shared else "follower" if rank else "controller"
-            backend = MemoryBackend(table, names, rank, role) if shared or names[1:] else Backend()
+            backend = MemoryBackend(table, names, rank, role) if shared or names[1:] else OneNodeBackend()
             made.append(Member(spec, commands[rank], backend, timeline))
         return made
 
