@@ -1,5 +1,7 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a part."""
 
+from __future__ import annotations
+
 import errno
 import os
 from pathlib import Path

@@ -1,5 +1,7 @@
 """What bench asks of a node, and what it learns."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 

@@ -1,5 +1,7 @@
 """The files through which the supervisor and the ranks on its node talk."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os

@@ -1,5 +1,7 @@
 """The names in a folder of checkpoints, which the ranks, the supervisor and the controller all go by."""
 
+from __future__ import annotations
+
 import re
 import time
 import uuid

@@ -1,5 +1,7 @@
 """The version stamp on everything that hostprep stores."""
 
+from __future__ import annotations
+
 import inspect
 import json
 from typing import Any, TypeVar

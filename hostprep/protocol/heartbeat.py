@@ -1,11 +1,14 @@
 """What the ranks tell the supervisor on their node."""
 
+from __future__ import annotations
+
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from hostprep.protocol.job_state import TrainingPhase as TrainingPhase
+from hostprep.protocol.keyword_dataclass import dataclass
 from hostprep.protocol.progress import Progress
 
 # Names the deadline that holds. Evaluation, which may be as slow as loading, counts as "start".

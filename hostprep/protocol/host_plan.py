@@ -1,5 +1,7 @@
 """A host's part of a plan, as the playbook and the writer receive it."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -34,7 +36,7 @@ class HostPlan:
         return {"version": VERSION, **asdict(self)}
 
     @classmethod
-    def from_json(cls, document: dict[str, Any]) -> "HostPlan":
+    def from_json(cls, document: dict[str, Any]) -> HostPlan:
         require_known_version(document, "the plan", VERSION)
         fields = {name: value for name, value in document.items() if name != "version"}
         fields["changes"] = [Change(**change) for change in fields["changes"]]

@@ -4,9 +4,13 @@ A line here is all that such a key needs. The job file's schema, the reference, 
 `config.job` get it from this class, and a job.json from before the key opens with its default.
 """
 
+from __future__ import annotations
+
 import copy
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
+
+from hostprep.protocol.keyword_dataclass import dataclass
 
 # retry: it may well work next time.  repair: the node needs fixing.  stop: the job needs changing.
 Action = Literal["retry", "repair", "stop"]

@@ -1,12 +1,15 @@
 """What the supervisor is told about a job: job.json, written when the job is deployed."""
 
+from __future__ import annotations
+
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Any, Literal
 
 from hostprep.protocol.formats import parse_record
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
+from hostprep.protocol.keyword_dataclass import dataclass
 
 VERSION = 1
 
@@ -35,7 +38,7 @@ class Start:
         return " ".join(words)
 
     @classmethod
-    def of(cls, token: str) -> "Start":
+    def of(cls, token: str) -> Start:
         found = re.fullmatch(r"(.*?)(?: from-step=(\d+))?( force)?( accept-changes)?", token, re.DOTALL)
         assert found is not None
         return cls(found[1], None if found[2] is None else int(found[2]), bool(found[3]), bool(found[4]))
@@ -69,13 +72,15 @@ class JobSpec(JobOptions, CheckpointOptions):
     requires: dict[str, Any] = field(default_factory=dict)  # of the node
     peer_key_file: str | None = None  # the secret with which the supervisors sign their messages
     resumes_itself: bool = False  # `resume: self`
+    resume_checkpoints: str | None = None  # the absolute pattern of the script's own
+    resume_args: list[str] = field(default_factory=list)
     can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"
 
     @classmethod
-    def loads(cls, text: str | bytes, source: str) -> "JobSpec":
+    def loads(cls, text: str | bytes, source: str) -> JobSpec:
         return parse_record(cls, text, source, VERSION)
 
 

@@ -1,10 +1,13 @@
 """What the supervisor says about a job: state.json, which outlives reboots."""
 
+from __future__ import annotations
+
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Any, Literal, TypedDict, get_args
 
 from hostprep.protocol.formats import parse_record
+from hostprep.protocol.keyword_dataclass import dataclass
 from hostprep.protocol.progress import Progress
 
 VERSION = 1
@@ -81,7 +84,7 @@ class JobState(Progress):
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"
 
     @classmethod
-    def loads(cls, text: str | bytes, source: str) -> "JobState":
+    def loads(cls, text: str | bytes, source: str) -> JobState:
         return parse_record(cls, text, source, VERSION)
 
 

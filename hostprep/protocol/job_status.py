@@ -1,5 +1,7 @@
 """What a node tells the controller about a job that it has, or once had."""
 
+from __future__ import annotations
+
 from typing import TypedDict
 
 from hostprep.protocol.job_state import Restart, ShownPhase

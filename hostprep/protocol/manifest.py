@@ -1,5 +1,7 @@
 """The manifest that seals a checkpoint: the size and checksum of each of its files."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os

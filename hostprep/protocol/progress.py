@@ -4,8 +4,12 @@ A line here is all that a new figure needs. Once the runtime sets it in its hear
 the latest value that is not None in state.json, and `job status --json` shows it.
 """
 
-from dataclasses import dataclass, fields
+from __future__ import annotations
+
+from dataclasses import fields
 from typing import Any
+
+from hostprep.protocol.keyword_dataclass import dataclass
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,7 @@
 """hostprep-export.json: the job as `job export` describes it to a cluster that it has not seen."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -37,7 +39,7 @@ class RayExport:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"
 
     @classmethod
-    def read(cls, folder: Path) -> "RayExport":
+    def read(cls, folder: Path) -> RayExport:
         return parse_record(cls, (folder / FILE_NAME).read_bytes(), str(folder / FILE_NAME), VERSION)
 
     def spec(self, on_gpus: bool, home: str) -> JobSpec:

@@ -1,5 +1,7 @@
 """What a run's checkpoints are of. The run's record has it, and for the controller a file beside them."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,7 +25,7 @@ class RecipeRecord:
     layout: str
 
     @classmethod
-    def of(cls, settings: RecipeSettings) -> "RecipeRecord":
+    def of(cls, settings: RecipeSettings) -> RecipeRecord:
         lora = settings.lora
         layers = ", ".join(sorted(lora.targets)) or "the usual layers"
         adapter = f"rank {lora.rank} and alpha {lora.scale:g} on {layers}"
@@ -31,7 +33,7 @@ class RecipeRecord:
         return cls(model, settings.method, "" if settings.method == "full" else adapter, settings.layout)
 
     @classmethod
-    def loads(cls, text: str | bytes, source: str) -> "RecipeRecord | None":
+    def loads(cls, text: str | bytes, source: str) -> RecipeRecord | None:
         """None if it is damaged, which must not keep sound checkpoints from being resumed."""
         try:
             fields = json.loads(text)
@@ -43,7 +45,7 @@ class RecipeRecord:
             return None
 
     @classmethod
-    def read(cls, folder: Path) -> "RecipeRecord | None":
+    def read(cls, folder: Path) -> RecipeRecord | None:
         path = folder / FILE_NAME
         return cls.loads(path.read_bytes(), str(path)) if path.exists() else None
 

@@ -1,5 +1,7 @@
 """What the recipe is told: a job file's `recipe`, checked and settled by the controller."""
 
+from __future__ import annotations
+
 import json
 import re
 from dataclasses import dataclass
@@ -65,7 +67,7 @@ class RecipeSettings:
     layout: str  # of the checkpoints
 
     @classmethod
-    def read(cls, path: Path) -> "RecipeSettings":
+    def read(cls, path: Path) -> RecipeSettings:
         fields = json.loads(path.read_bytes())
         fields |= {"lora": LoraSettings(**fields["lora"]), "data": DataSettings(**fields["data"])}
         return cls(**fields)

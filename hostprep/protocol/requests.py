@@ -1,5 +1,7 @@
 """What the controller can ask of a node."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, TypedDict
 
 Span = tuple[str, int, int, int]  # a file's name, an offset, a length and its listed time of change

@@ -3,6 +3,8 @@
 Each is the name of an abstract socket: it needs no file that all users may write, and is never stale.
 """
 
+from __future__ import annotations
+
 import errno
 import hashlib
 import os

@@ -1,5 +1,7 @@
 """What the supervisor tells the ranks on its node, before each launch."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from hostprep.protocol.job_spec import JobSpec, Start

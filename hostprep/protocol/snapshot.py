@@ -1,5 +1,7 @@
 """What the probe found on one host. Nothing in it is a guess: a reading is a value or says why not."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast

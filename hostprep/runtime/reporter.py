@@ -1,5 +1,7 @@
 """What a rank reports: lines for the log, and heartbeats for its node's supervisor."""
 
+from __future__ import annotations
+
 import contextlib
 import faulthandler
 import functools
@@ -26,8 +28,9 @@ _LAUNCHERS = ("accelerate.commands.launch", "torch.distributed.run", "accelerate
 class Reporter:
     def __init__(self) -> None:
         self.channel = Channel(Path(os.environ[STATE_DIR_VARIABLE]))
-        self.heartbeat = Heartbeat("training")
+        self.heartbeat = Heartbeat(stage="training")
         self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
+        self.has_session = False  # whose heartbeats then count, and not those of a bare optimizer
         self._last_alive = self._next_send = 0.0
         self._sending = threading.Lock()
         self._warned: set[str] = set()
@@ -109,5 +112,6 @@ def offer_stacks(_torch: object = None) -> None:
 
 def _may_be_a_rank() -> bool:
     """Launchers and data loaders' workers import torch too."""
-    is_launcher = any(os.path.basename(word) in _LAUNCHERS for word in sys.orig_argv[1:3])
+    words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")
+    is_launcher = any(os.path.basename(word) in _LAUNCHERS for word in words[1:3])
     return not is_launcher and multiprocessing.parent_process() is None

@@ -3,6 +3,8 @@
 Every rank makes the same calls in the same order.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import math
@@ -35,6 +37,9 @@ class Session:
     def __init__(self, framework: Framework) -> None:
         self.reporter = reporter = this_rank()
         self.config = config = reporter.channel.runtime_config()
+        if config.job.resume_checkpoints:
+            raise RefusalError("hostprep resumes this script by itself. Remove `resume:` from the job file.")
+        reporter.has_session = True
         reporter.channel.sign_out_the_dead()
         self.saved_step: int | None = None
         self.is_stopping = False
@@ -63,7 +68,7 @@ class Session:
         self._to_keep: set[int] | None = None  # while a pruning is owed
         self._save_began = 0.0
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> Session:
         self._heartbeat.stage = "training"
         # Those of an earlier stage.
         self._heartbeat.step = self._heartbeat.sound_step = self._heartbeat.copied_step = None

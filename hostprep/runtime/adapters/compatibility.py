@@ -1,14 +1,17 @@
 """Whether the job's libraries are the ones that the runtime's hooks were written for."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 from importlib import metadata
+from typing import Optional
 
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.versions import is_tested, tested_requirement
 
 # By name, the arguments that a hook depends on. None where it passes on whatever it gets.
-Methods = dict[str, tuple[str, ...] | None]
+Methods = dict[str, Optional[tuple[str, ...]]]
 
 
 def warn_if_untested(*packages: str) -> None:

@@ -4,6 +4,8 @@ As at home, the manifest is written last, and a folder without one does not coun
 and `in_turns`; the other methods are for the first of the ranks that share a folder.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import posixpath
@@ -12,7 +14,7 @@ import shutil
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Optional, TypeVar
 
 from hostprep.atomic import sync
 from hostprep.errors import RefusalError
@@ -29,7 +31,7 @@ T = TypeVar("T")
 
 Parts = dict[str, Manifest]  # by their folders' paths
 # Gives the content of one of a checkpoint's files, or None.
-ReadFile = Callable[[str], bytes | None]
+ReadFile = Callable[[str], Optional[bytes]]
 
 
 def place_of(folder: Path, output_dir: Path, workdir: Path) -> str:

@@ -1,5 +1,7 @@
 """What becomes of a saved checkpoint while training goes on: it is sealed, copied, and older ones go."""
 
+from __future__ import annotations
+
 import queue
 import threading
 from collections.abc import Callable

@@ -4,6 +4,8 @@ Every rank calls each method of `Checkpoints` at the same point. Ranks that see 
 reading, and the first of them does the renaming and deleting.
 """
 
+from __future__ import annotations
+
 import copy
 import os
 import shutil
@@ -67,7 +69,7 @@ class Checkpoints:
     def is_shared(self) -> bool:
         return len(self.sharers) == self.ranks.size
 
-    def through(self, ranks: Ranks) -> "Checkpoints":
+    def through(self, ranks: Ranks) -> Checkpoints:
         """The same folder, for a thread that talks to the other ranks by itself."""
         twin = copy.copy(self)
         twin.ranks = ranks
@@ -179,7 +181,7 @@ class Checkpoints:
         largest_first = sorted(sizes, key=lambda name: (-sizes[name], name))
         mine = largest_first[self.sharers.index(self.ranks.rank) :: len(self.sharers)]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            return self._join(dict(zip(mine, pool.map(work, mine), strict=True)))
+            return self._join(dict(zip(mine, pool.map(work, mine))))
 
     def _join(self, part: dict[str, T]) -> dict[str, T]:
         parts = self.ranks.gather(part)

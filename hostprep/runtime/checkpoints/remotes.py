@@ -1,5 +1,7 @@
 """The places that `checkpoints.copy_to` can name: a folder, or whatever rclone reaches."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import subprocess

@@ -1,5 +1,7 @@
 """Choosing the checkpoint that all ranks resume from."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,5 +1,7 @@
 """How fast the steps come, and when a save by time is due."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections import deque

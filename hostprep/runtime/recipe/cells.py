@@ -70,7 +70,7 @@ def history_in(values: dict[str, Any], column: str) -> list[Message]:
     if not (listed := structure_in(values, column, "a list of earlier turns")):
         return []
     if isinstance(listed, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in listed):
-        turns = (turn for pair in listed for turn in zip(("user", "assistant"), pair, strict=True))
+        turns = (turn for pair in listed for turn in zip(("user", "assistant"), pair))
         listed = [{"role": role, "content": content} for role, content in turns]
     return messages_in({column: listed}, column)
 

@@ -1,5 +1,7 @@
 """The chat template that training uses, and whether it does justice to an example."""
 
+from __future__ import annotations
+
 import copy
 import json
 import re
@@ -33,7 +35,7 @@ class Chat:
     needs_turns: bool = False
 
     @classmethod
-    def of(cls, tokenizer: Any, named: str | None, assistant_only_loss: bool) -> "Chat":
+    def of(cls, tokenizer: Any, named: str | None, assistant_only_loss: bool) -> Chat:
         source = _with_named_template(tokenizer, named) if named else tokenizer
         own = cls(source, source.chat_template and source.get_chat_template(), assistant_only_loss)
         # DeepSeek-R1's, made for inference, cuts the reasoning out of an answer.
@@ -55,7 +57,7 @@ class Chat:
         """As Llama 3.2's template does, in every row."""
         return bool(_NOW.search(self.template or ""))
 
-    def on(self, day: str) -> "Chat":
+    def on(self, day: str) -> Chat:
         """With a template for which it is always that day."""
         when = datetime.fromisoformat(day)
         dated = _NOW.sub(lambda call: json.dumps(when.strftime(call[2])), self.template or "")

@@ -1,5 +1,7 @@
 """What earlier launches have recorded, and the changes that are refused before the weights load."""
 
+from __future__ import annotations
+
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +22,7 @@ class EarlierLaunches:
     has_unrecorded: bool  # whether it goes on from checkpoints that have no record
 
     @classmethod
-    def gather(cls, folder: Path, own: RuntimeConfig, ranks: Ranks) -> "EarlierLaunches":
+    def gather(cls, folder: Path, own: RuntimeConfig, ranks: Ranks) -> EarlierLaunches:
         """All ranks call it and get the same. A replaced node learns from the others or the copy."""
         checkpoints = Checkpoints(folder.resolve(), ranks)
         configs = ranks.gather(own)

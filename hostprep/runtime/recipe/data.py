@@ -1,5 +1,7 @@
 """The data sets for training and evaluation, read and checked before the model loads."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import itertools

@@ -1,5 +1,7 @@
 """One split of what the datasets library reads: a folder, or a data set on the hub."""
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path

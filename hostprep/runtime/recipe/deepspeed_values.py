@@ -24,7 +24,7 @@ def with_values_of(path: str, chosen: dict[str, Any]) -> dict[str, Any]:
     for key, names in _ARGUMENTS.items():
         if (found := _at(config, key)) in (None, "auto"):
             continue
-        for name, value in zip(names, found if isinstance(found, list) else [found], strict=False):
+        for name, value in zip(names, found if isinstance(found, list) else [found]):
             if agreed.setdefault(name, value) != value:
                 raise RefusalError(
                     f"the DeepSpeed file's {key} is {found}, and the job's {name} is {agreed[name]}. "

@@ -1,5 +1,7 @@
 """What data files hold, whatever their names and times. A file is read for this once, until it changes."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import time
@@ -32,7 +34,7 @@ class DataFile:
     open: Callable[[], IO[bytes]]
 
     @classmethod
-    def at(cls, path: Path) -> "DataFile":
+    def at(cls, path: Path) -> DataFile:
         try:
             status = path.stat()
         except OSError as error:

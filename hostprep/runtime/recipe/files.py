@@ -1,5 +1,7 @@
 """Data files as editors and spreadsheets save them, row by row, each with its line."""
 
+from __future__ import annotations
+
 import csv
 import glob
 import gzip
@@ -12,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Union, cast
 
 from hostprep.errors import RefusalError
 
@@ -39,7 +41,7 @@ class RemoteFile:
         return self.name
 
 
-AnyFile = Path | RemoteFile
+AnyFile = Union[Path, RemoteFile]
 
 
 def find_files(patterns: list[str], folder: Path) -> list[Path]:
@@ -147,7 +149,7 @@ def _table(path: AnyFile, stream: IO[str]) -> Iterator[Row]:
             problem = f"the header has {len(header)} cells, and it has {len(cells)}{span}"
             yield Row(f"{path}:{line}", problem=problem)
         else:
-            yield _row(path, line, "".join(cells), dict(zip(header, map(str.rstrip, cells), strict=False)))
+            yield _row(path, line, "".join(cells), dict(zip(header, map(str.rstrip, cells))))
 
 
 def _records(path: AnyFile, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:

@@ -1,5 +1,7 @@
 """Loading the model for the way in which it will be trained, and saving what comes of it."""
 
+from __future__ import annotations
+
 import filecmp
 import os
 import re

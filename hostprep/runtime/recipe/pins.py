@@ -1,5 +1,7 @@
 """What a run's first launch finds and every later one keeps: hub commits, and a chat template's date."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re

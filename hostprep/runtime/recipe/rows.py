@@ -1,5 +1,7 @@
 """From a data set's rows, whatever their columns are called, to the examples that TRL takes."""
 
+from __future__ import annotations
+
 import json
 import string
 from collections.abc import Callable, Iterable, Iterator
@@ -38,7 +40,7 @@ class Form:
     has_chat_template: bool
 
     @classmethod
-    def of(cls, values: dict[str, Any], data: DataSettings, has_chat_template: bool) -> "Form":
+    def of(cls, values: dict[str, Any], data: DataSettings, has_chat_template: bool) -> Form:
         names = {str(name).lower(): name for name in values}
         kinds = {"instruction": {"response": _RESPONSES}} if data.template else _USUAL_NAMES
         for kind, roles in kinds.items():

@@ -1,5 +1,7 @@
 """What shapes a recipe's data, for the run's record, under the names that the job file has."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from typing import Any

@@ -1,5 +1,7 @@
 """Reads a data set's rows into a `DataSummary`, without disturbing the data set or the random numbers."""
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import hashlib

@@ -1,5 +1,7 @@
 """Tells other data from the same data that was shuffled, split or packed afresh."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,7 +35,7 @@ class DataSummary:
     with_held_out: str | None = None  # the total of the training and the evaluation rows
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "DataSummary":
+    def of(cls, stored: dict[str, Any]) -> DataSummary:
         digests = {name: RowsDigest(**stored[name]) for name in ("sample", "whole") if stored.get(name)}
         return cls(stored["rows"], with_held_out=stored.get("with_held_out"), **digests)
 
@@ -67,7 +69,7 @@ def likeness(old: DataSummary | None, new: DataSummary | None, is_relaunch: bool
     if is_tokens and overlap < 0.5 and distance < min(_SAME_TOKENS, 0.025 + 12 / max(rows, 1)):
         return "repacked"
     # An edit leaves the other rows in their places.
-    in_place = sum(one == other for one, other in zip(before.head.split(), now.head.split(), strict=False))
+    in_place = sum(one == other for one, other in zip(before.head.split(), now.head.split()))
     is_related = overlap > 0 or (is_tokens and distance < _SAME_SOURCE)
     is_redrawn = is_related and in_place < len(before.head.split()) / 2
     return "likely" if is_relaunch and is_redrawn else "other"
@@ -82,6 +84,6 @@ def _overlap(one: RowsDigest, other: RowsDigest) -> float:
 
 def _distance(one: RowsDigest, other: RowsDigest) -> float:
     """Chi-squared for each bin in use."""
-    pairs = zip(map(int, one.counts.split()), map(int, other.counts.split()), strict=True)
+    pairs = zip(map(int, one.counts.split()), map(int, other.counts.split()))
     terms = [(first - second) ** 2 / (first + second) for first, second in pairs if first + second]
     return sum(terms) / max(len(terms), 1)

@@ -1,5 +1,7 @@
 """All that the session knows of the training library that drives it."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol

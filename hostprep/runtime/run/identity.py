@@ -3,6 +3,8 @@
 Every rank makes the same calls with the same values, and so comes to the same verdict.
 """
 
+from __future__ import annotations
+
 import os
 import uuid
 from functools import partial

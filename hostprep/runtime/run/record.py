@@ -1,5 +1,7 @@
 """The record of what shapes a stage of a run, and how two records differ."""
 
+from __future__ import annotations
+
 import hashlib
 import sys
 from collections.abc import Collection, Iterator
@@ -90,7 +92,7 @@ class RunRecord:
     arguments: str = field(default_factory=_digest_of_arguments)
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "RunRecord":
+    def of(cls, stored: dict[str, Any]) -> RunRecord:
         known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
         known["data"] = DataSummary.of(stored["data"]) if stored.get("data") else None
         return cls(**known)

@@ -3,6 +3,8 @@
 Every rank makes the same calls in the same order.
 """
 
+from __future__ import annotations
+
 import contextlib
 import time
 from dataclasses import replace

@@ -4,6 +4,8 @@ The stage that trains has its checkpoints in the folder itself, as the script ex
 `_stages/NUMBER`. Each move is one rename, and manifests name their stage, so a kill at any point is harmless.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,5 +1,7 @@
 """What tells one model from another: its shapes, and a short digest of each tensor."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 from collections.abc import Collection, Iterable

@@ -1,5 +1,7 @@
 """`hostprep_loop.Loop`: for a training loop of your own on accelerate, what a Trainer gets by itself."""
 
+from __future__ import annotations
+
 import contextlib
 import dis
 import functools
@@ -99,7 +101,7 @@ class Loop:
         """The optimizer steps that are done."""
         return self._position.step
 
-    def __enter__(self) -> "Loop":
+    def __enter__(self) -> Loop:
         accelerator, saves = self._accelerator, bool(self._save_steps)
         framework = _LoopFramework(accelerator, self._folder, self._steps, saves, self._keep)
         session = framework.new_session(wants_cpu=accelerator.state._cpu, wants_fsdp=False)

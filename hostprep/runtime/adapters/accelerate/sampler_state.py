@@ -4,6 +4,8 @@ Trainer and accelerate resume by skipping batches, which is right only if the or
 It does not with `group_by_length`, a weighted sampler, or most samplers and streams that people write.
 """
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import itertools

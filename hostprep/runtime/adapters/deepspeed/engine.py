@@ -1,5 +1,7 @@
 """DeepSpeed's engine: its weights, and its checkpoints on nodes that share no folder."""
 
+from __future__ import annotations
+
 import functools
 import os
 from pathlib import Path

@@ -1,5 +1,7 @@
 """The learning rate and schedule that a script has set up, which loading a checkpoint would overwrite."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 import warnings
@@ -45,12 +47,12 @@ class Hyperparameters:
         """The new schedule at the loaded one's step times `scale`, or at `step` if none was loaded."""
         counts = [
             step if step is not None else round((_count(each.state_dict()) - _count(state)) * scale)
-            for each, state in zip(self._schedulers, self._states, strict=True)
+            for each, state in zip(self._schedulers, self._states)
         ]
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        for group, fresh in zip(groups, self._groups, strict=True):
+        for group, fresh in zip(groups, self._groups):
             group.update(fresh)
-        for scheduler, state, count in zip(self._schedulers, self._states, counts, strict=True):
+        for scheduler, state, count in zip(self._schedulers, self._states, counts):
             scheduler.load_state_dict(copy.deepcopy(state))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about stepping before the optimizer

@@ -4,6 +4,8 @@ That is its generators, its counters, and the lists and arrays that it shuffles 
 that it wraps count too.
 """
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,5 +1,7 @@
 """Loads a Trainer's optimizer and schedule so that this launch's settings hold, and not the saved ones."""
 
+from __future__ import annotations
+
 import contextlib
 from typing import Any
 

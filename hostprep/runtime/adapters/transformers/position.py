@@ -29,7 +29,7 @@ class TrainerPosition:
     def replacements(self) -> dict[str, Callable[..., Any]]:
         if all(self._original.values()):
             own = (self._plan, self._load_state, self._run_epoch, self._skip_batches)
-            return dict(zip(_NEEDED, own, strict=True))
+            return dict(zip(_NEEDED, own))
         if self._session.stage.has_changed(GLOBAL_BATCH):
             raise RefusalError(
                 "this Trainer cannot be made to keep its place in the data with another global batch. "

@@ -1,5 +1,7 @@
 """The files of a Trainer's checkpoint. This module is its `CheckpointLayout`."""
 
+from __future__ import annotations
+
 import json
 import re
 import zipfile

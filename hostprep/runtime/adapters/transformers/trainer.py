@@ -28,6 +28,8 @@ _UNHOOKED = "Its checkpoints are not sealed, it does not resume by itself, and a
 
 
 def hook_trainer(module: Any) -> None:
+    if this_rank().channel.runtime_config().job.resume_checkpoints:
+        return  # the job file has the script resume through an option of its own
     if problem := mismatch(module.Trainer, _HOOKED):
         this_rank().warn_once(
             f"cannot hook this Trainer: {problem}. {_UNHOOKED} "

@@ -1,5 +1,7 @@
 """A Trainer as the session sees it. Its record comes from itself, or from a checkpoint's files."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import json
@@ -161,7 +163,7 @@ def _text(value: Any) -> str:
 class _Stored:
     """Stands in for any class in a pickle, so that none of the pickle's code runs."""
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "_Stored":
+    def __new__(cls, *arguments: Any, **_: Any) -> _Stored:
         made = super().__new__(cls)
         if len(arguments) == 1:
             vars(made)["value"] = arguments[0]  # a member of an enumeration
