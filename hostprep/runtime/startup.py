@@ -27,6 +27,8 @@ _HOOKS = {
     "safetensors.torch": "adapters.torch.observers:observe_safetensors_save",
     "transformers.trainer": "adapters.transformers.trainer:hook_trainer",
     "transformers.training_args": "adapters.transformers.cpu:hook_training_arguments",
+    "lightning.pytorch.trainer.trainer": "adapters.lightning.trainer:hook_trainer",
+    "pytorch_lightning.trainer.trainer": "adapters.lightning.trainer:hook_trainer",
     "accelerate.accelerator": "adapters.accelerate.cpu:hook_accelerator",
     "deepspeed.comm.torch": "adapters.deepspeed.cpu:hook_backend",
 }
