@@ -57,6 +57,7 @@ class TorchBuilds(Section):
     cuda: Count
     driver: Count
     rocm: UrlPart
+    pypi: dict[Version, Version]
 
 
 class Repository(Section):

@@ -23,8 +23,14 @@ amd: [738c, 7408, 740c, 740f, 74a0, 74a1, 74a2, 74a5, 74a9, 74b5, 74b9, 75a0, 75
 # CUDA toolkit -> the oldest driver branch that runs it.
 cuda: {13.0: 580, 12.8: 525}
 
-# PyPI's torch is for this CUDA and needs this driver branch. The other builds are under `url`.
-torch: {url: "https://download.pytorch.org/whl", cuda: 13, driver: 580, rocm: rocm7.2}
+# PyPI's newest torch is for this CUDA and needs this driver branch. The other builds are under `url`.
+torch:
+  url: https://download.pytorch.org/whl
+  cuda: 13
+  driver: 580
+  rocm: rocm7.2
+  # From this release of torch on -> the CUDA of its build on PyPI.
+  pypi: {1.13: 11.7, 2.1: 12.1, 2.5: 12.4, 2.7: 12.6, 2.8: 12.8, 2.11: 13.0}
 
 # ROCm -> the amdgpu driver that goes with it. In 6.x the two are equal.
 rocm: {7.2: 30.30, 7.1: 30.20, 7.0.1: 30.10.1}

@@ -24,7 +24,7 @@ def environment_for(
 ) -> tuple[str, list[Item]]:
     """Its interpreter, and what makes it. `locks` are of the environments that other nodes have built."""
     build = EnvironmentBuild.of(requirements, host.snapshot, host.config.catalog)
-    folder = f"{paths.ENVIRONMENTS}/{build.name(host.snapshot[system]['python'])}"
+    folder = build.folder_on(host.snapshot)
     details = {
         "requirements": build.listed,
         "torch": build.torch,
@@ -55,11 +55,13 @@ class EnvironmentBuild:
     @classmethod
     def of(cls, requirements: list[str], snapshot: Snapshot, catalog: Catalog) -> "EnvironmentBuild":
         named = [line.partition(" --")[0] for line in requirements if _TORCH.match(line)]
-        needs_torch = named or any(line.startswith(("accelerate", "deepspeed")) for line in requirements)
-        is_open = needs_torch and not any(map(_CHOOSES_ITS_SOURCE.match, requirements))
-        if is_open and (build := _torch_build(snapshot, catalog)):
+        if _leaves_torchs_source_open(requirements) and (build := _torch_build(snapshot, catalog)):
             return cls(requirements, [f"--index-url={catalog.torch.url}/{build}", *(named or ["torch"])])
         return cls(requirements, [])
+
+    @property
+    def takes_torch_from_pypi(self) -> bool:
+        return _leaves_torchs_source_open(self.requirements) and not self.torch
 
     @property
     def listed(self) -> str:
@@ -69,6 +71,16 @@ class EnvironmentBuild:
         """Jobs with the same build share an environment, and a changed build never alters one."""
         digest = hashlib.sha256("\n".join(self.requirements + self.torch).encode()).hexdigest()
         return f"py{python_version}-{digest[:12]}"
+
+    def folder_on(self, snapshot: Snapshot) -> str:
+        return f"{paths.ENVIRONMENTS}/{self.name(snapshot[system]['python'])}"
+
+
+def _leaves_torchs_source_open(requirements: list[str]) -> bool:
+    needs_torch = any(
+        _TORCH.match(line) or line.startswith(("accelerate", "deepspeed")) for line in requirements
+    )
+    return needs_torch and not any(map(_CHOOSES_ITS_SOURCE.match, requirements))
 
 
 def _torch_build(snapshot: Snapshot, catalog: Catalog) -> str:

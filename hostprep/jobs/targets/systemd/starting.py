@@ -7,12 +7,12 @@ from dataclasses import replace
 from hostprep.config.schema import HostConfig
 from hostprep.errors import UnsupportedError
 from hostprep.jobs.fitting import files_on_node
+from hostprep.jobs.targets.systemd.compilers import compiler_reads, compilers
 from hostprep.jobs.targets.systemd.deployment import (
     STARTS_FROM,
     Deployment,
     NodeLayout,
     configured_place,
-    gpus_on,
 )
 from hostprep.jobs.targets.systemd.installation import RCLONES, installation
 from hostprep.jobs.targets.systemd.obstacles import DOCKER, kept_place, obstacles_on, warnings_on
@@ -26,8 +26,6 @@ from hostprep.protocol.snapshot import NotReadError
 from hostprep.provision.environments import ENVIRONMENT_READS
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import Item, Note, Resource, file, keys, program_path, running, unit_keys
-from hostprep.provision.topics.apt_sources import apt_reads
-from hostprep.provision.topics.driver import toolkit
 from hostprep.provision.topics.driver.present import is_working, loaded_version
 
 
@@ -59,7 +57,9 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
         job = JobPaths(deployment.name)
         places = [configured_place(deployment.name, config), *deployment.places.values()]
         of_places = (
-            name for place in places for name in _reads_of(deployment, NodeLayout.of(deployment.job, place))
+            name
+            for place in places
+            for name in _reads_of(config, deployment, NodeLayout.of(deployment.job, place))
         )
         return [
             *dict.fromkeys(of_places),
@@ -70,7 +70,6 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
             *unit_keys(job.unit),
             key("secrets", job.secrets),
             key("peer_key", job.peer_key),
-            *(apt_reads(config) if deployment.job.uses_deepspeed else ()),
             *keys("interpreter", DOCKER, *RCLONES),
             *ENVIRONMENT_READS,
         ]
@@ -81,12 +80,13 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
     return Part(deployment.part, lambda _: True, reads, wants, is_workload=True, subject=deployment.subject)
 
 
-def _reads_of(deployment: Deployment, layout: NodeLayout) -> list[str]:
+def _reads_of(config: HostConfig, deployment: Deployment, layout: NodeLayout) -> list[str]:
     return [
         key("user", layout.user),
         *keys("directory", *layout.folders),
         *keys("file", *files_on_node(deployment.job, layout.output_dir)),
         *keys("interpreter", *layout.interpreters),
+        *compiler_reads(config, deployment.job, layout),
     ]
 
 
@@ -124,12 +124,7 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[N
     elif obstacles := [*elsewhere, *obstacles_on(host, deployment, nodes)]:
         yield from obstacles
     else:
-        if (
-            deployment.job.uses_deepspeed
-            and not deployment.job.settings.image
-            and gpus_on(host, deployment.job)
-        ):
-            yield from toolkit.for_deepspeed(host)
+        yield from compilers(host, deployment)
         yield from installation(host, deployment, nodes)
         yield file(
             job.start_token,
@@ -166,7 +161,8 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
 
 
 def _meaning(description: State) -> JobSpec | None:
-    """Of a job.json, whichever release wrote it. The user changes neither of these two fields."""
+    """Of a job.json, whichever release wrote it. These fields only follow from others."""
     if description is None:
         return None
-    return replace(JobSpec.loads(description["content"], "job.json"), peer_key_file=None, can_resume=None)
+    spec = JobSpec.loads(description["content"], "job.json")
+    return replace(spec, peer_key_file=None, can_resume=None, offloads_optimizer=False)
