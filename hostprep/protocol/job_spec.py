@@ -66,14 +66,17 @@ class JobSpec(JobOptions, CheckpointOptions):
     site: dict[str, Any] = field(default_factory=dict)  # what the checks are to expect and to pass over
     save_every: int | Literal["auto"] | None = None
     builders: list[str] = field(default_factory=list)  # of the DeepSpeed operators that it will need
+    offloads_optimizer: bool = False  # so the node shares its cores out among the ranks
     datasets: str | None = None  # a folder that a container gets too, if it is there
     inherited: list[str] = field(default_factory=list)  # the unit's variables that it gets too
     setup: list[str] = field(default_factory=list)  # a command to run before the first launch
     requires: dict[str, Any] = field(default_factory=dict)  # of the node
     peer_key_file: str | None = None  # the secret with which the supervisors sign their messages
     resumes_itself: bool = False  # `resume: self`
-    resume_checkpoints: str | None = None  # the absolute pattern of the script's own
+    resume_checkpoints: str | None = None  # the pattern of the script's own, as the job file has it
     resume_args: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)  # the script and its own, without the launcher's
+    doubles_dollars: bool = False  # the launcher takes a single one for a variable's
     can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
 
     def dumps(self) -> str:

@@ -13,23 +13,27 @@ from types import ModuleType
 
 PACKAGE = "_hostprep_runtime"
 
-PINS_VARIABLE = "HOSTPREP_PINS"
+TOPOLOGY_VARIABLE = "HOSTPREP_TOPOLOGY"
 
-_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
-_MPOL_PREFERRED = 1
 # Once the key has been imported, it is passed to this function of this module of the runtime.
 _HOOKS = {
     "signal": "adapters.sigterm:observe_sigterm",
     "torch": "reporter:offer_stacks",
-    "torch.serialization": "adapters.torch.observers:observe_save",
+    "torch.serialization": "adapters.torch.saves:hook_save",
     "torch.nn.modules.module": "adapters.torch.observers:observe_loading",
     "torch.nn.parameter": "adapters.torch.observers:observe_copying",
-    "safetensors.torch": "adapters.torch.observers:observe_safetensors_save",
+    "safetensors.torch": "adapters.torch.saves:hook_safetensors",
+    "torch.distributed.checkpoint.state_dict_saver": "adapters.torch.saves:hook_distributed_checkpoint",
+    "torch.optim.optimizer": "adapters.torch.steps:hook_optimizer",
+    "accelerate": "adapters.accelerate.saves:hook_save_state",
+    "deepspeed.runtime.engine": "adapters.deepspeed.saves:hook_engine",
     "transformers.trainer": "adapters.transformers.trainer:hook_trainer",
     "transformers.training_args": "adapters.transformers.cpu:hook_training_arguments",
     "lightning.pytorch.trainer.trainer": "adapters.lightning.trainer:hook_trainer",
     "pytorch_lightning.trainer.trainer": "adapters.lightning.trainer:hook_trainer",
     "accelerate.accelerator": "adapters.accelerate.cpu:hook_accelerator",
+    "accelerate.utils.launch": "adapters.accelerate.launcher:hook_simple_launcher",
+    "deepspeed.comm.comm": "adapters.deepspeed.lone_rank:hook_discovery",
     "deepspeed.comm.torch": "adapters.deepspeed.cpu:hook_backend",
 }
 
@@ -67,24 +71,6 @@ def _hook(module: ModuleType) -> None:
         )
 
 
-def _pin_to_numa_node() -> None:
-    """Before any thread or large allocation exists. The variable has "NODE:CORE,CORE" for each rank."""
-    pins, rank = os.environ.get(PINS_VARIABLE, "").split(), int(os.environ.get("LOCAL_RANK", "0"))
-    # With several ranks, the launcher stays free, or they would all inherit its node.
-    if not 0 <= rank < len(pins) or (len(pins) > 1 and "LOCAL_RANK" not in os.environ):
-        return
-    import ctypes
-
-    del os.environ[PINS_VARIABLE]  # its children inherit the pin, or choose their own
-    node, cores = pins[rank].split(":")
-    os.sched_setaffinity(0, map(int, cores.split(",")))
-    words = (ctypes.c_ulong * (int(node) // 64 + 1))()
-    words[-1] = 1 << int(node) % 64
-    call = map(ctypes.c_long, (_SET_MEMPOLICY[os.uname().machine], _MPOL_PREFERRED))
-    if ctypes.CDLL(None, use_errno=True).syscall(*call, words, ctypes.c_ulong(len(words) * 64 + 1)):
-        raise OSError(ctypes.get_errno(), "set_mempolicy was refused")
-
-
 def _run_hidden_sitecustomize() -> None:
     """Python imports only the first sitecustomize on its path; the user or the distribution may have one."""
     others = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry, PACKAGE))]
@@ -100,8 +86,6 @@ if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _ImportWatcher())
     if "signal" in sys.modules:  # through a .pth file
         _hook(sys.modules["signal"])
-    try:
-        _pin_to_numa_node()
-    except (KeyError, OSError, ValueError) as problem:
-        print(f"hostprep: WARNING: this rank is not pinned to its NUMA node ({problem!r})", file=sys.stderr)
+    if TOPOLOGY_VARIABLE in os.environ:
+        import_module(f"{PACKAGE}.pinning").follow_the_gpu(os.environ[TOPOLOGY_VARIABLE])
     _run_hidden_sitecustomize()

@@ -3,9 +3,14 @@
 They name no optimizer or scheduler, so the script's own stay in force, and Trainer fills each "auto".
 """
 
+import os
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
-from hostprep.jobs.file.deepspeed_file import section
+from hostprep.errors import InputError
+from hostprep.jobs.file.deepspeed_file import DeepSpeedFile, section
+from hostprep.jobs.file.schema import Job
 
 _CPU = {"device": "cpu", "pin_memory": True}
 _BUCKETS = {"reduce_bucket_size": 200_000_000, "allgather_bucket_size": 200_000_000}
@@ -50,6 +55,24 @@ def builders(config: dict[str, Any], on_gpus: bool) -> list[str]:
     else:
         builder = fused if optimizer and on_gpus else None
     return [*needed, builder] if builder else needed
+
+
+def offloads_optimizer(job: Job) -> bool:
+    """Whether its steps are taken on the CPU."""
+    own = job.accelerate_config or {}
+    if own.get("distributed_type") == "FSDP":
+        return bool(section(own, "fsdp_config").get("fsdp_offload_params"))
+    if job.uses_deepspeed:
+        return job.strategy.offloads_optimizer
+    # The script's own option, as in `--deepspeed zero3.json`.
+    words = [
+        part for word in (*(job.settings.command or ()), *job.settings.args) for part in word.split("=", 1)
+    ]
+    for option, value in pairwise(words):
+        if option.startswith("--deepspeed") and os.path.isfile(job.folder / value):
+            with suppress(InputError):
+                return DeepSpeedFile.read(job.folder / value).strategy.offloads_optimizer
+    return False
 
 
 def preset(name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from hostprep.errors import InputError
 from hostprep.jobs.file.resumability import can_resume
 from hostprep.jobs.file.schema import PEER_PORT_OFFSET, Job, JobFile
 from hostprep.jobs.launch import dstack_variables, launchers
+from hostprep.jobs.launch.deepspeed_presets import offloads_optimizer
 from hostprep.jobs.launch.launchers import LaunchCommand, Shape
 from hostprep.jobs.launch.setup import with_setup
 from hostprep.node.checks.check_policy import CheckPolicy
@@ -41,7 +42,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
     settings = job.settings
     shape = _shape(settings, placement)
     launch = _launch(job, placement, shape)
-    deadlines = settings.deadlines.model_dump()
+    deadlines, option = settings.deadlines.model_dump(), settings.resume_option
     if "start" in settings.deadlines.model_fields_set:
         deadlines["silence"] = settings.deadlines.start
     options = settings.model_dump(include=set(JobOptions.__dataclass_fields__))
@@ -70,12 +71,21 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         site=asdict(placement.check_policy),
         save_every=_save_every(settings),
         builders=launch.builders,
+        offloads_optimizer=offloads_optimizer(job),
         datasets=placement.datasets,
         inherited=placement.inherited,
         setup=launch.setup,
         requires=requirements_to_check(settings),
         peer_key_file=placement.peer_key_file,
         resumes_itself=settings.resume == "self",
+        resume_checkpoints=option.checkpoints if option else None,
+        resume_args=[word.replace("$", "$$") if launch.doubles_dollars else word for word in option.args]
+        if option
+        else [],
+        arguments=[*(settings.command or [str(settings.script or settings.module)]), *settings.args]
+        if option
+        else [],
+        doubles_dollars=bool(option) and launch.doubles_dollars,
         can_resume=can_resume(job),
     )
 

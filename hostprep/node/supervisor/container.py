@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import json
 import os
 import resource
 import shutil
@@ -14,10 +15,12 @@ from hostprep.node.system.machine import Machine
 from hostprep.protocol import paths
 from hostprep.protocol.job_spec import JobSpec, is_folder
 
-_OURS = ("HOSTPREP_", "HF_", "NCCL_", "GLOO_", "TORCH_", "RCLONE_", "MASTER_", "PYTHONUNBUFFERED")
+_OURS = (
+    *("HOSTPREP_", "HF_", "NCCL_", "GLOO_", "TORCH_", "RCLONE_", "MASTER_"),
+    *("PYTHONUNBUFFERED", "OMP_NUM_THREADS"),
+)
 # These would take the place of the image's own, or steer the docker command.
 _NEVER_BY_NAME = ("PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONPATH")
-_CDI_SPECS = ("/var/run/cdi/nvidia*", "/etc/cdi/nvidia*")
 _REMOVAL_SECONDS = 60
 _ENTRY = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
 _SHARED = [
@@ -62,16 +65,15 @@ def remove(spec: JobSpec) -> None:
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         _docker("rm", "--force", name)
         # If --rm is already at it, that returns at once, and the name is not free yet.
-        while _docker("container", "inspect", name) and time.monotonic() < deadline:
+        while _docker("container", "inspect", name).returncode == 0 and time.monotonic() < deadline:
             time.sleep(0.5)
 
 
-def _docker(*arguments: str) -> bool:
+def _docker(*arguments: str) -> subprocess.CompletedProcess[bytes]:
     argv = ["docker", *arguments]
-    done = subprocess.run(
+    return subprocess.run(
         argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_REMOVAL_SECONDS, check=False
     )
-    return done.returncode == 0
 
 
 def _limits() -> list[str]:
@@ -87,8 +89,15 @@ def _devices(spec: JobSpec, machine: Machine) -> list[str]:
     if machine.exists("/dev/kfd") and not machine.exists("/dev/nvidiactl"):
         return [*options, "--device=/dev/kfd", "--device=/dev/dri"]
     # A daemon-reload can take away the GPUs that the older hook gives.
-    has_cdi = any(map(machine.glob, _CDI_SPECS))
+    has_cdi = any(machine.glob(f"{folder}/nvidia*") for folder in _cdi_folders())
     return [*options, "--device=nvidia.com/gpu=all" if has_cdi else "--gpus=all"]
+
+
+def _cdi_folders() -> list[str]:
+    """Where the daemon looks for devices. It names none before Docker 25, nor while CDI is switched off."""
+    with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+        return list(json.loads(_docker("info", "--format", "{{json .}}").stdout).get("CDISpecDirs") or ())
+    return []
 
 
 def _folders(spec: JobSpec, env: dict[str, str], home: Path) -> dict[str, str]:

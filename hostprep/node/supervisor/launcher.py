@@ -1,6 +1,7 @@
 """What starts the job's processes for an attempt, and finds, signals and kills them."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -11,12 +12,13 @@ from typing import Protocol
 import psutil
 
 from hostprep.errors import HostprepError
-from hostprep.node.supervisor import container, devices, hangs, processes, workspace
+from hostprep.node.supervisor import container, devices, hangs, processes, toolchain, workspace
 from hostprep.node.supervisor.output import Relay, say
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.job_spec import JobSpec
-from hostprep.runtime.startup import PINS_VARIABLE
+from hostprep.runtime.pinning import Topology
+from hostprep.runtime.startup import TOPOLOGY_VARIABLE
 
 _MORTAL = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execvp(sys.argv[1], sys.argv[1:])"
 
@@ -42,12 +44,29 @@ class ColdLauncher:
     def __init__(self, spec: JobSpec, dies_with_supervisor: bool = False) -> None:
         self._spec = spec
         self._prefix = [sys.executable, "-I", "-c", _MORTAL] if dies_with_supervisor else []
+        self._topology: Topology | None = None  # kept, since NVML takes seconds to start
+
+    def suited_to_node(
+        self, machine: Machine, spec: JobSpec, gpus: list[devices.Gpu], env: dict[str, str]
+    ) -> dict[str, str]:
+        """The variables that only the node can work out."""
+        added, pinned = {}, None
+        if spec.pin and gpus and (pinned := self._topology or devices.topology(machine)):
+            self._topology, added[TOPOLOGY_VARIABLE] = pinned, json.dumps(pinned)
+            say(f"the GPUs' NUMA nodes are {', '.join(card['node'] or '?' for card in pinned['cards'])}")
+        # torchrun would give each rank one thread.
+        if spec.offloads_optimizer and "OMP_NUM_THREADS" not in env:
+            threads = devices.cores_per_rank(machine, gpus, int(spec.env["HOSTPREP_PROCESSES"]), pinned)
+            added["OMP_NUM_THREADS"] = str(threads)
+            say(f"the optimizer runs on the CPU, so OMP_NUM_THREADS is {threads}")
+        if gpus and (home := toolchain.cuda_home(machine, spec, env)):
+            added["CUDA_HOME"] = home
+        return added
 
     def start(self, spec: JobSpec, gpus: list[devices.Gpu], secrets: dict[str, str]) -> Relay:
-        command, env, machine = spec.command, workspace.environment(spec, secrets), Machine()
-        if spec.pin and (pins := devices.pins(machine, gpus)):
-            env[PINS_VARIABLE] = pins
-            say(f"the ranks' NUMA nodes are {', '.join(pin.partition(':')[0] for pin in pins.split())}")
+        command, machine = spec.command, Machine()
+        env = workspace.environment(spec, secrets)
+        env |= self.suited_to_node(machine, spec, gpus, env)
         if spec.image is not None:
             command, env = container.command(spec, env, machine)
         processes.become_subreaper()
