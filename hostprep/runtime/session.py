@@ -127,7 +127,7 @@ class Session:
             return path
         return self._loading.enter_context(self._framework.resharded(self.checkpoints, step))
 
-    def begin(self, step: int, max_steps: int, has_ended: bool) -> None:
+    def begin(self, step: int, max_steps: int | None, has_ended: bool) -> None:
         self.stage.begin(has_steps_left=not has_ended)
         if self.saved_step is not None:
             self._finalizer.take_over(self.saved_step)
@@ -143,15 +143,15 @@ class Session:
         self._heartbeat.loss_step = self._heartbeat.step
         self.reporter.mark_alive()
 
-    def end_step(self, step: int, max_steps: int) -> bool:
-        """Whether to save now, for a stop or because it is time."""
+    def end_step(self, step: int, max_steps: int | None) -> bool:
+        """Whether to save now, for a stop or because it is time. A stream's length may be unknown."""
         self._finalizer.raise_failure()
         self.stage.note_step(is_sealed=self._heartbeat.checkpoint is not None)
         self._loading.close()  # only now, since the random state is loaded with the first batch
         self._heartbeat.step, self._heartbeat.max_steps = step, max_steps
         self._heartbeat.seconds_per_step = self._speed.step_ended()
         # Before the first step's end it compiles and skips data; after the last it may load the best model.
-        self.reporter.mark_alive("step" if step < max_steps else "start")
+        self.reporter.mark_alive("start" if self._is_last(step) else "step")
         flags = self._loss_is_finite
         votes = [self._stop.is_pending(), self._timer.is_due(), sum(flags), len(flags)]
         stop, is_due, finite, batches = sum_over_ranks(votes, self._device)
@@ -162,12 +162,15 @@ class Session:
             raise self._divergence(f"the loss has not been finite in steps {step - most + 1} to {step}")
         # Only a step with a finite loss shows that the weights of the save before it were sound.
         self._prune_if_finite()
-        return bool(stop or is_due or (self.config.job.save_every and step >= max_steps))
+        return bool(stop or is_due or (self.config.job.save_every and self._is_last(step)))
 
     def must_cut_evaluation_short(self) -> bool:
         """Whether a stop has waited so long that the save might no longer fit into its time."""
         is_urgent = self._stop.is_pending(for_seconds=self.config.job.stop_timeout / 4)
         return bool(sum_over_ranks([is_urgent], self._device)[0])
+
+    def wait_for_disk_space(self) -> None:
+        self._disk_space.wait_for(self._finalizer.last_size, self._stop.is_pending)
 
     def before_save(self, step: int) -> None:
         self.reporter.mark_alive("save")
@@ -176,13 +179,13 @@ class Session:
         self._finalizer.raise_failure()
         self.reporter.mark_alive()
         waited = time.monotonic() - began
-        self._disk_space.wait_for(self._finalizer.last_size, self._stop.is_pending)
+        self.wait_for_disk_space()
         self._save_began = time.monotonic() - waited
         self.checkpoints.begin_save(step)
 
     def after_save(self, step: int, best_step: int | None, progress: dict[str, Any]) -> None:
         # Before the seal, whose sync would hold up the heartbeat's write on the same disk.
-        self.reporter.mark_alive("step" if step < (self._heartbeat.max_steps or 0) else "start")
+        self.reporter.mark_alive("start" if self._is_last(step) else "step")
         if step != self.saved_step:
             self.saved_step, self._to_keep = step, {step, best_step or step}
             record = self.stage.record
@@ -201,6 +204,9 @@ class Session:
         if self.is_stopping or sum_over_ranks([self._stop.is_pending()], self._device)[0]:
             self._settle()
             self.reporter.end("stopped")
+
+    def _is_last(self, step: int) -> bool:
+        return self._heartbeat.max_steps is not None and step >= self._heartbeat.max_steps
 
     def _lock(self, folder: Path) -> None:
         holder = None

@@ -1,7 +1,8 @@
 """A Python that has imported torch and transformers already, so that a launch takes one second and not ten.
 
 `warm_python.py serve SOCKET` forks a child for each `warm_python.py SOCKET SCRIPT ARGS...`, one at a time.
-The child has the caller's folder, variables and output, and ends with it.
+The child has the caller's folder, variables and output, and ends with it. Modules named after SOCKET are
+imported in place of transformers.
 """
 
 import json
@@ -34,20 +35,33 @@ def run(folder, env, arguments):
         startup = runpy.run_path(f"{runtime}/sitecustomize.py")
         for name in startup["_HOOKS"].keys() & sys.modules.keys():
             startup["_hook"](sys.modules[name])
+        # Their packages took these before the hooks.
+        torch = sys.modules["torch"]
+        torch.save = torch.serialization.save
+        torch.distributed.checkpoint.save = torch.distributed.checkpoint.state_dict_saver.save
     runpy.run_path(arguments[0], run_name="__main__")
 
 
-def serve(address):
-    import gc
-    import random
-
+def import_transformers():
     import datasets  # noqa: F401
     import deepspeed  # noqa: F401 (each Trainer imports it)
-    import torch
-    import torch._dynamo
     import transformers.trainer  # noqa: F401
     from transformers import LlamaForCausalLM  # noqa: F401
 
+
+def serve(address, modules):
+    import gc
+    import importlib
+    import random
+
+    import torch
+    import torch._dynamo
+    import torch.distributed.checkpoint.state_dict
+
+    for module in modules:
+        importlib.import_module(module)
+    if not modules:
+        import_transformers()
     torch.set_num_threads(1)
     gc.freeze()  # or each child spends most of its time collecting the libraries' objects as it exits
     listener = socket.socket(socket.AF_UNIX)
@@ -77,6 +91,6 @@ def serve(address):
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        serve(sys.argv[2])
+        serve(sys.argv[2], sys.argv[3:])
     else:
         call(sys.argv[1], sys.argv[2:])

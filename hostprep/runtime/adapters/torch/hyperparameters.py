@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import itertools
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 from hostprep.runtime.run.record import GROUPS, OF_OPTIMIZER, SCHEDULE_LENGTH, SCHEDULE_VALUES
@@ -27,8 +29,10 @@ class Hyperparameters:
         self._schedulers = [getattr(each, "scheduler", each) for each in schedulers]
         self._groups = self._current_groups()
         self._states = [copy.deepcopy(each.state_dict()) for each in self._schedulers]
+        self._as_made = list(map(_unaffected_by_loading, self._schedulers))
 
-    def settings(self, steps: int) -> dict[str, str]:
+    def settings(self, steps: int, counts: list[int] | None = None) -> dict[str, str]:
+        """`counts` says how often each scheduler steps, if not at every step."""
         found = _rates_and_decays(self._groups, "lr") | {GROUPS: str(len(self._groups))}
         for key in _OTHERS:
             if values := _distinct(self._groups, key):
@@ -36,7 +40,9 @@ class Hyperparameters:
         found[SCHEDULER] = ", ".join(type(each).__name__ for each in self._schedulers) or "none"
         if self._schedulers:
             found[SCHEDULE_LENGTH] = str(steps)
-            found[SCHEDULE_VALUES] = "; ".join(_values_of(each, steps) for each in self._schedulers)
+            found[SCHEDULE_VALUES] = "; ".join(
+                map(_values_of, self._as_made, counts or itertools.repeat(steps))
+            )
         return found
 
     def loaded_settings(self) -> dict[str, str]:
@@ -49,6 +55,10 @@ class Hyperparameters:
             step if step is not None else round((_count(each.state_dict()) - _count(state)) * scale)
             for each, state in zip(self._schedulers, self._states)
         ]
+        self.put_in_force_at(counts)
+
+    def put_in_force_at(self, counts: list[int]) -> None:
+        """The new schedule, with each scheduler stepped that many times."""
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         for group, fresh in zip(groups, self._groups):
             group.update(fresh)
@@ -72,6 +82,12 @@ def optimizer_class(optimizer: Any) -> str:
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return type(optimizer).__name__
+
+
+def _unaffected_by_loading(scheduler: Any) -> SimpleNamespace:
+    values = SimpleNamespace(**vars(scheduler))
+    values._schedulers = list(map(_unaffected_by_loading, getattr(scheduler, "_schedulers", ())))
+    return values
 
 
 def _rates_and_decays(groups: list[dict[str, Any]], last_resort: str) -> dict[str, str]:

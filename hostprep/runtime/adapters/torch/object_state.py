@@ -39,6 +39,8 @@ class ObjectState:
         random_state.restore(random_state.generators_among(values), captured["generators"])
         for path, owner, key in self._attributes():
             change, value, initial = captured["changes"].get(path), owner[key], self._initial.get(path)
+            if change is None and type(initial) is int:
+                change = initial  # a loader may have read ahead since
             if type(change) is int and type(value) is int:
                 owner[key] = change
             elif type(change) is not list:

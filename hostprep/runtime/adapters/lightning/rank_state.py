@@ -1,0 +1,124 @@
+"""What a rank holds besides Lightning's checkpoint: random numbers, running metrics, and modes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hostprep.runtime.adapters.lightning.launch import is_a
+from hostprep.runtime.adapters.lightning.storage import has_own_format
+from hostprep.runtime.adapters.patching import overridden
+from hostprep.runtime.adapters.torch import random_state
+
+_SUMS = ("value", "cumulated_batch_size")
+
+
+def random_numbers(trainer: Any) -> dict[str, Any]:
+    return random_state.capture(_generators(trainer))
+
+
+def restore_random_numbers(trainer: Any, captured: dict[str, Any]) -> None:
+    random_state.restore(_generators(trainer), captured)
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    module = trainer.lightning_module
+    return {
+        "random": random_numbers(trainer),
+        "callback_metrics": dict(trainer._logger_connector._callback_metrics),
+        "logged": {
+            key: {name: getattr(logged, name).detach().clone() for name in _SUMS if hasattr(logged, name)}
+            for key, logged in trainer.fit_loop.epoch_loop._results.items()
+            if logged.is_tensor and logged.meta.on_epoch and not logged.has_reset
+        },
+        "metrics": {
+            name: {key: _moved(getattr(metric, key), "cpu") for key in (*metric._defaults, "_update_count")}
+            for name, metric in _metrics(module)
+        },
+        "is_training": {name: layer.training for name, layer in module.named_modules()},
+        "is_trained": {name: weight.requires_grad for name, weight in module.named_parameters()},
+    }
+
+
+def gradients(trainer: Any) -> dict[str, Any]:
+    """Under manual optimization, one optimizer may still be gathering them when another has stepped."""
+    module = trainer.lightning_module
+    if module.automatic_optimization or has_own_format(trainer.strategy):
+        return {}
+    return {name: weight.grad for name, weight in module.named_parameters() if weight.grad is not None}
+
+
+def restore(trainer: Any, state: dict[str, Any], has_same_layers: bool) -> None:
+    module, device = trainer.lightning_module, trainer.strategy.root_device
+    trainer.callback_metrics.update(_moved(state["callback_metrics"], device))
+    for name, metric in _metrics(module):
+        for key, value in state["metrics"].get(name, {}).items():
+            setattr(metric, key, _moved(value, metric.device))
+    if has_same_layers and not has_own_format(trainer.strategy):
+        # A hook of an earlier epoch may have frozen or thawed some.
+        for name, layer in module.named_modules():
+            layer.training = state["is_training"].get(name, layer.training)
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(state["is_trained"].get(name, weight.requires_grad))
+            if name in state["gradients"]:
+                weight.grad = state["gradients"][name].to(weight)
+    restore_random_numbers(trainer, state["random"])
+
+
+def logging_on(trainer: Any, state: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, what self.log() averages over the epoch includes the batches before the checkpoint."""
+    results, sums = trainer.fit_loop.epoch_loop._results, dict(state["logged"])
+    original = results.update_metrics
+
+    def update_metrics(key: str, value: Any, batch_size: int) -> None:
+        for name, earlier in sums.pop(key, {}).items():
+            setattr(results[key], name, earlier.to(value.device))
+        original(key, value, batch_size)
+
+    return overridden(results, update_metrics=update_metrics)
+
+
+@contextlib.contextmanager
+def undone(trainer: Any) -> Iterator[None]:
+    """What hooks do inside to rates, schedules and buffers, which the checkpoint has already."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    values = [{key: copy.copy(value) for key, value in group.items() if key != "params"} for group in groups]
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+    module = trainer.lightning_module
+    buffers = {name: _moved(buffer, "cpu") for name, buffer in module.named_buffers()}
+    yield
+    for group, before in zip(groups, values):
+        group.update(before)
+    for scheduler, state in zip(schedulers, states):
+        scheduler.load_state_dict(state)
+    for name, buffer in module.named_buffers():
+        owner, _, own_name = name.rpartition(".")
+        is_saved = own_name not in module.get_submodule(owner)._non_persistent_buffers_set
+        if is_saved and name in buffers and buffers[name].shape == buffer.shape:
+            buffer.data.copy_(buffers[name])
+
+
+def _generators(trainer: Any) -> dict[str, Any]:
+    generators, device = random_state.of_process(), trainer.strategy.root_device
+    if device.type == "cuda":
+        generators["cuda"] = torch.cuda.default_generators[device.index or 0]
+    return generators
+
+
+def _metrics(module: Any) -> list[tuple[str, Any]]:
+    """Those of torchmetrics, which leave their sums out of a checkpoint."""
+    found = module.named_modules()
+    return [(name, each) for name, each in found if is_a(each, "Metric") and hasattr(each, "_defaults")]
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(each, device) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_moved(each, device) for each in value]
+    return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,162 @@
+"""A run that is killed or stopped takes the steps, and ends with the weights, of Lightning by itself."""
+
+import re
+
+import pytest
+
+from tests.runtime.runs import resumed_steps, slow
+
+pytestmark = pytest.mark.training
+
+AT_EVERY_STEP = 1e-6
+# An epoch has six batches, unless the script says otherwise.
+SCRIPTS = {
+    "shuffled": "fit(trainer(at=AT), Net(schedule=by_step), validation=held_out())",
+    "accumulated": """
+        made = trainer(at=AT, max_epochs=4, accumulate_grad_batches=2, val_check_interval=3)
+        fit(made, Net(schedule=by_epoch), loader(Rows(14)), held_out())
+    """,
+    "steps across epochs": """
+        made = trainer(at=AT, max_epochs=-1, max_steps=11, val_check_interval=4, check_val_every_n_epoch=None)
+        fit(made, Net(schedule=by_epoch), validation=held_out())
+    """,
+    "plateau of validation": """
+        made = trainer(at=AT, max_epochs=4, val_check_interval=0.5)
+        fit(made, Net(schedule=by_plateau("val_loss")), validation=held_out())
+    """,
+    "mean of the epoch": """
+        import torchmetrics
+        class Steered(Net):
+            def __init__(self):
+                super().__init__()
+                self.mean = torchmetrics.MeanMetric()
+            def training_step(self, batch, index):
+                self.mean(loss := super().training_step(batch, index))
+                return loss
+            def on_train_epoch_end(self):
+                rate = self.trainer.callback_metrics["loss"] + self.mean.compute()
+                self.trainer.optimizers[0].param_groups[0]["lr"] = float(rate) / 50
+                self.mean.reset()
+        fit(trainer(at=AT, max_epochs=3), Steered())
+    """,
+    "augmented": "fit(trainer(at=AT), data=loader(Rows(is_noisy=True)))",
+    "workers": "fit(trainer(at=AT), data=loader(Rows(is_noisy=True), num_workers=2))",
+    "persistent workers": """
+        options = {"num_workers": 1, "persistent_workers": True}
+        fit(trainer(at=AT), data=loader(**options), validation=held_out(**options))
+    """,
+    "own generator": "fit(trainer(at=AT), data=loader(generator=torch.Generator().manual_seed(1)))",
+    "weighted": "fit(trainer(at=AT), data=loader(sampler=WeightedRandomSampler([1] * 12, 12)))",
+    "stream": "fit(trainer(at=AT), Net(schedule=by_epoch), loader(Stream()), held_out())",
+    "two loaders": "fit(trainer(at=AT), data={'long': loader(), 'short': loader(Rows(4))})",
+    "loader with a state": """
+        class Counting:
+            done = 0
+            def __len__(self):
+                return 6
+            def __iter__(self):
+                while True:
+                    self.done += 1
+                    yield [value[None] for value in row(self.done)]
+            def state_dict(self):
+                return {"done": self.done}
+            def load_state_dict(self, state):
+                self.done = state["done"]
+        fit(trainer(at=AT), data=Counting())
+    """,
+    "data module": """
+        class Data(pl.LightningDataModule):
+            def train_dataloader(self):
+                chosen = torch.randperm(40)[:6] + self.trainer.current_epoch
+                return DataLoader(torch.utils.data.Subset(Rows(), chosen.tolist()), 2, True)
+            def val_dataloader(self):
+                return held_out()
+        fit(trainer(at=AT, max_epochs=4, reload_dataloaders_every_n_epochs=2), Net(schedule=by_step), Data())
+    """,
+    "manual": "fit(trainer(at={1: kill, 4: kill, 9: kill, 13: kill} if AT else {}), TwoOptimizers())",
+    "hooks": """
+        class Averaged(Net):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("average", torch.zeros(1))
+                self.net[0].requires_grad_(False)
+            def on_train_batch_end(self, *_):  # after ModelCheckpoint has saved
+                self.average.lerp_(self.net[2].bias.data, 0.1)
+            def on_train_epoch_start(self):
+                self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+                if self.current_epoch == 1 and self.trainer.world_size == 1:
+                    self.net[0].requires_grad_(True)
+        fit(trainer(every(1), at=AT, max_epochs=4), Averaged(), loader(Rows(6)))
+    """,
+}
+QUICK = ("accumulated", "stream")
+
+
+def script(name, at, ranks=1):
+    ranks = f"trainer = functools.partial(trainer, devices={ranks}, strategy='ddp_fork')\n" * (ranks > 1)
+    return f"import functools\nAT = {at}\n{ranks}" + re.sub(r"(?m)^ {8}", "", SCRIPTS[name])
+
+
+def assert_same_run(job, undisturbed):
+    assert list({step["step"]: step for step in job.steps}.values()) == undisturbed.steps, job.output
+    assert job.weights == undisturbed.weights
+    assert "may repeat" not in job.output
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in SCRIPTS])
+def test_kills_within_and_between_epochs(job, alone, name):
+    steps = [1, 4, 9, 13] if name == "manual" else [2, 6, 9]
+    code = script(name, f"dict.fromkeys({steps}, kill)")
+    job.finish(code, retries=9, save_every=AT_EVERY_STEP)
+
+    assert resumed_steps(job) == steps
+    assert_same_run(job, alone(code))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["accumulated", "plateau of validation", "workers", "weighted", "manual"])
+def test_kills_on_two_ranks(job, alone, name):
+    code = script(name, "dict.fromkeys([1, 4, 5], kill)", ranks=2)
+    job.finish(code, retries=9, save_every=AT_EVERY_STEP)
+
+    assert resumed_steps(job)[:2] == [1, 4]
+    assert_same_run(job, alone(code))
+
+
+@pytest.mark.full
+def test_a_kill_at_every_step(job, alone):
+    code = script("accumulated", "dict.fromkeys(range(16), kill)")
+    job.finish(code, retries=20, save_every=AT_EVERY_STEP)
+
+    assert resumed_steps(job) == list(range(1, 16))
+    assert_same_run(job, alone(code))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("workers", [0, 1])
+def test_used_batches_that_take_long_to_read_are_skipped_in_the_sampler(job, alone, workers):
+    code = f"""
+        if "HOSTPREP_STATE_DIR" in os.environ:
+            from _hostprep_runtime.adapters.lightning import data_order
+            data_order._READ_SECONDS = 0
+        fit(trainer(every(10), max_epochs=1, at={{11: kill}}), data=loader(Rows(40), num_workers={workers}))
+    """
+    job.finish(code, retries=1)
+
+    assert ("skipped 7 used batches unread" in job.output) == bool(workers)
+    assert_same_run(job, alone(code))
+
+
+@pytest.mark.full
+def test_an_order_that_cannot_be_drawn_again_is_said(job):
+    code = """
+        class Unseeded(torch.utils.data.Sampler):
+            def __init__(self):
+                pass
+            def __len__(self):
+                return 12
+            def __iter__(self):
+                return iter(random.Random().sample(range(10**6), 12))
+        fit(trainer(every(2), at={3: kill}), data=loader(sampler=Unseeded()))
+    """
+    assert "may repeat some rows" in job.finish(code, retries=1).output
