@@ -45,7 +45,7 @@ _STOPS_A_START = ("error", "unknown", "not_applicable", "waiting")
 def run(
     job_file: JobFile, from_step: FromStep = None, accept_changes: AcceptChanges = False, force: Force = False
 ) -> None:
-    """Run a job on this machine, in the foreground, without root or systemd. Ctrl-C saves and stops."""
+    """Run a job here, in the foreground, without root or systemd. Ctrl-C stops it as `job stop` would."""
     from hostprep.jobs.file.loading import load_job
     from hostprep.jobs.targets.foreground import run_here
 
@@ -75,7 +75,7 @@ def restart(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Have a job save and stop, copy its files again, and go on from the last checkpoint."""
+    """Stop a job as `job stop` does, copy its files again, and go on from the last checkpoint."""
     _deploy(
         hosts,
         job_file,
@@ -252,7 +252,10 @@ def logs(
 @app.command(epilog="Example: hostprep job stop example -i hosts.ini")
 @on_hosts
 def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
-    """Have a job save and stop. It stays stopped, across reboots too, until `job start`."""
+    """Stop a job until `job start`, across reboots too.
+
+    A Trainer, Lightning or a Loop saves first. Any other script only ends a save that it has begun.
+    """
     from hostprep.cli.job_reports import report_statuses
     from hostprep.jobs import control
 

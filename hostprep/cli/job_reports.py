@@ -19,7 +19,7 @@ _STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
 _CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "dim"}
 _JSON_FIELDS = (
     *("state", "cause", "reason", "remedy", "ended", *PROGRESS_FIELDS, "losses", "seconds_left"),
-    *("training_share", "restarts", "history", "output_dir", "resume"),
+    *("training_share", "restarts", "history", "output_dir", "resume", "level"),
 )
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _SPARKLINE_WIDTH = 40

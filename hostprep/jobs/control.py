@@ -71,7 +71,7 @@ def _in_the_way(
 
 def _require_unfinished(job: Job, installed: dict[str, JobStatus], asked: Start) -> None:
     """The supervisor would refuse too, but the job would then show as failed."""
-    if job.settings.resume == "self" and asked.accept_changes:
+    if job.settings.resume_option or (job.settings.resume == "self" and asked.accept_changes):
         return
     for status in installed.values():
         is_moved = status["place"] and NodeLayout.of(job, status["place"]).output_dir != status["output_dir"]

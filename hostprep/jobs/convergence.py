@@ -29,7 +29,7 @@ class JobConvergence(Convergence):
         """Without `parts` it only starts jobs."""
         super().__init__(fleet, parts, is_apply=bool(parts), **allowed)
         self.deployments = deployments
-        self._left_behind = {deployment.name: left_behind(deployment.job) for deployment in deployments}
+        self._left_behind = {job.name: list(left_behind(job.job)) for job in deployments}
         self._remarks: dict[str, dict[str, Note]] = {name: {} for name in fleet.selected}
 
     def request(self, config: HostConfig) -> ProbeRequest:
@@ -103,8 +103,8 @@ class JobConvergence(Convergence):
         """From the first plan that deploys a job, to the last look, which is the one that gets printed."""
         remarks, planned = self._remarks[report.name], {change.part for change in report.plan.changes}
         for job in self.deployments:
-            if (told := self._left_behind[job.name]) and job.part in planned:
-                remarks[job.name] = Note("warning", job.subject, *told, topic="job")
+            for told in self._left_behind[job.name] if job.part in planned else ():
+                remarks[f"{job.name} {told[0]}"] = Note("warning", job.subject, *told, topic="job")
         report.notes.extend(remarks.values())
 
     def _pause_work(self, plans: Mapping[str, Plan]) -> set[str]:

@@ -6,7 +6,7 @@ import os
 import posixpath
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -19,6 +19,7 @@ from hostprep.protocol import manifest, paths
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.requests import PieceRequest, Span
+from hostprep.protocol.resume_pattern import is_store
 from hostprep.wording import size_text, some_of
 
 # Marks a folder as one that a fetch may write into again, and holds the files that are on their way.
@@ -65,13 +66,28 @@ def fetch(
     _fetch_folder(fleet, name, {host: str(found[host]["output_dir"]) for host in in_order}, "", fetched)
     # A script may save elsewhere than where it is told to.
     for job in list(found.values())[:1]:
-        outside = [
-            each for each in job["folders"] if not PurePosixPath(each).is_relative_to(str(job["output_dir"]))
-        ]
+        own = (each for each in job["folders"] if not is_store(Path(each)))
+        outside = [each for each in own if not PurePosixPath(each).is_relative_to(str(job["output_dir"]))]
         taken = {file.partition("/")[0] for each in fetched.values() for file in each.files}
         for folder, inner in distinct_names(outside, taken).items():
             _fetch_folder(fleet, name, dict.fromkeys(in_order, folder), inner, fetched)
+        if job["has_outputs"]:
+            _fetch_further_results(fleet, name, fetched)
     return fetched
+
+
+def _fetch_further_results(fleet: Fleet, name: str, fetched: dict[str, Fetched]) -> None:
+    """Those of the working folder keep their paths, unless the output folder has that name too."""
+    replies = fleet.look({host: {"action": "outputs", "job": name} for host in fetched})
+    places = {path: place for reply in replies.values() for path, place in reply.get(name, {}).items()}
+    taken = {file.partition("/")[0] for each in fetched.values() for file in each.files}
+    groups: dict[tuple[str, str], list[str]] = {}
+    for path, place in places.items():
+        short = place.removeprefix("_workdir/")
+        inner = posixpath.dirname(place if short.partition("/")[0] in taken else short)
+        groups.setdefault((posixpath.dirname(path), inner), []).append(posixpath.basename(path))
+    for (folder, inner), names in groups.items():
+        _fetch_folder(fleet, name, dict.fromkeys(fetched, folder), inner, fetched, names)
 
 
 def distinct_names(folders: list[str], taken: set[str]) -> dict[str, str]:
@@ -93,16 +109,24 @@ def _hint(job: JobStatus) -> str:
     if job["checkpoint"]:
         return f"The job has only checkpoints. --step {step_of(Path(job['checkpoint']))} fetches the newest."
     if job["saved"]:
-        return f"The job has saved {some_of(job['saved'])}. Have it write to $HOSTPREP_OUTPUT_DIR."
+        return f"The job has saved {some_of(job['saved'])}. Use $HOSTPREP_OUTPUT_DIR, or `outputs`."
     return ""
 
 
 def _fetch_folder(
-    fleet: Fleet, name: str, folders: dict[str, str], inner: str, fetched: dict[str, Fetched]
+    fleet: Fleet,
+    name: str,
+    folders: dict[str, str],
+    inner: str,
+    fetched: dict[str, Fetched],
+    only: Sequence[str] = (),
 ) -> list[manifest.Manifest]:
     """Into `inner`, adding to `fetched`. Returns the nodes' manifests, if the folder is a checkpoint."""
     listings = fleet.look(
-        {host: {"action": "files", "job": name, "folder": folders[host]} for host in folders}
+        {
+            host: {"action": "files", "job": name, "folder": folders[host], "only": list(only)}
+            for host in folders
+        }
     )
     taken, parts = set[str](), []
     for host, folder in folders.items():

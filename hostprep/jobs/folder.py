@@ -2,13 +2,16 @@
 
 import gzip
 import io
+import itertools
 import os
+import re
 import stat
 import tarfile
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from pathspec import GitIgnoreSpec
 
@@ -33,6 +36,11 @@ _SIGNS_OF_NO_CODE = ("pyvenv.cfg", "conda-meta", ray_export.FILE_NAME)
 # Not set-user-ID, and not writable by all, as a folder from Windows shows its files.
 _KEPT_BITS = 0o775
 
+_OF_TOOLS = re.compile(rf"\..*|node_modules|wandb|{RUNS}")
+_LARGE = 2**20
+_MOST_MEASURED = 20_000
+
+Fate = Literal["copied", "leftover", "ignored"]
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
@@ -45,22 +53,42 @@ def pack(job: Job, private: Collection[Path] = ()) -> bytes:
     """`private` are files that must stay on the controller, such as the inventory."""
     folder = job.folder.resolve()
     with _reading():
-        paths = [path for path, travels in _survey(job, private) if travels]
+        paths = [path for path, fate in _survey(job, private) if fate == "copied"]
         _check(job, folder, paths)
         return _archive(folder, paths)
 
 
-def left_behind(job: Job) -> tuple[str, str] | None:
-    """What of local trials does not travel, and how to have it travel."""
+def left_behind(job: Job) -> Iterator[tuple[str, str]]:
+    """What does not travel although the job might miss it, and how to have it travel."""
+    top = job.folder.resolve()
     with _reading():
-        left = [path.relative_to(job.folder.resolve()) for path, travels in _survey(job, ()) if not travels]
-    names = [str(path) for path in sorted(left, key=lambda path: path.name.startswith("."))]
-    if not names:
-        return None
-    return (
-        f"what local runs have left is not copied: {some_of(names, 6)}",
-        "To use one as an input, name its path in the job's `args` or `env`.",
-    )
+        fates = dict(_survey(job, ()))
+    left = [path.relative_to(top) for path, fate in fates.items() if fate == "leftover"]
+    if names := [str(path) for path in sorted(left, key=lambda path: path.name.startswith("."))]:
+        yield (
+            f"what local runs have left is not copied: {some_of(names, 6)}",
+            "To use one as an input, name its path in the job's `args` or `env`.",
+        )
+    sizes = Counter({path: _size_of(path) for path, fate in fates.items() if fate == "ignored"})
+    if large := [
+        f"{at.relative_to(top)} ({size_text(size)})" for at, size in sizes.most_common() if size >= _LARGE
+    ]:
+        yield (
+            f"an ignore file keeps these from being copied: {some_of(large, 6)}",
+            "If the job needs one, add the line '!PATH' to .hostprepignore, or put it on the nodes.",
+        )
+
+
+def _size_of(path: Path) -> int:
+    """Of a folder's first files, since it may hold millions."""
+    files = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+    size = 0
+    for file in (
+        itertools.islice(files, _MOST_MEASURED) if path.is_dir() and not path.is_symlink() else [path]
+    ):
+        with suppress(OSError):
+            size += file.lstat().st_size
+    return size
 
 
 @contextmanager
@@ -96,25 +124,29 @@ def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     return False
 
 
-def _survey(job: Job, private: Collection[Path]) -> Iterator[tuple[Path, bool]]:
-    """The files that travel, with True, and what trials have left, with False."""
+def _survey(job: Job, private: Collection[Path]) -> Iterator[tuple[Path, Fate]]:
+    """Without what never travels."""
     top, hidden = job.folder.resolve(), {path.resolve() for path in private}
     trials = Trials(job, local_output_dir(job))
 
-    def walk(folder: Path, inherited: Rules, is_in_leftover: bool) -> Iterator[tuple[Path, bool]]:
+    def walk(folder: Path, inherited: Rules, is_in_leftover: bool) -> Iterator[tuple[Path, Fate]]:
         rules = inherited + _rules_in(folder)
         for path in sorted(folder.iterdir()):
             mode = path.lstat().st_mode
             is_folder = stat.S_ISDIR(mode)
-            if path in hidden or _is_ignored(path, is_folder, [*rules, (top, _NEVER)]):
+            if path in hidden or _is_ignored(path, is_folder, [(top, _NEVER)]):
                 continue
             is_leftover = trials.has_left(path, is_in_leftover)
-            if is_leftover and not trials.holds_input(path):
-                yield path, False
-            elif is_folder and not any((path / sign).exists() for sign in _SIGNS_OF_NO_CODE):
+            is_no_code = is_folder and any(os.path.exists(path / sign) for sign in _SIGNS_OF_NO_CODE)
+            if _is_ignored(path, is_folder, rules):
+                if not (is_leftover or is_no_code or _OF_TOOLS.fullmatch(path.name)):
+                    yield path, "ignored"
+            elif is_leftover and not trials.holds_input(path):
+                yield path, "leftover"
+            elif is_folder and not is_no_code:
                 yield from walk(path, rules, is_leftover)
             elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-                yield path, True
+                yield path, "copied"
 
     return walk(top, _rules_above(top), False)
 

@@ -12,6 +12,7 @@ from hostprep.jobs.file.schema import Job
 from hostprep.jobs.launch.recipe import local_data
 from hostprep.protocol import job_state
 from hostprep.protocol.checkpoint_folder import step_of
+from hostprep.protocol.resume_pattern import PathPattern
 
 RUNS = "runs"
 _LEFTOVER = re.compile(r"checkpoint-\d+|_set_aside|_stages|\.hostprep-.*|\.checkpoint-\d+\.saving")
@@ -35,6 +36,10 @@ class Trials:
         stored = local_state_dir(job.settings.name, output_dir) / job_state.FILE_NAME
         saved = job_state.JobState.loads(stored.read_bytes(), str(stored)).saved if stored.exists() else []
         self._saved = {Path(path).resolve() for path in saved if re.search(f"{_WEIGHTS}$", path)}
+        option = job.settings.resume_option
+        own = PathPattern(option.checkpoints, str(self._top), str(self._output)).matches() if option else []
+        self._saved |= set(own)
+        self._inputs -= set(own)  # the script is told where to save
         self._above_inputs = {parent for path in self._inputs for parent in path.parents}
 
     def has_left(self, path: Path, is_in_leftover: bool) -> bool:

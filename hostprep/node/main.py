@@ -77,7 +77,9 @@ def _answer_about_job(machine: Machine, request: JobRequest | LogRequest | Files
     if request["action"] == "checkpoints":
         return {name: outputs.checkpoints(machine, name, found[name])}
     if request["action"] == "files":
-        return {name: outputs.listing(machine, name, request["folder"])}
+        return {name: outputs.listing(machine, name, request["folder"], request["only"])}
+    if request["action"] == "outputs":
+        return {name: outputs.further_results(machine, name)}
     (pause if request["action"] == "pause" else stop)(machine, name)
     found[name] = status(machine, name)
     if request["action"] == "remove":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -11,10 +12,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from hostprep.atomic import replace_on_any_disk
+from hostprep.atomic import replace_on_any_disk, sync
 from hostprep.errors import HostprepError
 from hostprep.protocol.formats import parse_record
-from hostprep.protocol.heartbeat import Heartbeat, RankState, StageLog
+from hostprep.protocol.heartbeat import Heartbeat, RankState, SaveInProgress, StageLog
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
 from hostprep.protocol.runtime_config import RuntimeConfig
@@ -35,6 +36,7 @@ class Channel:
         self._ranks = state_dir / "ranks"
         self._stages = state_dir / "stages"
         self._link_requests = state_dir / "link-requests"
+        self._own_save = state_dir / "has-own-save"  # for as long as the run lasts
         self._saved, self._sigterm = state_dir / SAVED_FILE, state_dir / SIGTERM_FILE
 
     def open(self, config: RuntimeConfig) -> None:
@@ -96,6 +98,47 @@ class Channel:
     def link_requests(self) -> list[Path]:
         return list(self._link_requests.iterdir())
 
+    def note_save(self, path: Path) -> None:
+        with contextlib.suppress(OSError), open(self._saved, "ab") as file:
+            file.write(os.fsencode(f"{os.getpid()} {os.path.abspath(path)}\0"))
+
+    def announce_save(self, save: SaveInProgress | None) -> None:
+        path = self._ranks / f"{os.getpid()}.save"
+        with contextlib.suppress(OSError):
+            _write(path, save) if save else path.unlink()
+
+    def announced_saves(self) -> dict[int, SaveInProgress]:
+        """By process id."""
+        found = {int(path.stem): _read(path, SaveInProgress) for path in self._ranks.glob("[0-9]*.save")}
+        return {pid: save for pid, save in found.items() if save}
+
+    def note_own_save(self) -> None:
+        """Before the first write to `resume.checkpoints`, so that what a kill leaves is never adopted."""
+        if not self.has_own_save():
+            self._own_save.touch()
+            sync(self._own_save.parent)
+
+    def has_own_save(self) -> bool:
+        return self._own_save.exists()
+
+    def forget_own_saves(self) -> None:
+        self._own_save.unlink(missing_ok=True)
+
+    def note_reading(self) -> None:
+        (self._ranks / "has-read").touch()
+
+    def has_been_read(self) -> bool:
+        """Whether some process of this launch has opened a checkpoint of the script's own."""
+        return (self._ranks / "has-read").exists()
+
+    def claim_heartbeat(self) -> bool:
+        """For the first process that asks, until it ends."""
+        with contextlib.suppress(OSError):
+            self._claim = open(self._ranks / "heartbeat.lock", "a")  # noqa: SIM115
+            fcntl.lockf(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
     def saves(self) -> list[tuple[int, Path]]:
         """The process and the path of each call of torch.save() or safetensors."""
         lines = os.fsdecode(self._saved.read_bytes()).split("\0") if self._saved.exists() else []
@@ -130,5 +173,5 @@ def _read(path: Path, kind: type[T]) -> T | None:
         return None
 
 
-def _write(path: Path, message: RuntimeConfig | Heartbeat | StageLog) -> None:
+def _write(path: Path, message: RuntimeConfig | Heartbeat | StageLog | SaveInProgress) -> None:
     replace_on_any_disk(path, json.dumps({"version": VERSION, **asdict(message)}).encode(), durable=False)

@@ -35,6 +35,18 @@ class StageLog:
 
 
 @dataclass
+class SaveInProgress:
+    """One that a script makes by itself, from its first write until training goes on."""
+
+    serial: int
+    step: int
+    matches: list[str]  # of `resume.checkpoints`, that it has written to
+    world_size: int
+    is_writing: bool
+    is_owed: bool  # a snapshot
+
+
+@dataclass
 class Heartbeat(Progress):
     """From the node's first rank."""
 
@@ -48,5 +60,6 @@ class Heartbeat(Progress):
     waiting: str = ""  # what holds the ranks up
     rewound: list[str] = field(default_factory=list)  # stages
     sound_step: int | None = None  # of the newest checkpoint after which the loss was finite
+    saved_step: int | None = None  # of a script's own last save
     step_seconds: float = 0  # spent in steps since the launch
     sealed_seconds: float = 0  # the part of those that a checkpoint holds

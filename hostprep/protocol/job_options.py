@@ -35,10 +35,15 @@ class JobOptions:
     runtime: bool = key(
         True,
         "switch",
-        "Whether `transformers.Trainer` is hooked for sealed checkpoints, a clean stop and resume.",
+        "Whether the job's libraries are hooked for sealed checkpoints, a clean stop and resume.",
     )
     pin: bool = key(
         True, "switch", "Whether the runtime pins each rank to the cores and memory of its GPU's NUMA node."
+    )
+    outputs: list[str] = key(
+        [],
+        "patterns",
+        "More files, folders or patterns that `job fetch` brings and `checkpoints.copy_to` gets.",
     )
     retries: int = key(
         3, "count", "Restarts in a row without a new checkpoint before the job counts as failed."

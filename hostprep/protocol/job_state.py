@@ -20,8 +20,9 @@ Phase = Literal["running", "waiting", End]
 ShownPhase = Literal[Phase, "pending", "unknown", "removed"]
 # What the other members see of an active phase. busy: between attempts.  done: its command has ended well.
 MemberStage = Literal["busy", "ready", "launched", "done", End]
-# Within "launched". Only in "training" do the ranks heed a stop; in the last two they wait to be killed.
-TrainingPhase = Literal["training", "trained", "stopped", "refused"]
+# Within "launched". "looping" is a script that no session drives.
+# Only in "training" do the ranks heed a stop; in the last two they wait to be killed.
+TrainingPhase = Literal["looping", "training", "trained", "stopped", "refused"]
 
 ACTIVE: tuple[Phase, ...] = ("running", "waiting")  # in these the supervisor runs
 ENDED: tuple[Phase, ...] = get_args(End)
@@ -73,7 +74,8 @@ class JobState(Progress):
     stages: dict[str, StageState] = field(default_factory=dict)  # in the order of their first training
     is_new_run: bool = False  # it began with --from-step 0
     has_finished: bool = False  # whatever later starts came to
-    resume: str = ""  # hostprep, self, no or unknown
+    resume: str = ""  # a key of RESUME_TEXTS
+    saved_step: int | None = None  # of the last save of a script that hostprep does not resume
     began: float | None = None  # files that changed between these two times are the run's
     ended: float | None = None
     is_scanned: bool = False  # whether the next two hold the last attempt's files
@@ -90,8 +92,10 @@ class JobState(Progress):
 
 # By a job's `resume`.
 RESUME_TEXTS = {
-    "hostprep": "hostprep resumes it from its newest checkpoint",
-    "self": "the command resumes by itself (`resume: self`)",
-    "no": "hostprep cannot resume it, and will not relaunch it once it has saved more than logs",
-    "unknown": "not known yet; hostprep can resume it once it trains with a Trainer or a Loop",
+    "hostprep": "level 1: hostprep saves on a stop, and resumes it from its newest checkpoint",
+    "option": "level 2: hostprep seals the script's own saves and hands it the newest; a stop does not save",
+    "self": "level 3: the command resumes by itself (`resume: self`); a stop does not save",
+    "no": "level 3: hostprep cannot resume it, and will not relaunch it once it has saved more than logs",
+    "unknown": "not known yet: level 1 once it trains with a Trainer, Lightning or a Loop, or else level 3",
 }
+LEVELS = {"hostprep": 1, "option": 2, "self": 3, "no": 3}

@@ -48,7 +48,9 @@ class JobStatus(TypedDict):
     last_output: list[str]
     run_ids: list[str]
     stages: list[str]
-    resume: str  # hostprep, self, no or unknown
+    resume: str  # a key of RESUME_TEXTS
+    level: int | None
+    has_outputs: bool  # that the job file names
     saved: list[str]  # files besides logs and checkpoints
 
 

@@ -21,7 +21,7 @@ class WriteRequest(TypedDict):
 
 
 class JobRequest(TypedDict):
-    action: Literal["status", "checkpoints", "pause", "stop", "remove"]
+    action: Literal["status", "checkpoints", "outputs", "pause", "stop", "remove"]
     job: str | None  # None for the status of all
 
 
@@ -36,6 +36,7 @@ class FilesRequest(TypedDict):
     action: Literal["files"]
     job: str
     folder: str
+    only: list[str]  # names in it, or none for all
 
 
 class PieceRequest(TypedDict):

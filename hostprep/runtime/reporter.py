@@ -32,7 +32,7 @@ class Reporter:
         self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
         self.has_session = False  # whose heartbeats then count, and not those of a bare optimizer
         self._last_alive = self._next_send = 0.0
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # a script's signal handler may save
         self._warned: set[str] = set()
 
     def say(self, message: str) -> None:

@@ -97,13 +97,13 @@ def test_what_trials_have_left_travels_only_if_the_job_names_it(tmp_path, settin
     (tmp_path / "job/job.yaml").write_text(json.dumps({"name": "demo", "script": "train.py"} | settings))
     job = load_job(tmp_path / "job/job.yaml")
     assert set(members(pack(job))) == {"job.yaml", "train.py", "best", *KEPT, *inputs}
-    assert "is not copied: " in left_behind(job)[0]
+    assert "is not copied: " in next(left_behind(job))[0]
 
 
 def test_a_relative_output_folder_stays_whole_and_a_clean_folder_has_nothing_to_tell(tmp_path):
-    assert left_behind(job_with(tmp_path, {})) is None
+    assert list(left_behind(job_with(tmp_path, {}))) == []
     job = job_with(tmp_path, {"job/out/model": ""}, "output_dir: out\nargs: [--save-to, out/model]")
-    assert (sorted(members(pack(job))), left_behind(job)[0].endswith(": out")) == (
+    assert (sorted(members(pack(job))), next(left_behind(job))[0].endswith(": out")) == (
         ["job.yaml", "train.py"],
         True,
     )

@@ -51,11 +51,12 @@ def job_from(document: Document, path: Path) -> Job:
     if settings.accelerate is not None and (not settings.setup or (folder / settings.accelerate).is_file()):
         own = read_accelerate_file(_existing(document, "accelerate", folder / settings.accelerate), settings)
     job = Job(settings, folder / path.name, None, _deepspeed_file(document, settings, folder, own or {}), own)
-    if settings.checkpoints != CheckpointSettings() and can_resume(job) is False:
+    idle = settings.checkpoints.model_copy(update={"copy_to": None} if settings.outputs else {})
+    if idle != CheckpointSettings() and not settings.resume_option and can_resume(job) is False:
         raise InputError(
             f"{document.where(('checkpoints',))}: checkpoints would have no effect: the script trains with "
-            "neither transformers.Trainer nor hostprep_loop.Loop",
-            "Remove it, or use one of the two. If the script finds its own checkpoint, add `resume: self`.",
+            "no transformers.Trainer, Lightning or hostprep_loop.Loop",
+            "Remove it, or say where the script saves and how it resumes: `resume: {checkpoints, args}`.",
         )
     return replace(job, requirements=_requirements(document, job))
 

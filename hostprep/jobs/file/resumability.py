@@ -19,8 +19,10 @@ _MAY_RESUME = re.compile(rb"Trainer|hostprep_|subprocess|runpy|import_?(lib|_)|o
 
 
 def can_resume(job: Job) -> bool | None:
-    """None if only running it will tell."""
+    """By itself, at level 1. None if only running it will tell."""
     settings = job.settings
+    if settings.resume_option:
+        return False
     if settings.recipe or not settings.runtime:
         return settings.runtime
     script = settings.script

@@ -1,11 +1,12 @@
 """The schema of a job file."""
 
+import posixpath
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, field_validator, model_validator
 
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import (
@@ -79,6 +80,31 @@ def _names_a_secret(value: str) -> str:
     return value.removeprefix("$")
 
 
+def _pattern(value: str) -> str:
+    if "**" in value:
+        raise ValueError("`**` is not supported; write one `*` for each level of folders")
+    if value.startswith("~") or re.search(
+        r"\$\{?(?!HOSTPREP_OUTPUT_DIR\b)[A-Z_]|.\$\{?HOSTPREP_OUTPUT_DIR", value
+    ):
+        raise ValueError("only $HOSTPREP_OUTPUT_DIR is expanded, at the beginning; write the rest out")
+    if set(posixpath.normpath(value).split("/")) <= {"", ".", "..", "*"}:
+        raise ValueError(f"{value!r} would take in the job's code; name a file, a folder or a pattern")
+    return value
+
+
+def _resume_argument(value: str) -> str:
+    if unknown := re.search(r"\{(?!(checkpoint|name)\})\w+\}", value):
+        raise ValueError(f"{unknown[0]} is not known; hostprep fills in {{checkpoint}} and {{name}}")
+    return value
+
+
+def _placeholder_as_text(value: object) -> object:
+    """Without quotes, YAML reads {checkpoint} as a mapping."""
+    is_placeholder = isinstance(value, dict) and len(value) == 1 and not any(value.values())
+    return f"{{{next(iter(value))}}}" if is_placeholder and isinstance(value, dict) else value
+
+
+Pattern = Annotated[Word, AfterValidator(_pattern)]
 Deadline = Annotated[Seconds | None, OffAsNone]
 _CAUSE = _one_of([cause.name for cause in (*CAUSES, UNKNOWN)], "a cause")
 _CHECK = _one_of(
@@ -92,6 +118,7 @@ _FORMS = {
     "count or off": Annotated[Positive | None, OffAsNone],
     "seconds": Seconds,
     "paths": Annotated[list[NodePath], OneOrMany],
+    "patterns": Annotated[list[Pattern], OneOrMany],
     "variables": Annotated[list[VariableName], OneOrMany],
     "secret": Annotated[Text, AfterValidator(_names_a_secret)] | None,
     "image": Annotated[Text, matching(r"\w[\w.:/@-]*", "an image such as pytorch/pytorch:latest")] | None,
@@ -136,6 +163,16 @@ class Deadlines(Section):
 class CheckpointSettings(_CheckpointOptions):
     every: Annotated[Literal["auto"] | Seconds | None, OffAsNone] = None
     """Also save this long after the last save. `auto`, a recipe's default, sets it from what a save costs."""
+
+
+class ResumeOption(Section):
+    checkpoints: Pattern
+    """The file or folder that the script saves its checkpoint to, or a pattern such as `out/step_*`."""
+    args: Annotated[
+        list[Annotated[Text, AfterValidator(_resume_argument), BeforeValidator(_placeholder_as_text)]],
+        OneOrMany,
+    ] = []
+    """Appended only when a verified checkpoint exists. `{checkpoint}` is its path, `{name}` its name."""
 
 
 class Pip(Section):
@@ -213,9 +250,10 @@ class JobFile(_JobOptions):
     """Environment variables."""
     dstack_env: bool = False
     """Whether the job gets the `DSTACK_*` variables that a dstack task would."""
-    resume: Literal["self"] | None = None
-    """`self` if the command finds its own checkpoint, or may safely begin again. Without it, a job that
-    hostprep cannot resume is not relaunched once it has saved more than logs."""
+    resume: ResumeOption | Literal["self"] | None = None
+    """For a script that hostprep cannot resume by itself: the keys below, or `self` if the command finds its
+    own checkpoint or may safely begin again. Without it, such a job is not relaunched once it has saved more
+    than logs."""
     checkpoints: Annotated[CheckpointSettings, NoneAsEmpty] = CheckpointSettings()
     deadlines: Annotated[Deadlines, NoneAsEmpty] = Deadlines()
     max_upload: Size = 100 * 2**20
@@ -225,6 +263,20 @@ class JobFile(_JobOptions):
     @classmethod
     def _blank_is_empty(cls, value: object) -> object:
         return [] if value is None or value == {} else value
+
+    @field_validator("resume", mode="plain")
+    @classmethod
+    def _self_or_option(cls, value: object) -> object:
+        """A union would report the errors of both of its forms."""
+        if value is None or value == "self":
+            return value
+        if not isinstance(value, (dict, ResumeOption)):
+            raise ValueError("write `self`, or the keys `checkpoints` and `args`")
+        return ResumeOption.model_validate(value)
+
+    @property
+    def resume_option(self) -> ResumeOption | None:
+        return self.resume if isinstance(self.resume, ResumeOption) else None
 
     @property
     def all_secrets(self) -> list[str]:
@@ -258,6 +310,14 @@ class JobFile(_JobOptions):
             raise ValueError("torchrun does not read an accelerate file; leave one of the two out")
         if not self.runtime and self.checkpoints != CheckpointSettings():
             raise ValueError("checkpoints needs the runtime; remove `runtime: false`")
+        if self.resume_option and (self.recipe or not self.runtime):
+            raise ValueError(
+                "a recipe resumes by itself; remove `resume`"
+                if self.recipe
+                else "resume.checkpoints needs the runtime; remove `runtime: false`"
+            )
+        if self.resume_option and self.checkpoints.every:
+            raise ValueError("checkpoints.every cannot make a script with `resume:` save; use its own option")
         if both := sorted(set(self.env) & set(self.all_secrets)):
             raise ValueError(f"{both[0]} is in both env and secrets")
         return self

@@ -11,6 +11,9 @@ from hostprep.jobs.launch import deepspeed_presets, recipe
 _ACCELERATE_FILE = "accelerate.json"
 _DEEPSPEED_FILE = "deepspeed.json"
 _RECIPE_FILE = "recipe.json"
+# Before 1.7, accelerate hands port 0 on to the ranks, which then wait for ever. These are torchrun's
+# --standalone and --local-addr, for which accelerate has no option.
+_ANY_FREE_PORT = {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class LaunchCommand:
     files: dict[str, str] = field(default_factory=dict)
     builders: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)  # the command that sets up and launches nothing
+    doubles_dollars: bool = False  # any further word needs that
 
 
 def launch_of(job: Job, shape: Shape | None, on_gpus: bool, python: str, state_dir: str) -> LaunchCommand:
@@ -66,6 +70,10 @@ def launch_of(job: Job, shape: Shape | None, on_gpus: bool, python: str, state_d
         command = [python, "-m", "accelerate.commands.launch"]
         command += ["--config_file", posixpath.join(state_dir, _ACCELERATE_FILE)]
         command.append("--quiet")  # the launcher's own traceback would bury the script's
+    # A file that only `setup` brings may send even one process through torchrun, for DeepSpeed.
+    may_use_torchrun = through_torchrun or (settings.accelerate and job.accelerate_config is None)
+    if shape and shape.port is None and settings.launcher != "torchrun" and may_use_torchrun:
+        env |= _ANY_FREE_PORT
 
     words = [str(settings.module or settings.script), *settings.args]
     if settings.recipe:
@@ -82,6 +90,7 @@ def launch_of(job: Job, shape: Shape | None, on_gpus: bool, python: str, state_d
         env,
         {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()},
         deepspeed_presets.builders(documents.get(_DEEPSPEED_FILE, {}), on_gpus),
+        doubles_dollars=through_torchrun,
     )
 
 

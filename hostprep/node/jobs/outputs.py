@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import TypedDict, TypeVar
 
 from hostprep.errors import HostprepError, RefusalError
+from hostprep.node.jobs.status import spec_of
 from hostprep.node.system.deadline import within
 from hostprep.node.system.machine import Machine
 from hostprep.protocol import manifest
-from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, stage_key, step_of
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, stage_key, step_of, steps_in
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.paths import JobPaths
 from hostprep.protocol.requests import Span
+from hostprep.protocol.resume_pattern import PathPattern, ResumePattern, is_store
+from hostprep.runtime.checkpoints.copies import place_of
 
 T = TypeVar("T")
 
@@ -30,7 +33,8 @@ _LARGEST_PIECE = 256 * 2**20
 _ABANDONED_SECONDS = 3600
 _DEADLINE_SECONDS = 600
 _NOT_A_RESULT = re.compile(
-    rf"checkpoint-\d+|{SET_ASIDE}|{STAGES}|\.(checkpoint-\d+\.saving|restoring|universal|hostprep-links-.*)"
+    rf"checkpoint-\d+|{SET_ASIDE}|{STAGES}|\.(checkpoint-\d+\.saving|restoring|universal)"
+    r"|\.hostprep-(checkpoints|links-.*|draft-.*)|\..*\.hostprep-previous"
 )
 
 
@@ -59,7 +63,8 @@ class Piece(TypedDict):
 
 
 def checkpoints(machine: Machine, name: str, job: JobStatus) -> list[Checkpoint]:
-    named = [*job["folders"], *filter(None, [job["output_dir"]])]
+    # A script that resumes through its own option may name its folders as hostprep does.
+    named = [*job["folders"], *filter(None, [None if job["resume"] == "option" else job["output_dir"]])]
 
     def look() -> list[Checkpoint]:
         folders = dict.fromkeys(machine.path(folder).resolve() for folder in named)
@@ -107,14 +112,57 @@ def _described(path: Path, folder: Path, stages: list[str], run_ids: list[str]) 
         )
 
 
-def listing(machine: Machine, name: str, folder: str) -> Listing:
-    """Every file under the folder, but for the checkpoints in it."""
+def further_results(machine: Machine, name: str) -> dict[str, str]:
+    """The files and folders outside the output folder, each with the path that it is to be fetched to."""
+    if (spec := spec_of(machine, name)) is None:
+        return {}
+
+    def look() -> dict[str, str]:
+        output, workdir = Path(spec.output_dir).resolve(), Path(spec.workdir).resolve()
+        patterns = (PathPattern(text, spec.workdir, spec.output_dir) for text in spec.outputs)
+        found = {match for pattern in patterns for match in pattern.matches()}
+        if spec.resume_checkpoints:
+            base = (pattern := ResumePattern(spec)).base
+            is_the_scripts = not (workdir.is_relative_to(base) or output.is_relative_to(base))
+            found |= {base} if is_the_scripts else _newest_own(pattern)
+        outer = (path for path in found if not path.is_relative_to(output) and found.isdisjoint(path.parents))
+        return {str(path): place_of(path, output, workdir) for path in sorted(outer) if path.exists()}
+
+    return _as_user_of(machine, name, look)
+
+
+def _newest_own(pattern: ResumePattern) -> set[Path]:
+    """It may be all the result that a script has."""
+    steps = steps_in(pattern.store)
+    sealed = manifest.manifest_if_any(pattern.store / f"checkpoint-{steps[-1]}") if steps else None
+    paths = (sealed.progress or {}).get("paths", []) if sealed else []
+    return {pattern.base / path for path in paths} or set(pattern.matches())
+
+
+def listing(machine: Machine, name: str, folder: str, only: list[str]) -> Listing:
+    """Every file under the folder. Of the checkpoints in it, only the newest of a script's own."""
+    spec = spec_of(machine, name)
 
     def look() -> dict[str, tuple[int, int]]:
         top, files = machine.path(folder), {}
+        pattern = ResumePattern(spec) if spec and spec.resume_checkpoints else None
+        newest = _newest_own(pattern) if pattern else set()
+        # One without a number, such as the best, is a result.
+        older = {at for at in pattern.matches() if re.search(r"\d", at.name)} - newest if pattern else set()
+
+        def is_wanted(parent: str, entry: str) -> bool:
+            path = Path(parent).resolve() / entry
+            if only and parent == str(top):
+                return entry in only
+            return (
+                is_store(top.parent)
+                or path in newest
+                or not (path in older or _NOT_A_RESULT.fullmatch(entry))
+            )
+
         for parent, folders, names in os.walk(top, onerror=_raise_unless_gone):
-            folders[:] = [inner for inner in folders if not _NOT_A_RESULT.fullmatch(inner)]
-            for path in (Path(parent, file) for file in names if not _NOT_A_RESULT.fullmatch(file)):
+            folders[:] = [inner for inner in folders if is_wanted(parent, inner)]
+            for path in (Path(parent, file) for file in names if is_wanted(parent, file)):
                 if path.is_file():
                     status = path.stat()
                     files[str(path.relative_to(top))] = (status.st_size, status.st_mtime_ns)

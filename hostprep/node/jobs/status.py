@@ -58,6 +58,7 @@ def status(machine: Machine, name: str) -> JobStatus:
     per_step = told.seconds_per_step if phase == "running" else None
     steps_left = max((told.max_steps or 0) - (told.step or 0), 0)
     wall = told.wall_seconds + (max(time.time() - told.updated, 0) if phase in ACTIVE else 0)
+    resume = "hostprep" if told.checkpoint and told.resume != "option" else told.resume or "unknown"
     known = {
         "state": phase,
         "start_token": token,
@@ -79,9 +80,15 @@ def status(machine: Machine, name: str) -> JobStatus:
         "copy_problem": told.copy_problem or None,
         "last_output": told.last_output if phase == "failed" else [],
         "stages": list(told.stages or told.folders),
-        "resume": "hostprep" if told.checkpoint else told.resume or "unknown",
+        "resume": resume,
+        "level": job_state.LEVELS.get(resume),
+        "has_outputs": bool(spec and (spec.outputs or spec.resume_checkpoints)),
     }
     return cast(JobStatus, told.progress() | {name: getattr(told, name) for name in _AS_STORED} | known)
+
+
+def spec_of(machine: Machine, name: str) -> JobSpec | None:
+    return _description(machine, JobPaths(name))[0]
 
 
 def specs(machine: Machine) -> dict[str, JobSpec]:

@@ -10,6 +10,7 @@ from hostprep.node.supervisor.hangs import HangWatch
 from hostprep.node.supervisor.kernel_watch import KernelWatch
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import masked, say
+from hostprep.node.supervisor.own_save_wait import OwnSaveWait
 from hostprep.node.supervisor.rendezvous import Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
@@ -44,6 +45,7 @@ class Attempt:
         self._has_runtime = self._has_signalled = False
         self._next_look = self._last_read = self._before_last_step = 0.0
         self._stop_deadline: float | None = None
+        self._own_saves = OwnSaveWait(self._channel, host.launcher, host.clock)
 
     def run(self, safeguards: Safeguards | None) -> Ending:
         workspace.clear_build_locks(self._spec)
@@ -101,7 +103,12 @@ class Attempt:
 
     def _ask_ranks_to_stop(self) -> bool:
         """Whether the stop is in better hands than a signal's."""
-        if self._heartbeat is None or self._heartbeat.stage != "training":
+        stage = self._heartbeat and self._heartbeat.stage
+        if stage != "training" and self._own_saves.goes_on(self._heartbeat):
+            return True
+        if stage == "looping":
+            return False
+        if stage != "training":
             # With the last steps in no checkpoint, the rest of the script may be all that keeps them.
             if self._has_runtime and self._store.unsaved_steps():
                 self._spared = self._heartbeat  # which outlasts the ranks, whose launcher ends after them
@@ -126,7 +133,9 @@ class Attempt:
             return False
         if hang := self._hangs.overdue(self._heartbeat, self._has_runtime, self._relay.last_heard):
             self._rendezvous.publish(failure=hang)
-        if failure := hang or self._rendezvous.interruption(self._hangs.quiet_seconds, self._stop.made):
+        failure = hang or self._rendezvous.interruption(self._hangs.quiet_seconds, self._stop.made)
+        # Nodes without a save of their own leave a stop sooner.
+        if failure and (hang or not (self._stop.made and self._own_saves.is_writing())):
             self._interrupt(failure)
             return False
         if self._stop.made:

@@ -38,7 +38,8 @@ class HangWatch:
         if (progress := (activity, heartbeat and heartbeat.beats)) != self._progress:
             self._progress, self._since = progress, self._clock.monotonic()
         # Loading has no heartbeat of its own. During steps, output proves nothing: any thread may print.
-        if activity in ("start", "silence"):
+        # A bare loop does not say when it has ended, so there the output may be the rest of the script's.
+        if activity in ("start", "silence") or (heartbeat and heartbeat.stage == "looping"):
             self._since = max(self._since, last_output)
         deadline = self._deadlines.get(activity)
         if deadline and self.quiet_seconds > deadline:

@@ -4,24 +4,28 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar, cast
 
-from hostprep.errors import HostprepError
+from hostprep.errors import HostprepError, RefusalError
 from hostprep.node.jobs import requirements
 from hostprep.node.jobs.causes import SYMPTOMS
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.supervisor import devices, policy
 from hostprep.node.supervisor.attempt import Attempt
+from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Ending, Failure
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
+from hostprep.node.supervisor.side_work import SideWork
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import End
 from hostprep.protocol.resource_locks import TakenError, folder_key
+
+T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
 _LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
@@ -48,11 +52,14 @@ class Lifecycle:
         self._host, self._spec, self._stop, self._clock = host, host.spec, host.stop, host.clock
         self._store, self._state = store, store.state
         self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role
+        self._rank = backend.rank
         # A follower leaves the files, the log and the webhook to its controller.
         follows = self._role == "follower"
         self._safeguards = None if follows else Safeguards(host.spec, store)
         self._say: Callable[[str], None] = (lambda _: None) if follows else say
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
+        self._side_work = SideWork(host.spec, store, host.stop, follows)
+        self._has_launched = False
         self._survivors: set[int] = set()
         self._phase_after_stop: End | None = None
         self._told_of: str | None = None  # the cause of the wait that the webhook knows of
@@ -67,6 +74,8 @@ class Lifecycle:
             end = _EndError("failed", Failure.of_refusal(error))
         if end.phase != "finished":
             self._rendezvous.leave(end.phase, end.why)
+        if self._has_launched:
+            self._side_work.settle(self._tick, end.phase == "finished", is_last=True)
         self._store.note(end.why)
         if end.phase in ("finished", "failed") and end.is_own:
             self._webhook.send(replace(self._state, phase=end.phase))
@@ -94,7 +103,12 @@ class Lifecycle:
         self._prepare()
         self._say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
         while True:
-            self._meet_peers()
+            try:
+                self._meet_peers()
+            except RefusalError as refusal:
+                self._rendezvous.end_attempt(failure := Failure(refusal.cause, str(refusal)))
+                self._carry_out(policy.decide(self._spec, state, failure))
+                continue
             failure = self._attempt()
             self._rendezvous.end_attempt(failure)
             self._carry_out(self._decide(failure))
@@ -158,12 +172,20 @@ class Lifecycle:
         return ending
 
     def _meet_peers(self) -> None:
-        self._wait_for_peers(self._rendezvous.awaited_for_controller)
+        rendezvous, resumer = self._rendezvous, self._side_work.resumer
+        self._wait_for_peers(lambda: rendezvous.awaited_for_controller(even_as_peer=bool(resumer)))
         self._host.get_ready(self._state)
+        if resumer:
+            rendezvous.publish_busy("it is verifying its checkpoints")
+            first = next(iter(rendezvous.offers().values())) if self._rank else None
+            rendezvous.publish(offer=self._in_background(lambda: resumer.make_offer(first)))
         checkpoint = Path(self._state.checkpoint or "no checkpoint").name
         self._rendezvous.publish(checkpoint=checkpoint)
         self._wait_for_peers(self._rendezvous.awaited_for_launch)
-        if self._role == "peer" and (others := self._rendezvous.checkpoints()):
+        if resumer:
+            offers = rendezvous.offers()
+            self._in_background(lambda: resumer.agree(offers))
+        elif self._role == "peer" and (others := self._rendezvous.checkpoints()):
             told = ", ".join(f"{host} has {found}" for host, found in others.items())
             say(f"all {len(others) + 1} nodes are ready; this one has {checkpoint}, {told}")
         self._told_of = None
@@ -171,12 +193,14 @@ class Lifecycle:
 
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
-        ending = self._launch(self._host.spec_for_launch(), self._safeguards)
+        spec, resumer, self._has_launched = self._host.spec_for_launch(), self._side_work.resumer, True
+        ending = self._launch(resumer.with_arguments(spec) if resumer else spec, self._safeguards)
         is_cut_short = bool(ending.status) or ending.stage != "trained"
         is_stopped = self._stop.made and ending.stage != "refused" and is_cut_short
         failure = ASKED_TO_STOP if is_stopped else ending.failure()
         if self._role == "controller":
             self._wait_for_followers(failure)
+        self._side_work.settle(self._tick, has_finished=False, is_last=False)
         if self._safeguards:
             self._safeguards.after_launch()
         if is_stopped:
@@ -285,6 +309,10 @@ class Lifecycle:
         while self._clock.monotonic() < until:
             self._idle()
 
+    def _in_background(self, task: Callable[[], T]) -> T:
+        (background := Background()).start(task)
+        return cast(T, background.wait(self._idle))
+
     def _idle(self) -> None:
         """A moment between attempts."""
         self._tick()
@@ -300,6 +328,7 @@ class Lifecycle:
     def _tick(self) -> None:
         self._clock.sleep(_TICK_SECONDS)
         self._host.watchdog.alive()
+        self._side_work.serve()
         if self._stop.made:
             self._acknowledge_stop()
         if self._state.phase == "running":
@@ -311,7 +340,8 @@ class Lifecycle:
         """Decided when the request comes: a shutdown during the save does not undo a user's stop."""
         if self._phase_after_stop is None:
             self._phase_after_stop = "interrupted" if self._host.is_shutting_down() else "stopped"
-            self._say(f"stopping; the job has {self._spec.stop_timeout} s to save")
+            purpose = "to save" if self._state.resume == "hostprep" else "to end"
+            self._say(f"stopping; the job has {self._spec.stop_timeout} s {purpose}")
         return self._phase_after_stop
 
     def _stopped(self, of_the_steps: str = "") -> _EndError:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 from hostprep.node.jobs import causes
 from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.proposal import resume_lines
 from hostprep.protocol.job_options import Action
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
+from hostprep.protocol.resume_pattern import ResumePattern
 from hostprep.wording import counted, some_of
 
 # The first pause, which doubles with each failure in a row, and the longest. Less than a second is none.
@@ -56,11 +58,20 @@ def cannot_resume(spec: JobSpec, state: JobState) -> Failure | None:
     files = list(filter(os.path.exists, state.unprotected))
     if spec.resumes_itself or not files:
         return None
+    if spec.resume_checkpoints and ResumePattern(spec).matches():
+        return None
+    lines, start_over = (
+        resume_lines(spec, files),
+        "Or restart the job with --from-step 0, which sets those files aside.",
+    )
+    if spec.resume_checkpoints:
+        reason = f"resume.checkpoints matches nothing, and another launch could overwrite {some_of(files)}"
+        return Failure("cannot-resume", reason, f"What the script wrote suggests `{lines}`. {start_over}")
     return Failure(
         "cannot-resume",
         f"hostprep cannot resume this job, and another launch could overwrite {some_of(files)}",
-        "If the command finds its own checkpoint or may safely begin again, add `resume: self` to the job "
-        "file. Or restart the job with --from-step 0, which sets those files aside.",
+        f"If the script has an option to resume, add `{lines}` to the job file. If the command finds its own "
+        f"checkpoint or may safely begin again, add `resume: self`. {start_over}",
     )
 
 

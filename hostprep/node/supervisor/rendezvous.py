@@ -32,6 +32,7 @@ class MemberState:
     stage: MemberStage = "busy"
     failure: Failure = NO_FAILURE  # how its last attempt ended, or what keeps it busy
     checkpoint: str = ""
+    offer: str = ""  # of a script's own checkpoints
 
 
 @dataclass(frozen=True)
@@ -144,10 +145,14 @@ class Rendezvous:
             return cast(End, members[0].stage), members[0].failure
         return None
 
-    def awaited_for_controller(self) -> str | None:
+    def awaited_for_controller(self, even_as_peer: bool = False) -> str | None:
         first = self._members().get(0)
         is_ready = first and first.stage == "ready" and first.attempt_id not in self._launch
-        return None if is_ready or self._role != "follower" else self._describe([0])
+        return (
+            None
+            if is_ready or not (self._role == "follower" or (even_as_peer and self._rank))
+            else self._describe([0])
+        )
 
     def awaited_for_launch(self) -> str | None:
         """Call it until it returns None, and then launch."""
@@ -160,6 +165,11 @@ class Rendezvous:
 
     def checkpoints(self) -> dict[str, str]:
         return {self._names[rank]: member.checkpoint for rank, member in self._members().items()}
+
+    def offers(self) -> dict[str, str]:
+        """In rank order."""
+        members = self._members() | {self._rank: self._own}
+        return {self._names[rank] if self._names else "": members[rank].offer for rank in sorted(members)}
 
     def interruption(self, quiet_seconds: float, is_stopping: bool) -> Failure | None:
         """Why the attempt here cannot go on. Steps that go on prove more than a peer's silence does."""

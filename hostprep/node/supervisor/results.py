@@ -13,6 +13,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, aside_name, set_aside, steps_in
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
+from hostprep.protocol.resume_pattern import ResumePattern
 from hostprep.wording import some_of
 
 _FINISHED = "finished"
@@ -25,6 +26,7 @@ class RunResults:
         self._output = Path(spec.output_dir).resolve()
         self._workdir = Path(spec.workdir).resolve()
         self._state = state
+        self._pattern = ResumePattern(spec) if spec.resume_checkpoints else None
         self._period = period
         self._copy = self._output / SET_ASIDE / _FINISHED
 
@@ -54,6 +56,8 @@ class RunResults:
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for path in self._files():
+                if self._pattern and self._pattern.match_of(path):
+                    continue  # it has its snapshots
                 if not is_log(path, self._output if path.is_relative_to(self._output) else path.parent):
                     (draft / self._inner(path)).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(path, draft / self._inner(path), follow_symlinks=False)

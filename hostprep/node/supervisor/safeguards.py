@@ -16,6 +16,7 @@ from hostprep.protocol.channel import Channel
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, steps_in
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import ACTIVE, RESUME_TEXTS
+from hostprep.protocol.resume_pattern import ResumePattern, is_store
 from hostprep.wording import some_of
 
 _MOST_REMEMBERED = 200
@@ -33,6 +34,11 @@ class Safeguards:
         self._channel = Channel(Path(spec.state_dir))
         self._links = CheckpointLinks(spec, store.state.folders)
         self._starting_until = math.inf
+        self._announced = ""
+        self._began_at: tuple[int | None, str | None] | None = (
+            None  # until a script's own loop has got further
+        )
+        self._last_step = self._state.step  # of the launch before
         self._has_run_to_its_end = False  # although the job is refused
 
     def recover(self) -> None:
@@ -55,7 +61,9 @@ class Safeguards:
         state = self._state
         if state.from_step == 0:
             return None
-        if state.has_finished and not state.checkpoint:
+        if state.checkpoint and is_store(Path(state.checkpoint).parent) and not self._spec.resume_checkpoints:
+            return self._without_resume_option()
+        if state.has_finished and not state.checkpoint and not self._spec.resume_checkpoints:
             is_asked = self._spec.resumes_itself and Start.of(state.start_token).accept_changes
             if (results := list(filter(os.path.exists, state.saved))) and not is_asked:
                 more = " With --accept-changes the command goes on by itself."
@@ -71,9 +79,10 @@ class Safeguards:
         """Once the output folder is there."""
         if self._state.from_step == 0:
             self._results().set_aside()
+            self._channel.forget_own_saves()
             self._store.begin_new_run()
         self._state.resume = self._how_it_resumes(has_run=False)
-        say(f"resume: {RESUME_TEXTS[self._state.resume]}")
+        self._announce()
 
     def before_launch(self) -> bool:
         """Whether there are links to put back."""
@@ -89,10 +98,15 @@ class Safeguards:
         state = self._state
         state.began = self._channel.opened_at() if state.began is None else state.began
         state.is_scanned = False
+        self._began_at = (state.step, state.checkpoint) if self._spec.resume_checkpoints else None
         self._store.save()
         self._store.clock.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
 
     def serve(self) -> None:
+        self._announce()
+        if self._began_at not in (None, (self._state.step, self._state.checkpoint)):
+            self._began_at = None
+            self._links.restore_all()
         requests = self._channel.link_requests()
         if self._starting_until < math.inf and (
             requests or self._store.clock.monotonic() > self._starting_until
@@ -113,8 +127,12 @@ class Safeguards:
         state.began = period.since if state.began is None else state.began
         state.ended, state.is_scanned = min(ended, self._store.clock.wall() + _LONGEST_CLOCK_TICK), True
         noted = list(dict.fromkeys(path for _, path in channel.saves()))
+        saves.tidy_after(channel.saves())
         found = saves.saved_files(spec, period, noted)
         has_trained_on = any(stage.has_trained for stage in stages) or not state.checkpoint
+        if spec.resume_checkpoints:
+            has_trained_on |= (state.step or 0) > (self._last_step or 0)
+            found = [path for path in found if not ResumePattern(spec).match_of(path.resolve())]
         if spec.rank == 0:
             self._results().settle(has_trained_on)
         state.has_finished = state.has_finished and (state.phase == "finished" or not has_trained_on)
@@ -128,7 +146,10 @@ class Safeguards:
             found = [path for path in found if path in noted or path.is_relative_to(spec.output_dir)]
         earlier = filter(os.path.exists, state.saved)
         state.saved = list(dict.fromkeys([*map(str, found), *earlier]))[:_MOST_REMEMBERED]
-        if state.resume in ("hostprep", "self"):
+        if state.resume == "option":  # a pattern that misses the script's checkpoints
+            is_missed = not (state.checkpoint or channel.has_own_save())
+            found = [path for path in found if is_missed and path in noted and "best" not in path.name]
+        elif state.resume in ("hostprep", "self"):
             found = [path for path in self._saved_by_other_loops() if path in found]
         elif channel.ranks():  # it was getting ready for a Trainer, and may have prepared its data
             found = list(filter(saves.is_weights, found))
@@ -150,14 +171,20 @@ class Safeguards:
                 reason = f"the command exited with status 0 and did not go on with the training in {key}"
                 remedy = "If the script no longer has that stage, restart the job with --accept-changes."
                 return Failure("refused", reason, remedy)
-        if (spec.save_every or spec.keep or spec.copy_to) and not (state.stages or state.checkpoint):
+        is_asked = spec.save_every or spec.keep or (spec.copy_to and not spec.outputs)
+        if is_asked and not (state.stages or state.checkpoint or spec.resume_checkpoints):
             self._has_run_to_its_end = True
             return Failure(
                 "refused",
-                "the command has ended, but `checkpoints:` had no effect: it used no Trainer and no Loop",
-                "Its files are as it left them. Remove `checkpoints:` from the job file.",
+                "`checkpoints:` had no effect, since the command ended without a Trainer, Lightning or Loop",
+                "Its files are as it left them. Remove `checkpoints:` from the job file, or add `resume:`.",
             )
         return None
+
+    def _announce(self) -> None:
+        if self._state.resume != self._announced:
+            self._announced = self._state.resume
+            say(f"resume: {RESUME_TEXTS[self._announced]}")
 
     def _saved_by_other_loops(self) -> list[Path]:
         """A process without a Trainer that saves one file again and again keeps a checkpoint of its own."""
@@ -166,7 +193,10 @@ class Safeguards:
 
     def _how_it_resumes(self, has_run: bool) -> str:
         spec, state, stages = self._spec, self._state, self._channel.stages()
-        if state.checkpoint or spec.can_resume or any(stage.saves for stage in stages):
+        if spec.resume_checkpoints:
+            return "option"
+        is_own = state.checkpoint and not is_store(Path(state.checkpoint).parent)
+        if is_own or spec.can_resume or any(stage.saves for stage in stages):
             return "hostprep"
         if spec.resumes_itself:
             return "self"
@@ -179,6 +209,13 @@ class Safeguards:
         state = self._state
         since = math.inf if state.began is None else state.began
         return RunResults(self._spec, state, Period(since, state.ended or self._store.started))
+
+    def _without_resume_option(self) -> Failure | None:
+        if self._spec.resumes_itself:
+            self._state.checkpoint = None
+            return None
+        reason = "the job file no longer has `resume:`, so the script would overwrite its checkpoints"
+        return Failure("cannot-resume", reason, f"Put it back. {_NEW_RUN.replace('Restart', 'Or restart')}")
 
     def _lost_checkpoints(self) -> Failure | None:
         """It must not begin again at step 0 because a volume is not mounted."""

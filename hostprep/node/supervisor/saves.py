@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from hostprep.node.supervisor.output import say
 from hostprep.protocol import paths
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES
 from hostprep.protocol.job_spec import JobSpec
+from hostprep.runtime.checkpoints import overwrites
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|pkl|pickle|npz|h5|keras|msgpack|distcp|gguf)(\.|$)")
 _LOG = re.compile(
@@ -84,6 +86,16 @@ def saved_files(spec: JobSpec, period: Period, noted: list[Path]) -> list[Path]:
     own = Path(spec.state_dir)
     found = [path for path in found if not path.is_relative_to(own) and path.name != paths.ENVIRONMENT_LOCK]
     return sorted(set(found), key=lambda path: (not is_weights(path), path))
+
+
+def tidy_after(noted: list[tuple[int, Path]]) -> None:
+    """After the saves that a kill has cut short. `noted` has the process and the path of each."""
+    for pid, folder in {(pid, Path(os.path.realpath(path)).parent) for pid, path in noted}:
+        overwrites.remove_drafts(folder, pid)
+    for path in {path for _, path in noted}:
+        with contextlib.suppress(OSError):
+            if overwrites.settle(path):
+                say(f"put the previous {path} back, since the save that replaced it was cut short")
 
 
 def _is_another_jobs(spec: JobSpec, path: Path) -> bool:

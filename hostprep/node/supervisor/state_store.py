@@ -16,6 +16,7 @@ from hostprep.protocol.heartbeat import Heartbeat, StageLog
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import ACTIVE, TRANSITIONS, JobState, Phase, Restart, StageState
 from hostprep.protocol.progress import PROGRESS_FIELDS
+from hostprep.protocol.resume_pattern import is_store
 from hostprep.protocol.runtime_config import RuntimeConfig
 
 _REFRESH_SECONDS = 2
@@ -25,7 +26,7 @@ _MOST_LOSSES = 120
 _OF_THE_RUN = (
     *(name for name in PROGRESS_FIELDS if name not in ("copy_problem", "seconds_per_step")),
     *("losses", "folders"),
-    *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume"),
+    *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume", "saved_step"),
     *("began", "ended", "saved", "unprotected"),
     *("wall_seconds", "step_seconds", "sealed_seconds"),
 )
@@ -38,12 +39,14 @@ class StateStore:
         self._saved: JobState | None = None
         self._next_refresh = 0.0
         self._unwritable = False
+        self._warned: set[str] = set()
         self._earlier_seconds: float | None = None  # of the steps before this launch
         if self._path.exists():
             self.state = JobState.loads(self._path.read_bytes(), str(self._path))
         else:
             self.state = JobState("stopped", start_token="", boot_id="", updated=0)
         self._counts_time = self.state.phase in (*ACTIVE, "interrupted")
+        self._ranks_problem = self.state.copy_problem
         self.started = self.clock.wall()
         _fill_in_stages(self.state)
 
@@ -150,6 +153,9 @@ class StateStore:
         if self._is_passing_through(heartbeat.stage_key):
             return
         state.sound_step = heartbeat.sound_step or state.sound_step
+        state.saved_step = heartbeat.saved_step or state.saved_step
+        if heartbeat.stage == "looping" and state.resume in ("", "unknown") and not state.stages:
+            state.resume = "no"
         if heartbeat.step is not None:
             self._chart(heartbeat.step, heartbeat.loss_step or heartbeat.step, heartbeat.loss)
         if heartbeat.checkpoint is not None:
@@ -158,17 +164,31 @@ class StateStore:
             state.step_seconds = self._earlier_seconds + heartbeat.step_seconds
             state.sealed_seconds = self._earlier_seconds + heartbeat.sealed_seconds
         for name, value in heartbeat.progress().items():
-            if value is not None:
+            # The supervisor makes some copies itself, and a rank knows nothing of their problems.
+            if value is not None and (name != "copy_problem" or value != self._ranks_problem):
                 setattr(state, name, value)
+        self._ranks_problem = heartbeat.copy_problem
         if self._earlier_seconds is not None and bool(heartbeat.waiting) != (state.phase == "waiting"):
             why = Failure("disk-full", heartbeat.waiting) if heartbeat.waiting else NO_FAILURE
             self.enter("waiting" if heartbeat.waiting else "running", why)
+
+    def absorb_own_checkpoint(self, checkpoint: Path) -> None:
+        if str(checkpoint) != self.state.checkpoint:
+            self._absorb_checkpoint(checkpoint, None)
+            self.state.checkpoint = str(checkpoint)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            say(f"WARNING: {message}")
 
     def unsaved_steps(self) -> range:
         saved = step_of(Path(self.state.checkpoint or "")) or 0
         return range(saved + 1, (self.state.step or 0) + 1)
 
     def what_a_stop_kept(self) -> str:
+        if self.state.resume in ("no", "self") and not self.state.stages:
+            return f"; the script last saved at step {self.state.saved_step}" if self.state.saved_step else ""
         if lost := self.unsaved_steps():
             return f"; steps {lost[0]} to {lost[-1]} were not saved"
         return f"; saved at step {self.state.step}" if self.state.step else ""
@@ -213,7 +233,7 @@ class StateStore:
         state, key, step = self.state, stage_key or str(checkpoint.parent), step_of(checkpoint) or 0
         if state.checkpoint is None:
             self._next_refresh = 0  # from now on an empty folder is no fresh start
-        state.resume = "hostprep"
+        state.resume = "option" if self._spec.resume_checkpoints else "hostprep"
         # Sealing the same steps again is no progress, or such a job would be restarted for ever.
         if step > state.furthest.get(key, 0):
             state.furthest = {**state.furthest, key: step}
@@ -236,6 +256,6 @@ def _fill_in_stages(state: JobState) -> None:
     if state.stages:
         return
     sealed = str(Path(state.checkpoint or "").parent)
-    for folder in state.folders:
+    for folder in (folder for folder in state.folders if not is_store(Path(folder))):
         has_ended = state.has_finished or folder != state.folders[-1] or state.step == state.max_steps
         state.stages[folder] = StageState(record=None, is_sealed=folder == sealed, has_ended=has_ended)

@@ -162,13 +162,15 @@ class _Server(socketserver.ThreadingTCPServer):
 def _encoded(member: MemberState) -> dict[str, str]:
     failure = member.failure
     values = member.attempt_id, member.stage, failure.cause, failure.reason, member.checkpoint, failure.origin
-    return dict(zip(_MEMBER_KEYS, values, strict=True))
+    return dict(zip(_MEMBER_KEYS, values, strict=True), offer=member.offer)
 
 
 def _decoded(fields: dict[str, Any]) -> MemberState:
     cause, reason, checkpoint, origin = (str(fields.get(name, "")) for name in _MEMBER_KEYS[2:])
     failure = Failure(cause, reason, origin=origin)
-    return MemberState(str(fields["ticket"]), fields["stage"], failure, checkpoint)
+    return MemberState(
+        str(fields["ticket"]), fields["stage"], failure, checkpoint, str(fields.get("offer", ""))
+    )
 
 
 def _greet(stream: BufferedIOBase, **fields: object) -> bytes:

@@ -11,7 +11,7 @@ import errno
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Optional, TypeVar
@@ -25,7 +25,7 @@ from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.checkpoints.folder import Checkpoints, surplus
 from hostprep.runtime.checkpoints.remotes import remote_at
 
-_NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+)?")
+_NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+|\.node-\d+)?")
 
 T = TypeVar("T")
 
@@ -43,19 +43,25 @@ def place_of(folder: Path, output_dir: Path, workdir: Path) -> str:
 
 
 class Copies:
-    def __init__(self, config: RuntimeConfig, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self,
+        config: RuntimeConfig,
+        checkpoints: Checkpoints,
+        named_after: Path | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         assert config.job.copy_to is not None
         self.where = config.job.copy_to
         self._checkpoints = checkpoints
         self._folder = folder = checkpoints.folder
         output = Path(config.job.output_dir).resolve()
-        self._place = place_of(folder, output, Path(config.job.workdir).resolve())
+        self._place = place_of(named_after or folder, output, Path(config.job.workdir).resolve())
         self._is_outside = not folder.is_relative_to(output)
-        if Path(config.job.copy_to, config.job.name, self._place).resolve() == folder:
+        if Path(config.job.copy_to, config.job.name, self._place).resolve() == (named_after or folder):
             raise RefusalError(f"checkpoints.copy_to would copy {folder} onto itself. Name another volume.")
-        self._remote = remote_at(config.job.copy_to, config.job.name)
+        self._remote = remote_at(config.job.copy_to, config.job.name, env)
         sharers = checkpoints.sharers
-        self._ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
+        self.ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
 
     def by_leader(self, work: Callable[[], T]) -> T:
         try:
@@ -93,8 +99,8 @@ class Copies:
         sealed = manifest.read_manifest(source)
         if name in self._listing():
             there = self._manifest(name)
-            if there and there.save_id == sealed.save_id:
-                if there != sealed and there.files == sealed.files:  # it has been adopted since
+            if there and there.save_id == sealed.save_id and there.files == sealed.files:
+                if there != sealed:  # it has been adopted since
                     self._remote.upload(source, [FILE_NAME], name)
                 return
             if there and there.run_id not in ("", sealed.run_id):
@@ -168,7 +174,7 @@ class Copies:
     def _own_name(self, step: int) -> str:
         stage = self._checkpoints.owner.stage
         prefix = "" if stage == 1 else f"stage-{stage}."
-        return posixpath.join(self._place, f"{prefix}checkpoint-{step}{self._ending}")
+        return posixpath.join(self._place, f"{prefix}checkpoint-{step}{self.ending}")
 
     def _own_parts(self) -> Parts:
         return {name: part for name, part in self.all_parts().items() if self._checkpoints.owner.owns(part)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -33,8 +33,9 @@ class Remote(Protocol):
     def delete(self, folder: str) -> None: ...
 
 
-def remote_at(copy_to: str, place: str) -> Remote:
-    return _Folder(Path(copy_to), place) if is_folder(copy_to) else _Rclone(copy_to, place)
+def remote_at(copy_to: str, place: str, env: Mapping[str, str] | None = None) -> Remote:
+    """`env` is the job's, for a caller outside it."""
+    return _Folder(Path(copy_to), place) if is_folder(copy_to) else _Rclone(copy_to, place, env)
 
 
 class _Folder:
@@ -83,38 +84,41 @@ def _copy(source: Path, files: Iterable[str], target: Path) -> None:
 
 
 class _Rclone:
-    def __init__(self, remote: str, place: str) -> None:
+    def __init__(self, remote: str, place: str, env: Mapping[str, str] | None) -> None:
+        self._env = env
         self._root = f"{remote}{'' if remote.endswith((':', '/')) else '/'}{place}"
 
     def folders(self, inside: str) -> list[str]:
         path = f"{self._root}/{inside}".rstrip("/")
-        listed = _rclone("lsf", "--dirs-only", "--dir-slash=false", "--", path, may_be_absent=True)
+        listed = self._run("lsf", "--dirs-only", "--dir-slash=false", "--", path, may_be_absent=True)
         return os.fsdecode(listed).splitlines()
 
     def read(self, name: str) -> bytes | None:
-        return _rclone("cat", "--", f"{self._root}/{name}", may_be_absent=True) or None
+        return self._run("cat", "--", f"{self._root}/{name}", may_be_absent=True) or None
 
     def upload(self, source: Path, files: Iterable[str], folder: str) -> None:
-        _rclone_copy(str(source), files, f"{self._root}/{folder}")
+        self._copy(str(source), files, f"{self._root}/{folder}")
 
     def download(self, folder: str, files: Iterable[str], target: Path) -> None:
-        _rclone_copy(f"{self._root}/{folder}", files, str(target))
+        self._copy(f"{self._root}/{folder}", files, str(target))
 
     def move(self, folder: str, target: str) -> None:
-        _rclone("moveto", "--", f"{self._root}/{folder}", f"{self._root}/{target}")
+        self._run("moveto", "--", f"{self._root}/{folder}", f"{self._root}/{target}")
 
     def delete(self, folder: str) -> None:
-        _rclone("purge", "--", f"{self._root}/{folder}")
+        self._run("purge", "--", f"{self._root}/{folder}")
 
+    def _copy(self, source: str, files: Iterable[str], target: str) -> None:
+        listed = b"".join(os.fsencode(name) + b"\n" for name in files)
+        self._run("copy", "--copy-links", "--files-from-raw=-", "--", source, target, stdin=listed)
 
-def _rclone_copy(source: str, files: Iterable[str], target: str) -> None:
-    listed = b"".join(os.fsencode(name) + b"\n" for name in files)
-    _rclone("copy", "--copy-links", "--files-from-raw=-", "--", source, target, stdin=listed)
-
-
-def _rclone(*arguments: str, stdin: bytes = b"", may_be_absent: bool = False) -> bytes:
-    done = subprocess.run([*_RCLONE, *arguments], input=stdin, capture_output=True, check=False)
-    if done.returncode and not (may_be_absent and done.returncode in _RCLONE_NOT_FOUND):
-        said = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
-        raise OSError(f"rclone {arguments[0]} failed: {' '.join(line.strip() for line in said[-2:])[-400:]}")
-    return done.stdout
+    def _run(self, *arguments: str, stdin: bytes = b"", may_be_absent: bool = False) -> bytes:
+        done = subprocess.run(
+            [*_RCLONE, *arguments], input=stdin, capture_output=True, check=False, env=self._env
+        )
+        if done.returncode and not (may_be_absent and done.returncode in _RCLONE_NOT_FOUND):
+            said = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
+            raise OSError(
+                f"rclone {arguments[0]} failed: {' '.join(line.strip() for line in said[-2:])[-400:]}"
+            )
+        return done.stdout

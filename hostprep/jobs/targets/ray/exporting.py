@@ -56,8 +56,7 @@ def export_job(job: Job, options: ExportOptions, out: Path) -> Exported:
         steps = [shlex.join([*submit, "--", "python", RAY_ENTRY_POINT.name])]
     _write(out, files)
     remarks = list(limits.remarks(job, options))
-    if told := left_behind(job):
-        remarks.append(("the job's folder", ". ".join(told)))
+    remarks += [("the job's folder", ". ".join(told)) for told in left_behind(job)]
     return Exported(layout.output_dir.replace(HOME, "~"), remarks, steps)
 
 

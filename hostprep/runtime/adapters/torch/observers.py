@@ -1,16 +1,14 @@
-"""Notes where any script saves and which weights it loads. Nothing here changes what the script does.
+"""Notes which weights any script loads. Nothing here changes what the script does.
 
 It is imported while torch itself is, on any version of Python.
 """
 
 from __future__ import annotations
 
-import os
 import weakref
 from typing import Any
 
-from hostprep.protocol.variables import SAVED_FILE
-from hostprep.runtime.adapters.patching import append_to_state, patch
+from hostprep.runtime.adapters.patching import patch
 
 _loaded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -35,17 +33,3 @@ def observe_copying(module: Any) -> None:
         if was_loaded(self):
             _loaded[id(copy)] = copy
         return copy
-
-
-def observe_save(module: Any, name: str = "save", keyword: str = "f") -> None:
-    @patch(module, name)
-    def save(original: Any, *positional: Any, **named: Any) -> Any:
-        target = positional[1] if len(positional) > 1 else named.get(keyword)
-        path = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", None)
-        if isinstance(path, (str, os.PathLike)):
-            append_to_state(SAVED_FILE, os.fsencode(f"{os.getpid()} {os.path.abspath(path)}\0"))
-        return original(*positional, **named)
-
-
-def observe_safetensors_save(module: Any) -> None:
-    observe_save(module, "save_file", "filename")

@@ -1,0 +1,69 @@
+"""What the supervisor does beside each attempt: it seals a script's own checkpoints, and copies `outputs`."""
+
+import math
+from collections.abc import Callable
+
+from hostprep.node.supervisor.background import Background
+from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.output_copies import OutputCopies
+from hostprep.node.supervisor.own_resume.resumer import Resumer
+from hostprep.node.supervisor.signals import StopRequest
+from hostprep.node.supervisor.state_store import StateStore
+from hostprep.protocol.job_spec import JobSpec
+
+
+class _TimeIsUpError(Exception):
+    pass
+
+
+class SideWork:
+    def __init__(self, spec: JobSpec, store: StateStore, stop: StopRequest, is_follower: bool) -> None:
+        self._spec, self._store, self._stop = spec, store, stop
+        self.resumer = Resumer(spec, store) if spec.resume_checkpoints else None
+        has_outputs = spec.outputs and spec.copy_to and not is_follower
+        self._outputs = OutputCopies(spec, store.state) if has_outputs else None
+        self._is_settling = False
+        self._stop_began: float | None = None
+
+    def serve(self) -> None:
+        if self._stop.made and self._stop_began is None:
+            self._stop_began = self._store.clock.monotonic()
+        for work in (self.resumer, self._outputs) if not self._is_settling else ():
+            if work:
+                work.serve()
+
+    def settle(self, tick: Callable[[], None], has_finished: bool, is_last: bool) -> None:
+        """After an attempt. Only the job's end waits for copies; a relaunch would lose the time."""
+        clock, resumer = self._store.clock, self.resumer
+        deadline = clock.monotonic() + (self._spec.deadlines.get("save") or math.inf)
+
+        def wait(background: Background) -> None:
+            def tick_until_late() -> None:
+                tick()
+                is_late = self._stop_began and clock.monotonic() > self._stop_began + self._spec.stop_timeout
+                if is_late or self._stop.at_once or clock.monotonic() > deadline:
+                    raise _TimeIsUpError
+
+            background.wait(tick_until_late)
+
+        self._is_settling = True
+        try:
+            if resumer:
+                resumer.sealer.wait(tick)
+                resumer.sealer.start(lambda: resumer.seal_the_rest(has_finished))
+                resumer.sealer.wait(tick)
+                resumer.absorb()
+            if resumer and is_last:
+                wait(resumer.copier)
+                resumer.absorb()
+                wait(resumer.copier)
+                resumer.prune()
+            if self._outputs and is_last:
+                wait(self._outputs.copier)
+                self._outputs.copier.start(self._outputs.copy)
+                wait(self._outputs.copier)
+        except _TimeIsUpError:
+            self._store.state.copy_problem = "there was no time left for the last copy"
+            say(f"WARNING: {self._store.state.copy_problem}")
+        finally:
+            self._is_settling = False

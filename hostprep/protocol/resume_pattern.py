@@ -1,0 +1,60 @@
+"""The paths that `resume.checkpoints` and `outputs` name, and where a script's own checkpoints are sealed."""
+
+from __future__ import annotations
+
+import os
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from hostprep.protocol.checkpoint_folder import SET_ASIDE
+from hostprep.protocol.job_spec import JobSpec
+
+# Beside the script's checkpoints, since a hard link cannot leave its file system.
+STORE = ".hostprep-checkpoints"
+OUTPUT_VARIABLE = "$HOSTPREP_OUTPUT_DIR"
+
+_OUTPUT_DIR = re.compile(r"\$(HOSTPREP_OUTPUT_DIR|\{HOSTPREP_OUTPUT_DIR\})(/+|$)")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class PathPattern:
+    """A path of the job file, in which any part may hold wildcards. Links are resolved."""
+
+    def __init__(self, text: str, workdir: str, output_dir: str) -> None:
+        named = _OUTPUT_DIR.match(text)
+        top, parts = Path(output_dir if named else workdir), Path(text[named.end() if named else 0 :]).parts
+        first = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
+        literal = Path(os.path.realpath(top.joinpath(*parts[:first])))
+        self.has_wildcard = first < len(parts)
+        self.base = literal if self.has_wildcard else literal.parent
+        self._parts = parts[first:] or (literal.name,)
+
+    def match_of(self, path: Path) -> Path | None:
+        """The match that a resolved path is, or lies in."""
+        if not path.is_relative_to(self.base):
+            return None
+        names = path.relative_to(self.base).parts[: len(self._parts)]
+        fits = len(names) == len(self._parts) and all(map(self._fits, names, self._parts))
+        return self.base.joinpath(*names) if fits else None
+
+    def matches(self) -> list[Path]:
+        found = self.base.glob("/".join(self._parts)) if self.has_wildcard else [self.base / self._parts[0]]
+        return sorted(
+            path for path in found if self.match_of(path) and path.exists() and not path.is_symlink()
+        )
+
+    def _fits(self, name: str, part: str) -> bool:
+        is_hidden = name == SET_ASIDE or (name.startswith(".") and not part.startswith("."))
+        return name == part or (self.has_wildcard and not is_hidden and fnmatchcase(name, part))
+
+
+class ResumePattern(PathPattern):
+    def __init__(self, job: JobSpec) -> None:
+        assert job.resume_checkpoints is not None
+        super().__init__(job.resume_checkpoints, job.workdir, job.output_dir)
+        self.store = self.base / STORE / job.name
+
+
+def is_store(folder: Path) -> bool:
+    return folder.parent.name == STORE

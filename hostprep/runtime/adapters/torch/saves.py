@@ -1,0 +1,82 @@
+"""torch's and safetensors' ways to save: each call is seen, and a kill cannot tear its file.
+
+It is imported while torch itself is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from hostprep.protocol.checkpoint_folder import step_of
+from hostprep.runtime.adapters.patching import patch
+from hostprep.runtime.checkpoints import overwrites
+from hostprep.runtime.reporter import this_rank
+from hostprep.runtime.script_watch import this_script
+
+
+def hook_save(module: Any) -> None:
+    this_script().watch_files()
+    _hook_writer(module, "save", "f")
+
+
+def hook_safetensors(module: Any) -> None:
+    _hook_writer(module, "save_file", "filename")
+
+
+def hook_distributed_checkpoint(module: Any) -> None:
+    for name in ("save", "save_state_dict"):
+        if hasattr(module, name):
+            patch(module, name)(as_one_save)
+    if hasattr(module, "async_save"):
+        patch(module, "async_save")(_save_in_background)
+
+
+def as_one_save(original: Any, *positional: Any, **named: Any) -> Any:
+    """For a call that writes several files."""
+    if _is_in_session():
+        return original(*positional, **named)
+    with this_script().call():
+        return original(*positional, **named)
+
+
+def _save_in_background(original: Any, *positional: Any, **named: Any) -> Any:
+    if _is_in_session():
+        return original(*positional, **named)
+    # Another process may do the writing, and it knows nothing of the steps.
+    folder = _path_of(named.get("checkpoint_id") or getattr(named.get("storage_writer"), "path", None))
+    with (script := this_script()).call(folder and folder / ".metadata"):
+        response = original(*positional, **named)
+        script.await_in_background(getattr(response, "upload_completion", response))
+    return response
+
+
+def _hook_writer(module: Any, name: str, keyword: str) -> None:
+    @patch(module, name)
+    def save(original: Any, *positional: Any, **named: Any) -> Any:
+        target = positional[1] if len(positional) > 1 else named.get(keyword)
+        is_named = isinstance(target, (str, os.PathLike))
+        if (path := _path_of(target if is_named else getattr(target, "name", None))) is None:
+            return original(*positional, **named)
+        this_rank().channel.note_save(path)
+        if _is_in_session() and any(step_of(folder) is not None for folder in path.absolute().parents):
+            return original(*positional, **named)  # the session seals it
+        with (
+            this_script().call(path),
+            overwrites.drafted(path) if is_named else contextlib.nullcontext() as draft,
+        ):
+            if draft and len(positional) > 1:
+                positional = (positional[0], str(draft), *positional[2:])
+            elif draft:
+                named[keyword] = str(draft)
+            return original(*positional, **named)
+
+
+def _path_of(value: Any) -> Path | None:
+    return Path(os.fsdecode(value)) if isinstance(value, (str, os.PathLike)) else None
+
+
+def _is_in_session() -> bool:
+    return this_rank().has_session and this_rank().heartbeat.stage == "training"

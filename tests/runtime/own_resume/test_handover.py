@@ -1,0 +1,162 @@
+"""Which of a script's own checkpoints it is handed, and what becomes of the others."""
+
+import shutil
+import sys
+
+import pytest
+
+from hostprep.node.supervisor.workspace import free_port
+from hostprep.protocol import manifest
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, steps_in
+from tests.runtime.own_resume.loop_job import LoopJob
+from tests.runtime.runs import zero_a_block
+from tests.runtime.toy_job import HERE
+
+pytestmark = pytest.mark.training
+
+
+@pytest.fixture
+def make(tmp_path, supervisors, warm_python):
+    def make(kind="plain", root="job", **settings):
+        command = [sys.executable, "-I", "-S", str(HERE / "warm_python.py"), warm_python, "train.py"]
+        return LoopJob(tmp_path / root, supervisors, kind, command=command, **settings)
+
+    return make
+
+
+@pytest.fixture
+def weights(make):
+    return make(root="calm").finish().weights
+
+
+def killed_at(step):
+    return {"env": {"KILL_AT": str(step)}}
+
+
+@pytest.mark.parametrize("kind", ["plain", "handle", "parts"])
+def test_the_one_before_is_kept_although_the_script_overwrites_it(make, weights, kind):
+    job = make(kind).fail("killed", **killed_at(14))
+    assert job.sealed == [8, 12]
+    damaged = job.out / ("last/model.pt" if kind == "parts" else "ckpt.pt")
+    zero_a_block(job.store / "checkpoint-12")
+    damaged.write_bytes(b"PK")
+    assert (job.finish().starts, job.weights) == ([8], weights)
+    assert [path.read_bytes() for path in (job.out / SET_ASIDE).rglob(damaged.name)] == [b"PK"]
+
+
+def test_with_none_usable_it_fails_and_moves_nothing(make):
+    job = make().fail("killed", **killed_at(10))
+    for step in job.sealed:
+        zero_a_block(job.store / f"checkpoint-{step}")
+    assert "wrong checksum" in job.fail("no-checkpoint").state.reason
+    assert (job.sealed, job.starts) == ([4, 8], [])
+    shutil.rmtree(job.out)
+    assert job.fail("no-checkpoint").starts == []
+
+
+def test_keep_prunes_the_scripts_series_and_its_copy_and_a_new_machine_goes_on(make, tmp_path):
+    (copy := tmp_path / "copy").mkdir()
+    settings = {"checkpoints": {"keep": 2, "copy_to": str(copy)}, "outputs": ["samples"]}
+    job = make("dcp", **settings)
+    (job.work / "samples").mkdir()
+    (job.work / "samples/a.txt").write_text("a sample")
+    job.fail("killed", **killed_at(14))
+    assert (sorted(path.name for path in job.out.glob("step_*")), job.state.copied_step) == (
+        ["step_12", "step_8"],
+        12,
+    )
+    assert steps_in(copy / "demo/_workdir/out") in ([8, 12], [4, 12], [12])  # a slow copy skips
+    assert (copy / "demo/_outputs/_workdir/samples/a.txt").read_text() == "a sample"
+    other = make("dcp", root="other", **settings).finish()
+    assert (other.starts, other.state.run_ids) == ([12], job.state.run_ids)
+    assert other.weights == make("dcp", root="calm").finish().weights
+
+
+def test_without_keep_nothing_of_the_scripts_is_deleted(make):
+    job = make("dcp").finish()
+    assert (len(list(job.out.glob("step_*"))), job.sealed) == (4, [4, 8, 12, 16])
+
+
+def test_the_lines_that_a_failure_proposes_resume_from_what_was_saved_without_them(make, weights):
+    job = make(resume=None, retries=3).fail("killed", **killed_at(10))
+    assert (job.state.resume, job.starts) == ("no", [0])
+    lines = 'resume: {checkpoints: "out/ckpt.pt", args: ["--resume_from", "{checkpoint}"]}'
+    assert f"`{lines}`" in job.state.remedy
+    job.finish(resume={"checkpoints": "out/ckpt.pt", "args": ["--resume_from", "{checkpoint}"]})
+    assert (job.starts, job.weights, job.state.step) == ([8], weights, 16)
+
+
+def test_a_pattern_that_misses_the_checkpoint_does_not_let_it_be_overwritten(make):
+    job = make(resume={"checkpoints": "ckpt.pt"}, retries=3).fail("killed", **killed_at(10))
+    assert (job.starts, '"out/ckpt.pt"' in job.state.remedy) == ([0], True)
+
+
+def test_a_script_that_does_not_read_its_checkpoint_is_stopped_before_it_saves(make):
+    job = make(resume={"checkpoints": "out/ckpt.pt"}, retries=3).fail("cannot-resume", **killed_at(10))
+    assert (job.starts, job.sealed, "resume.args" in job.state.reason) == ([0, 0], [4, 8], True)
+
+
+def test_other_arguments_need_consent_and_more_steps_do_not(make):
+    job = make().fail("killed", **killed_at(10))
+    assert (
+        "--lr: not given -> 0.5"
+        in job.fail("settings-changed", args=["--kind", "plain", "--lr", "0.5"]).state.reason
+    )
+    assert job.finish(args=["--kind=plain", "--steps", "12", "--save_every", "2"]).starts == [8]
+    assert job.finish(args=["--lr", "0.5"], accept=True).starts == [12]
+
+
+def test_from_step_goes_back_and_0_begins_a_new_run(make, weights):
+    job = make().finish()
+    run_ids = job.state.run_ids
+    assert "Steps: 12, 16" in job.fail("no-checkpoint", from_step=8).state.reason
+    assert (job.finish(from_step=12).starts, job.weights) == ([12], weights)
+    assert (job.finish(from_step=0).starts, job.state.run_ids != run_ids) == ([0], True)
+    assert {manifest.read_manifest(job.store / f"checkpoint-{step}").run_id for step in job.sealed} == {
+        *job.state.run_ids
+    }
+
+
+def test_another_jobs_checkpoint_is_not_taken_unasked(make):
+    job = make().fail("killed", **killed_at(10))
+    shutil.rmtree(job.root / "state")
+    assert "belongs to job demo" in job.fail("another-run", name="other").state.reason
+    assert job.finish(name="other", accept=True).starts == [8]
+
+
+def test_a_job_that_loses_its_resume_lines_does_not_begin_again(make):
+    job = make().fail("killed", **killed_at(10))
+    assert job.fail("cannot-resume", resume=None).starts == []
+
+
+def test_weights_that_are_not_finite_do_not_push_the_last_good_ones_out(make):
+    job = make(checkpoints={"keep": 1})
+    source = (job.work / "train.py").read_text()
+    poison = '        model[0].weight.data += torch.nan if step == 6 else 0\n        kill_once("KILL_AT"'
+    (job.work / "train.py").write_text(source.replace('        kill_once("KILL_AT"', poison))
+    assert job.finish().sealed == [4, 16]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["shared", "separate", "replaced"])
+def test_two_nodes_go_on_from_the_same_save(tmp_path, supervisors, layout):
+    calm = LoopJob(tmp_path / "calm", supervisors, "plain", 2).finish()
+    (copy := tmp_path / "copy").mkdir()
+    settings = {"port": free_port() - 2000, "retries": 3, "env": {"KILL_IN_SAVE": "12"}}
+    settings |= {} if layout == "shared" else {"checkpoints": {"copy_to": str(copy)}}
+    (tmp_path / "peer.key").write_text("a secret")
+    nodes = [LoopJob(tmp_path / name, supervisors, node=rank, **settings) for rank, name in enumerate("ab")]
+    if layout == "shared":
+        nodes[0].out.mkdir()
+        nodes[1].out.symlink_to(nodes[0].out)
+    if layout == "replaced":
+        for node in nodes:
+            node.launch(retries=0)
+        assert [node.run.process.wait(300) != 0 for node in nodes] == [True, True]
+        for folder in (nodes[0].out, nodes[0].root / "state"):
+            shutil.rmtree(folder)
+    for node in nodes:
+        node.launch()
+    first, second = (node.ended("finished") for node in nodes)
+    assert (first.weights, first.starts[-1] in (4, 8)) == (calm.weights, True), first.output
+    assert first.state.run_ids == second.state.run_ids
