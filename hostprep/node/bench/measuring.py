@@ -54,10 +54,10 @@ def _gpu_count(machine: Machine, request: BenchRequest) -> int:
     """Those without a working driver too, or a broken node would pass on its CPU."""
     if (dict(os.environ) | request.env).get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
+    if answering := nvml.reading(machine)["gpus"]:
+        return len(answering)  # a sandbox such as gVisor shows no bus
     on_bus = of_this_host(pci_gpus.read(machine, ProbeRequest()))
-    return len(nvml.reading(machine)["gpus"]) or sum(
-        gpu["vendor"] == "nvidia" or gpu["driver"] == "amdgpu" for gpu in on_bus
-    )
+    return sum(gpu["vendor"] == "nvidia" or gpu["driver"] == "amdgpu" for gpu in on_bus)
 
 
 def _require_idle(machine: Machine, request: BenchRequest, gpus: int) -> None:

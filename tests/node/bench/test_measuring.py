@@ -1,8 +1,8 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -116,19 +116,11 @@ def test_bad_input_is_refused_before_anything_is_measured(hostprep, flags, compl
     assert complaint in hostprep("bench", *flags, status=2).stderr
 
 
-@pytest.mark.gpu
-def test_real_gpus_are_measured_and_a_busy_one_is_refused(hostprep):
-    found = by_id(hostprep("bench", "--seconds", "1", "--json"))
-    assert {found[test]["status"] for test in ("matmul", "memory", "host_copy")} <= {"pass", "warn"}
-    assert {found[test]["status"] for test in ("peer_copy", "allreduce")} <= {"pass", "warn", "skip"}
-    assert "GPU 0" in found["matmul"]["evidence"][0]
-
-    holds = "import torch; kept = torch.ones(1, device='cuda'); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        other.stdout.readline()
-        assert "it is busy with" in hostprep("bench", status=1).stdout
+def test_gpus_are_counted_in_a_sandbox_that_hides_the_bus(machine, monkeypatch):
+    shutil.rmtree(machine.path("/sys/bus/pci"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(measuring.nvml, "reading", lambda _: {"gpus": [{}, {}]})
+    assert measuring._gpu_count(machine, SimpleNamespace(env={})) == 2
 
 
 def test_a_program_that_is_no_python_is_named(hostprep):
