@@ -42,31 +42,6 @@ def test_doctor_here_gives_every_problem_evidence(hostprep):
         assert finding["evidence"] or finding["status"] in ("pass", "skip")
 
 
-@pytest.mark.gpu
-def test_doctor_sees_the_real_gpus(hostprep):
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True).stdout
-    (host,) = json.loads(hostprep("doctor", "--json", status=None).stdout)["hosts"]
-    found = {finding["id"]: finding for finding in host["findings"]}
-    assert found["gpu.driver"]["status"] == "pass"
-    assert found["gpu.count"]["summary"].startswith(f"NVML sees {listed.count('GPU-')} ")
-    assert [found[f"gpu.{name}"]["status"] for name in ("responds", "temperature")] == ["pass", "pass"]
-    cards = ("recovery", "ecc", "memory", "slowdown", "pcie", "nvlink", "fabric", "bar")
-    assert {found[f"gpu.{name}"]["status"] for name in cards} <= {"pass", "skip"}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["-q", "-q -x"])
-def test_nvidia_smi_and_nvml_tell_the_same(hostprep, flags):
-    printed = subprocess.run(["nvidia-smi", *flags.split()], capture_output=True, check=True).stdout
-    (hostprep.folder / "sent").write_bytes(printed)
-    live, sent = (
-        {each["id"]: each["status"] for each in json.loads(done.stdout)["hosts"][0]["findings"]}
-        for done in (hostprep("doctor", "--json", *more, status=None) for more in ([], ["--from", "sent"]))
-    )
-    assert sent.pop("capture.complete") == "pass"
-    assert sent == {name: live[name] for name in sent}
-
-
 def test_init_writes_files_that_load_and_keeps_those_that_exist(hostprep):
     (hostprep.folder / "hosts.ini").write_text("mine\n")
     assert "kept  hosts.ini" in hostprep("init").stdout

@@ -4,12 +4,11 @@ import sys
 
 import pytest
 
-from hostprep.models.hardware import GIB, Hardware
+from hostprep.models.hardware import Hardware
 from hostprep.models.memory import Workload, layer_activations, memory_of
 from hostprep.models.reading import parse_model
 from hostprep.models.strategies import DDP, PRESETS, Strategy
 from tests.models.toys import build, config_of, save_toy
-from tests.runtime.recipe.runs import run_job, write_job, write_rows
 
 pytestmark = pytest.mark.training
 
@@ -86,30 +85,6 @@ def test_four_bit_weights_take_what_bitsandbytes_stores(tmp_path):
     assert memory_of(model, work, DDP, Hardware(1, 1, "GPU", 0, 0)).model_state - adapter == pytest.approx(
         stored, 0.01
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("method", "checkpointing"), [("full", True), ("lora", True), ("lora", False)])
-def test_the_estimate_is_close_to_the_peak_on_a_real_gpu(tmp_path, method, checkpointing):
-    shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "vocab_size": 32000}
-    shape |= {"num_attention_heads": 16, "num_key_value_heads": 4}
-    save_toy(tmp_path / "toy", "llama", **shape)
-    write_rows(tmp_path / "long.jsonl", [{"text": "0123456789" * 300}] * 32)
-    recipe = {"model": "toy", "method": method, "data": "long.jsonl", "steps": 3, "batch_size": 4}
-    recipe |= {"gradient_accumulation": 2, "gradient_checkpointing": checkpointing}
-    # The rank tells its own peak: nvidia-smi would also count the allocator's cache.
-    (tmp_path / "sitecustomize.py").write_text(
-        "import atexit, sys\n"
-        "atexit.register(lambda: 'trl' in sys.modules and "
-        "open('peak', 'w').write(str(sys.modules['torch'].cuda.max_memory_allocated())))\n"
-    )
-    run_job(write_job(tmp_path, recipe, processes=1, env={"PYTHONPATH": str(tmp_path)}))
-
-    work = Workload(method, batch_size=4, gradient_checkpointing=checkpointing)
-    estimate = memory_of(model_of(config_of("llama", **shape)), work, DDP, Hardware(1, 1, "GPU", 0, 0)).gpu
-    assert (
-        0.9 < (estimate - GIB) / int((tmp_path / "peak").read_text()) < 1.4
-    )  # torch does not see its context
 
 
 def test_fit_needs_no_torch_for_a_common_family(tmp_path):

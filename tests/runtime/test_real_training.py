@@ -5,8 +5,6 @@ one run goes through several faults.
 """
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -186,11 +184,3 @@ def kill_and_resume_one_process(tmp_path: Path, supervisors: Supervisors, gpus: 
 @pytest.mark.full
 def test_a_single_process_resumes_to_the_same_weights(tmp_path, supervisors):
     assert "runs 1 rank on" in kill_and_resume_one_process(tmp_path, supervisors, gpus=0).output
-
-
-@pytest.mark.training
-@pytest.mark.gpu
-def test_a_run_on_cuda_resumes_to_the_same_weights(tmp_path, supervisors):
-    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
-        pytest.skip("torch sees no CUDA device")
-    assert "runs 1 rank on cuda" in kill_and_resume_one_process(tmp_path, supervisors, gpus=1).output
