@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -68,11 +69,13 @@ def list_files(checkpoint: Path) -> dict[str, int]:
     }
 
 
-def fingerprint(path: Path) -> Fingerprint:
+def fingerprint(path: Path, on_block: Callable[[int], None] | None = None) -> Fingerprint:
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(4 * 2**20):
             digest.update(block)
+            if on_block:
+                on_block(len(block))
         return Fingerprint(file.tell(), digest.hexdigest())
 
 
@@ -83,14 +86,18 @@ def is_note(name: str, size: int) -> bool:
     return is_readable and not _OF_THE_MODEL.fullmatch(base)
 
 
-def damage(checkpoint: Path, name: str, expected: Fingerprint) -> str | None:
+def damage(
+    checkpoint: Path, name: str, expected: Fingerprint, on_block: Callable[[int], None] | None = None
+) -> str | None:
     if is_note(name, expected.size):
         return None
     try:
         size = (checkpoint / name).stat().st_size
         if size != expected.size:
             return f"{name} has {size} bytes instead of {expected.size}"
-        return None if fingerprint(checkpoint / name) == expected else f"{name} has the wrong checksum"
+        return (
+            None if fingerprint(checkpoint / name, on_block) == expected else f"{name} has the wrong checksum"
+        )
     except FileNotFoundError:
         return f"{name} is missing"
 

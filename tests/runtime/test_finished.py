@@ -162,3 +162,19 @@ def test_a_checkpoint_that_was_being_copied_at_the_last_pruning_is_pruned_too(to
     (toy.root / "copy").mkdir()
     toy.finish(script, copy_to=str(toy.root / "copy"))
     assert steps_in(toy.out) == [10]
+
+
+@pytest.mark.full
+def test_a_restore_that_outlasts_the_deadline_is_no_hang_while_it_gets_on(toy):
+    (copy := toy.root / "copy").mkdir()
+    toy.finish("train()", copy_to=str(copy)).lose_the_machine()
+    script = """
+        import time
+        copy = shutil.copyfile
+        def copy_slowly(source, target):
+            time.sleep(2 * (".restoring" in str(target)))
+            copy(source, target)
+        shutil.copyfile = copy_slowly
+        train(max_steps=12)
+    """
+    assert toy.finish(script, copy_to=str(copy), deadlines={"start": 8}).trained() == [11, 12]

@@ -34,7 +34,7 @@ _ABANDONED_SECONDS = 3600
 _DEADLINE_SECONDS = 600
 _NOT_A_RESULT = re.compile(
     rf"checkpoint-\d+|{SET_ASIDE}|{STAGES}|\.(checkpoint-\d+\.saving|restoring|universal)"
-    r"|\.hostprep-(checkpoints|links-.*|draft-.*)|\..*\.hostprep-previous"
+    r"|\.hostprep-(checkpoints|(links|draft|probe)-.*)|\..*\.hostprep-previous"
 )
 
 

@@ -9,6 +9,7 @@ from hostprep.node.supervisor import policy, saves
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.links import CheckpointLinks
 from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.package_list import PackageList
 from hostprep.node.supervisor.results import RunResults
 from hostprep.node.supervisor.saves import Period
 from hostprep.node.supervisor.state_store import StateStore
@@ -34,6 +35,7 @@ class Safeguards:
         self._channel = Channel(Path(spec.state_dir))
         self._links = CheckpointLinks(spec, store.state.folders)
         self._starting_until = math.inf
+        self._packages = PackageList(spec)
         self._announced = ""
         self._began_at: tuple[int | None, str | None] | None = (
             None  # until a script's own loop has got further
@@ -89,6 +91,7 @@ class Safeguards:
         state = self._state
         if state.has_finished and self._spec.rank == 0:
             self._results().copy()
+        self._packages.hold_back()
         self._links = CheckpointLinks(self._spec, state.folders)
         self._starting_until = self._store.clock.monotonic() + _STARTING_SECONDS
         return self._links.make()
@@ -104,6 +107,8 @@ class Safeguards:
 
     def serve(self) -> None:
         self._announce()
+        if self._state.seconds_per_step or self._store.clock.monotonic() > self._starting_until:
+            self._packages.write()
         if self._began_at not in (None, (self._state.step, self._state.checkpoint)):
             self._began_at = None
             self._links.restore_all()
@@ -122,6 +127,7 @@ class Safeguards:
         spec, state, channel = self._spec, self._state, self._channel
         stages = channel.stages()
         self._links.restore_all()
+        self._packages.write()
         # `job remove` keeps nothing but the state.
         period = Period(channel.opened_at() or state.updated - state.wall_seconds, ended)
         state.began = period.since if state.began is None else state.began

@@ -54,7 +54,11 @@ def is_log(path: Path, top: Path) -> bool:
 
 def is_checkpoint(name: str) -> bool:
     """One of those that the runtime looks after, or its own bookkeeping."""
-    return bool(re.fullmatch(rf"\.?checkpoint-\d+(\.saving)?|{STAGES}|\.(restoring|universal)", name))
+    return bool(
+        re.fullmatch(
+            rf"\.?checkpoint-\d+(\.saving)?|{STAGES}|\.(restoring|universal|hostprep-probe-.*)", name
+        )
+    )
 
 
 def files_in(top: Path) -> Iterator[Path]:

@@ -14,7 +14,6 @@ from hostprep.atomic import replace_file
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor.code import unpack
 from hostprep.node.system.conda import activated
-from hostprep.protocol import paths
 from hostprep.protocol.job_spec import JobSpec, is_folder
 from hostprep.protocol.variables import STATE_DIR_VARIABLE
 from hostprep.runtime import startup
@@ -47,8 +46,6 @@ def prepare(spec: JobSpec) -> None:
         ) from error
     if spec.copy_to and not is_folder(spec.copy_to) and shutil.which("rclone") is None:
         raise HostprepError("checkpoints.copy_to needs rclone, which is not installed", "Install it.")
-    if (lock := Path(spec.python).parent.parent / paths.ENVIRONMENT_LOCK).is_file():
-        replace_file(Path(spec.output_dir, paths.ENVIRONMENT_LOCK), lock.read_bytes())
     for name, text in spec.files.items():
         replace_file(state_dir / name, text.encode(), mode=0o600)
     install_runtime(spec)

@@ -27,6 +27,8 @@ from hostprep.runtime.checkpoints.remotes import remote_at
 
 _NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+|\.node-\d+)?")
 
+_RESTORING = ".restoring"
+
 T = TypeVar("T")
 
 Parts = dict[str, Manifest]  # by their folders' paths
@@ -60,6 +62,7 @@ class Copies:
         if Path(config.job.copy_to, config.job.name, self._place).resolve() == (named_after or folder):
             raise RefusalError(f"checkpoints.copy_to would copy {folder} onto itself. Name another volume.")
         self._remote = remote_at(config.job.copy_to, config.job.name, env)
+        self._verified: list[int] = []  # the sizes of the blocks
         sharers = checkpoints.sharers
         self.ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
 
@@ -149,27 +152,47 @@ class Copies:
         return {}
 
     def restore(self, step: int, parts: Parts) -> str | None:
-        """Returns what is wrong with the copy, in which case the checkpoint here is left as it is."""
-        draft, whole = self._folder / ".restoring", manifest.joined(list(parts.values()))
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        try:
-            wanted = set(whole.files)
-            for name, part in parts.items():
-                self._remote.download(name, sorted(wanted & part.files.keys()), draft)
-                wanted -= part.files.keys()
-            for name, expected in whole.files.items():
-                if damage := manifest.damage(draft, name, expected):
-                    return damage
-                if (draft / name).exists():
-                    sync(draft / name)
-            manifest.write_manifest(draft, whole)
-            set_aside(self._folder, step)
-            draft.rename(self._folder / f"checkpoint-{step}")
-            sync(self._folder)
-            return None
-        finally:
+        """Returns what is wrong with the copy, in which case the checkpoint here is left as it is.
+
+        What an earlier launch had downloaded of the same save is kept.
+        """
+        draft, whole = self._folder / _RESTORING, manifest.joined(list(parts.values()))
+        mark = draft / f".save-{whole.save_id}-{step}"
+        damage = self._download(parts, draft) if mark.exists() else "nothing is there"
+        if damage:
             shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            mark.touch()
+            damage = self._download(parts, draft)
+        if damage:
+            shutil.rmtree(draft, ignore_errors=True)
+            return damage
+        for name in manifest.list_files(draft).keys() - whole.files.keys():
+            (draft / name).unlink()
+        manifest.write_manifest(draft, whole)
+        set_aside(self._folder, step)
+        draft.rename(self._folder / f"checkpoint-{step}")
+        sync(self._folder)
+        return None
+
+    def restored_so_far(self) -> tuple[int, int] | None:
+        """It changes while a restore gets on."""
+        with contextlib.suppress(OSError):
+            return sum(manifest.list_files(self._folder / _RESTORING).values()), len(self._verified)
+        return None
+
+    def _download(self, parts: Parts, draft: Path) -> str | None:
+        files, sizes = manifest.joined(list(parts.values())).files, manifest.list_files(draft)
+        wanted = {name for name, file in files.items() if sizes.get(name) != file.size}
+        for name, part in parts.items():
+            self._remote.download(name, sorted(wanted & part.files.keys()), draft)
+            wanted -= part.files.keys()
+        for name, expected in files.items():
+            if damage := manifest.damage(draft, name, expected, self._verified.append):
+                return damage
+            if (draft / name).exists():
+                sync(draft / name)
+        return None
 
     def _own_name(self, step: int) -> str:
         stage = self._checkpoints.owner.stage

@@ -6,12 +6,13 @@ reading, and the first of them does the renaming and deleting.
 
 from __future__ import annotations
 
+import atexit
 import copy
 import os
 import shutil
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
@@ -21,8 +22,11 @@ from hostprep.errors import RefusalError
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import saving_mark, steps_in
 from hostprep.protocol.manifest import Fingerprint, Manifest
+from hostprep.runtime.checkpoints import late_files
 
 T = TypeVar("T")
+
+_LOOK_SECONDS = 0.5
 
 
 class Ranks(Protocol):
@@ -61,6 +65,7 @@ class Checkpoints:
         self.folder = folder
         self.ranks = ranks
         self.owner = Owner()
+        self.on_progress: Callable[[], None] = lambda: None
         folder.mkdir(parents=True, exist_ok=True)
         self.sharers = self._find_sharers()
         self.is_leader = self.sharers[0] == ranks.rank
@@ -89,6 +94,19 @@ class Checkpoints:
                 raise each
         return cast(T, outcomes[self.sharers[0]])
 
+    def at_length(self, work: Callable[[], T], progress: Callable[[], object]) -> Future[T]:
+        """For work that may take hours. All ranks count as alive while that of any gets on."""
+        with ThreadPoolExecutor(1) as pool:
+            future, before = pool.submit(work), None
+            while True:
+                wait([future], _LOOK_SECONDS)
+                now = self.ranks.gather((future.done(), progress()))
+                if all(is_done for is_done, _ in now):
+                    return future
+                if now != before:
+                    self.on_progress()
+                before = now
+
     def from_leaders(self, items: list[T]) -> list[T]:
         """The items of the first sharer of each folder, joined."""
         return [item for listed in self.ranks.gather(items if self.is_leader else []) for item in listed]
@@ -98,6 +116,8 @@ class Checkpoints:
 
     def begin_save(self, step: int) -> None:
         """Mark the save, so that what a kill leaves of it is never taken for a checkpoint to adopt."""
+        if any(probe.exists() for probe in self._unseen):
+            raise late_files.refusal(self.folder)
         if (there := manifest.manifest_if_any(self.path(step))) and not self.owner.owns(there):
             raise RefusalError(
                 f"job {there.job} has saved {self.path(step)} meanwhile. Give each job its own folder.",
@@ -124,7 +144,7 @@ class Checkpoints:
         save_id = self.ranks.gather(uuid.uuid4().hex)[0]  # and by now every rank has saved
         # NFS may not list another node's new files yet, so all sharers' listings are joined.
         sizes = self._join(manifest.list_files(checkpoint))
-        found = self._each_file(sizes, sync_and_read)
+        found = self._join(self._own_share(sizes, sync_and_read))
         files = {name: file for name, file in found.items() if file}
         ranks = list(range(world_size)) if world_size else self.sharers
         sealed = Manifest(step, world_size or self.ranks.size, 1, files, ranks, save_id, **facts)
@@ -146,7 +166,12 @@ class Checkpoints:
 
     def damage(self, step: int, files: dict[str, Fingerprint]) -> str | None:
         sizes = {name: expected.size for name, expected in files.items()}
-        found = self._each_file(sizes, lambda name: manifest.damage(self.path(step), name, files[name]))
+        blocks: list[int] = []
+
+        def verify(name: str) -> str | None:
+            return manifest.damage(self.path(step), name, files[name], blocks.append)
+
+        found = self._join(self.at_length(lambda: self._own_share(sizes, verify), blocks.__len__).result())
         return next((found[name] for name in sorted(found) if found[name]), None)
 
     def prune(self, limit: int, keep: set[int], busy: int | None = None) -> None:
@@ -163,25 +188,31 @@ class Checkpoints:
 
     def _find_sharers(self) -> list[int]:
         """The ranks that see this same folder, found by whose files show up in it."""
+        for stale in self.folder.glob(f".hostprep-probe-{self.ranks.rank}-*"):
+            stale.unlink(missing_ok=True)
         tokens = self.ranks.gather(uuid.uuid4().hex)
-        probes = [self.folder / f".hostprep-probe-{token}" for token in tokens]
-        probes[self.ranks.rank].touch()
+        probes = [self.folder / f".hostprep-probe-{rank}-{token}" for rank, token in enumerate(tokens)]
+        (own := probes[self.ranks.rank]).touch()
         self.ranks.gather("written")
         seen = [rank for rank, probe in enumerate(probes) if probe.exists()]
         views = self.ranks.gather(seen)
-        probes[self.ranks.rank].unlink()
-        if any(views[other] != view for view in views for other in view):
-            raise RefusalError(
-                f"some nodes see each other's new files in {self.folder} only later. "
-                "Use a local folder, or a shared file system that shows a file once it is closed."
-            )
+        self._unseen = [probe for rank, probe in enumerate(probes) if rank not in seen]
+        is_late = any(views[other] != view for view in views for other in view)
+        if not is_late and self._unseen:
+            is_late = any(self.ranks.gather(late_files.wait_for_any(self._unseen, self.folder)))
+        if is_late or not self._unseen:
+            own.unlink()
+        else:  # each save looks for it once more
+            atexit.register(own.unlink, missing_ok=True)
+        if is_late:
+            raise late_files.refusal(self.folder)
         return seen
 
-    def _each_file(self, sizes: dict[str, int], work: Callable[[str], T]) -> dict[str, T]:
+    def _own_share(self, sizes: dict[str, int], work: Callable[[str], T]) -> dict[str, T]:
         largest_first = sorted(sizes, key=lambda name: (-sizes[name], name))
         mine = largest_first[self.sharers.index(self.ranks.rank) :: len(self.sharers)]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            return self._join(dict(zip(mine, pool.map(work, mine))))
+            return dict(zip(mine, pool.map(work, mine)))
 
     def _join(self, part: dict[str, T]) -> dict[str, T]:
         parts = self.ranks.gather(part)

@@ -132,7 +132,13 @@ class Resumption:
         parts = copies.by_leader(lambda: copies.parts_for(step, self._needed_ranks) if problem else {})
         if not all(ranks.gather(bool(parts or not problem))):
             return verdicts
-        damage = copies.by_leader(lambda: copies.restore(step, parts) if parts else None)
+        is_restoring = parts and self._checkpoints.is_leader
+        if is_restoring:
+            self._say(f"restoring checkpoint-{step} from {copies.where}")
+        restoring = self._checkpoints.at_length(
+            lambda: copies.restore(step, parts) if is_restoring else None, copies.restored_so_far
+        )
+        damage = copies.by_leader(restoring.result)
         if damage:
             self._say(f"WARNING: the copy of checkpoint-{step} in {copies.where} is damaged: {damage}")
         elif parts:

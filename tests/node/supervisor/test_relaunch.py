@@ -102,3 +102,14 @@ def test_a_helper_that_the_script_ends_with_sigterm_does_not_fail_it(supervisors
 
 def test_checkpoint_settings_that_had_no_effect_fail_the_job(supervisors, job):
     assert "had no effect" in supervisors.start(job(keep=2)).wait(EXIT_GAVE_UP).state.reason
+
+
+def test_the_list_of_packages_is_not_in_the_way_of_a_script_that_wants_an_empty_folder(
+    supervisors, job, tmp_path
+):
+    (python := tmp_path / "env/bin/python").parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    (tmp_path / "env/hostprep-requirements.lock").write_text("torch==2.6.0\n")
+    spec = job("sys.exit(bool(os.listdir('../out')) or attempt == 1)", python=str(python))
+    assert supervisors.start(spec).wait().state.restarts == 1
+    assert (tmp_path / "out/hostprep-requirements.lock").read_text() == "torch==2.6.0\n"

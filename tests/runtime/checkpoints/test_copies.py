@@ -144,3 +144,21 @@ def test_another_runs_checkpoints_and_copies_are_neither_overwritten_nor_pruned(
     save_as("ours", tmp_path / "out", 8)
     assert (steps_in(tmp_path / "out"), place.names()) == ([4, 8], ["checkpoint-4", "checkpoint-8"])
     assert read_manifest(place.folder / "checkpoint-4").run_id == "theirs"
+
+
+def test_a_restore_that_was_cut_off_goes_on_where_it_was(tmp_path, shared, monkeypatch):
+    save_and_copy(shared, place := Place(tmp_path / "volume", "folder"), 4)
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    copy, copied = shutil.copyfile, []
+
+    def copy_until_the_link_drops(source, target):
+        copied.append(source.name)
+        if len(copied) == 4:
+            raise ConnectionResetError
+        copy(source, target)
+
+    monkeypatch.setattr(shutil, "copyfile", copy_until_the_link_drops)
+    with pytest.raises(RefusalError):
+        choose(shared, place)
+    assert choose(shared, place)[0] == 4
+    assert sorted(copied[:3] + copied[4:]) == sorted(read_manifest(tmp_path / "checkpoint-4").files)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, steps_in
 from hostprep.protocol.manifest import FILE_NAME
 from hostprep.runtime.adapters.transformers.structure import structural_problem
+from hostprep.runtime.checkpoints import late_files
 from tests.runtime.thread_ranks import choose, cut, on_ranks, overwrite_end, save, set_aside, write_checkpoint
 
 
@@ -190,3 +192,27 @@ def test_the_structural_check_notices_any_file_that_is_cut_or_needed_and_missing
         needed = not (deepspeed and file.name in ("model.safetensors", "scheduler.pt"))
         assert (structural_problem(path, 4, [0, 1]) is not None) is needed, file
         file.write_bytes(content)
+
+
+@pytest.mark.parametrize("is_a_mount", [True, False])
+def test_a_shared_folder_that_shows_files_late_is_refused_before_a_save(tmp_path, monkeypatch, is_a_mount):
+    folders, looks, exists = [tmp_path / "a", tmp_path / "b"], [], os.path.exists
+
+    def show_the_others_files(*_):
+        for probe in list(tmp_path.glob("*/.hostprep-probe-*")):
+            for folder in folders:
+                (folder / probe.name).touch()
+
+    def work(checkpoints):
+        looks.append(checkpoints.is_shared)
+        checkpoints.ranks.gather(show_the_others_files())
+        checkpoints.begin_save(2)
+
+    monkeypatch.setattr(late_files, "_may_be_shared", lambda _: is_a_mount)
+    monkeypatch.setattr(late_files.time, "sleep", show_the_others_files)
+    with pytest.raises(RefusalError, match="only later"):
+        on_ranks(folders, work)
+    assert (looks, exists(folders[0] / ".checkpoint-2.saving")) == (
+        [] if is_a_mount else [False, False],
+        False,
+    )

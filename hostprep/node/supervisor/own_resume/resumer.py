@@ -19,6 +19,7 @@ from hostprep.protocol.checkpoint_folder import steps_in
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.manifest import Manifest, manifest_if_any
 from hostprep.protocol.runtime_config import RuntimeConfig
+from hostprep.runtime.checkpoints import late_files
 
 _LOOK_SECONDS = 0.25
 _PROBE = ".launch-"
@@ -46,6 +47,8 @@ class Resumer:
             return self._offer.dumps()
         config = RuntimeConfig(spec, replace(self._state))
         store.folder.mkdir(parents=True, exist_ok=True)
+        if first and late_files.wait_for_any([store.folder / f"{_PROBE}{first.launch_id}"], store.folder):
+            raise late_files.refusal(store.pattern.base)
         self._finish_last_launch()
         if spec.copy_to:
             self._copies = StoreCopies(
