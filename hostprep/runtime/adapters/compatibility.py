@@ -14,12 +14,13 @@ from hostprep.runtime.versions import is_tested, tested_requirement
 Methods = dict[str, Optional[tuple[str, ...]]]
 
 
-def warn_if_untested(*packages: str) -> None:
+def warn_if_untested(*packages: str, for_recipe: bool = False) -> None:
+    what = "the recipe" if for_recipe else "hostprep"
     for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):  # a bare checkout on the path
-            if not is_tested(package, version := metadata.version(package)):
+            if not is_tested(package, version := metadata.version(package), for_recipe):
                 this_rank().warn_once(
-                    f"hostprep is not tested with {package} {version}. Try a stop and a resume before a "
+                    f"{what} is not tested with {package} {version}. Try a stop and a resume before a "
                     f"long run, or install '{tested_requirement(package)}'."
                 )
 

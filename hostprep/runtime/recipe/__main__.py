@@ -16,7 +16,7 @@ def main() -> None:
     try:
         if lacking := [name for name in needed if importlib.util.find_spec(name) is None]:
             raise RefusalError(f"the recipe needs {', '.join(lacking)}: install that for {sys.executable}")
-        warn_if_untested(*needed)
+        warn_if_untested(*needed, for_recipe=True)
         from hostprep.runtime.recipe.fine_tuning import fine_tune
 
         fine_tune(settings)
