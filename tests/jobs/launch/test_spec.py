@@ -120,6 +120,13 @@ def test_a_single_node_takes_any_free_port_unless_the_job_names_one():
     assert launcher(spec_for(ONE_NODE, port=29500))["main_process_port"] == 29500
 
 
+def test_torchrun_finds_the_free_port_since_accelerate_before_1_7_does_not():
+    assert spec_for(ONE_NODE).env["PET_STANDALONE"] == "1"
+    assert spec_for(NO_GPU, deepspeed="zero2").env["PET_LOCAL_ADDR"] == "127.0.0.1"
+    for spec in (spec_for(ONE_NODE, port=29500), spec_for(SECOND_OF_TWO), spec_for(NO_GPU)):
+        assert "PET_STANDALONE" not in spec.env
+
+
 def test_cpu_ranks_on_several_nodes_are_not_tied_to_loopback():
     assert spec_for(NO_GPU, processes=2).env["GLOO_SOCKET_IFNAME"] == "lo"
     assert "GLOO_SOCKET_IFNAME" not in spec_for(replace(SECOND_OF_TWO, gpus=[])).env
