@@ -68,7 +68,7 @@ class Faults(TrainerCallback):
                 time.sleep(0.05)
 
 
-def save_checkpoint(trainer, *arguments, original=Trainer._save_checkpoint):
+def save_checkpoint(trainer, *arguments, original=Trainer._save_checkpoint, **options):
     """With $KILLS_IN_SAVES, each launch's second save ends with SIGKILL at a moment that chance picks."""
     if strikes("fill-in-save", trainer.state.global_step):
         filler = Path(trainer.args.output_dir, "filler")
@@ -84,10 +84,10 @@ def save_checkpoint(trainer, *arguments, original=Trainer._save_checkpoint):
         (STATE_DIR / f"struck-in-save-{done}").touch()
         delay = random.Random(done).uniform(0, SAVE_SECONDS[0])
         threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
-        original(trainer, *arguments)
+        original(trainer, *arguments, **options)
         time.sleep(60)
     began = time.monotonic()
-    original(trainer, *arguments)
+    original(trainer, *arguments, **options)
     SAVE_SECONDS.append(time.monotonic() - began)
 
 

@@ -36,6 +36,7 @@ def make_spec(
     output: Path | None = None,
     target: str = SCRIPT,
     accelerate_config: dict | None = None,
+    python: str = sys.executable,
     **settings: object,
 ) -> JobSpec:
     args = settings.pop("args", ARGS)
@@ -46,7 +47,7 @@ def make_spec(
         rank=node or 0,
         main_address="127.0.0.1",
         gpus=[str(index) for index in range(gpus)],
-        python=sys.executable,
+        python=python,
         workdir=str(root / "work"),
         output_dir=str(output or root / "out"),
         state_dir=str(root / "state"),

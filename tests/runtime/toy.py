@@ -73,8 +73,12 @@ def fail():
 
 
 def trainer(folder=OUT, tag="a", model=None, rows=range(30), batch=2, at=None, more=None, **settings):
-    """`at` says what to do, once, at the end of a step."""
+    """`at` says what to do, once, at the end of a step. Settings go by their newest names."""
     defaults = {"max_steps": 10, "save_steps": 2, "learning_rate": 0.01, "max_grad_norm": 0}
+    if not hasattr(TrainingArguments, "eval_strategy") and "eval_strategy" in settings:
+        settings["evaluation_strategy"] = settings.pop("eval_strategy")
+    if not hasattr(TrainingArguments, "train_sampling_strategy") and "train_sampling_strategy" in settings:
+        settings[settings.pop("train_sampling_strategy")] = True
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1000}
     args = TrainingArguments(str(folder), per_device_train_batch_size=batch, **defaults | quiet | settings)
     data = rows_of(rows) if isinstance(rows, range) else rows

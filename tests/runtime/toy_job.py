@@ -17,7 +17,9 @@ PRELUDE = "import json, os, random, shutil, signal, sys, torch\nfrom pathlib imp
 
 
 class ToyJob:
-    def __init__(self, root, supervisors, warm, **fields):
+    def __init__(self, root, supervisors, warm, interpreter=sys.executable, **fields):
+        """`interpreter` is the one that serves at `warm`."""
+        self.interpreter = interpreter
         self.root, self.work, self.out = root, root / "work", root / "runs/demo"
         self.python = f"{sys.executable} -I -S {HERE / 'warm_python.py'} {warm}"
         self.fields = fields
@@ -30,7 +32,7 @@ class ToyJob:
             "name": "demo",
             "command": [*self.python.split(), "train.py"],
             "env": {"HOSTPREP_OUTPUT_DIR": str(self.out)},
-            "python": sys.executable,
+            "python": self.interpreter,
             "workdir": str(self.work),
             "output_dir": str(self.out),
             "state_dir": str(self.root / "state"),
@@ -45,16 +47,18 @@ class ToyJob:
         }
         return JobSpec(**fields | self.fields | changes)
 
-    def on_ranks(self, processes, deepspeed=None):
+    def on_ranks(self, processes, deepspeed=None, launcher="torchrun", **settings):
         """The changes to its description for a real launcher."""
         spec = make_spec(
             self.root,
             deepspeed,
             processes=processes,
             output=self.out,
-            launcher="torchrun",
+            launcher=launcher,
+            python=self.interpreter,
             script="train.py",
             args=[],
+            **settings,
         )
         # The presets size these by a transformers model's configuration.
         sizes = r'("(?:reduce_bucket|stage3_p)\w+": )"auto"'

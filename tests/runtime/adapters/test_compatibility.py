@@ -14,6 +14,7 @@ from hostprep.runtime import versions
 from hostprep.runtime.adapters.compatibility import mismatch, warn_if_untested
 from hostprep.runtime.reporter import this_rank
 from tests.runtime.configs import runtime_config
+from tests.runtime.versions.sets import SETS
 
 
 @pytest.fixture
@@ -34,7 +35,10 @@ def test_the_tested_releases_are_those_that_the_tests_install():
 
 @pytest.mark.parametrize(
     ("version", "local_rank", "warnings"),
-    [("0.20.9+a1b2", "0", 0), ("0.21.0.dev0", "0", 1), ("0.2.0", "0", 1), ("0.21.0", "1", 0)],
+    [
+        *(("0.20.9+a1b2", "0", 0), ("0.16.0", "0", 0), ("0.18.4", "0", 0), ("0.21.0", "1", 0)),
+        *(("0.21.0.dev0", "0", 1), ("0.15.4", "0", 1), ("0.2.0", "0", 1)),
+    ],
 )
 def test_the_first_rank_warns_once_of_another_release(
     rank, monkeypatch, capsys, version, local_rank, warnings
@@ -45,6 +49,23 @@ def test_the_first_rank_warns_once_of_another_release(
     warn_if_untested("deepspeed")
     said = capsys.readouterr().out
     assert said.count("hostprep: WARNING") == said.count(f"not tested with deepspeed {version}") == warnings
+
+
+def test_the_recipe_warns_of_all_but_the_newest_release(rank, monkeypatch, capsys):
+    monkeypatch.setattr(metadata, "version", lambda _: "4.51.3")
+    warn_if_untested("transformers")
+    assert capsys.readouterr().out == ""
+    warn_if_untested("transformers", for_recipe=True)
+    assert "the recipe is not tested with transformers 4.51.3" in capsys.readouterr().out
+    assert versions.tested_requirement("transformers") == "transformers>=5.27,<5.28"
+
+
+@pytest.mark.parametrize("package", ["transformers", "accelerate", "deepspeed", "lightning"])
+def test_the_oldest_and_the_newest_set_are_the_ends_of_the_range(package):
+    major, minor = versions.release_of(getattr(SETS["oldest"], package))
+    assert all(versions.is_tested(package, getattr(each, package)) for each in SETS.values())
+    assert not versions.is_tested(package, f"{major}.{minor - 1}.9")
+    assert versions.is_tested(package, getattr(SETS["newest"], package), for_recipe=True)
 
 
 @pytest.mark.parametrize(

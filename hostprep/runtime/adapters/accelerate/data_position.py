@@ -37,13 +37,21 @@ def rows_in_batch(loader: Any, ranks: int) -> int:
         return ranks
 
 
+def skip_batches(loader: Any, count: int) -> Any:
+    """Older releases of accelerate begin the new loader at epoch 0, and pass that on to its sampler."""
+    rest = skip_first_batches(loader, count)
+    if hasattr(loader, "iteration"):
+        rest.iteration = loader.iteration
+    return rest
+
+
 def rest_of_epoch(
     loader: Any, rows: int, rows_per_batch: int, ranks: int, is_replayed: bool
 ) -> tuple[Any, bool]:
     """A loader without the first rows, and whether they are the very rows that other batches began with."""
     is_dispatched = isinstance(loader, DataLoaderDispatcher)
     if (sampler := sampler_of(loader)) is not None and not is_dispatched:
-        rest = skip_first_batches(loader, 0)
+        rest = skip_batches(loader, 0)
         remaining = _RemainingBatches(loader.batch_sampler, sampler, rows, rows_per_batch)
         rest.batch_sampler.batch_sampler = remaining
         usual = (torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler)
@@ -55,11 +63,11 @@ def rest_of_epoch(
             batches, odd_rows = 0, rows  # for the rest to have the right length
         elif isinstance(loader.dataset, Sized):
             return [], True
-        rest = skip_first_batches(loader, batches)
+        rest = skip_batches(loader, batches)
         # A DataLoader refuses the plain assignment.
         vars(getattr(rest, "base_dataloader", rest))["dataset"] = _RemainingRows(loader.dataset, odd_rows)
         return rest, True
-    return skip_first_batches(loader, rows // rows_per_batch), False
+    return skip_batches(loader, rows // rows_per_batch), False
 
 
 class _RemainingBatches:

@@ -18,7 +18,13 @@ import torch
 
 from hostprep.errors import RefusalError
 from hostprep.runtime.adapters.accelerate.accelerator import AcceleratorFramework
-from hostprep.runtime.adapters.accelerate.data_position import INEXACT_WARNING, rest_of_epoch, rows_in_batch
+from hostprep.runtime.adapters.accelerate.data_position import (
+    INEXACT_WARNING,
+    rest_of_epoch,
+    rows_in_batch,
+    skip_batches,
+)
+from hostprep.runtime.adapters.accelerate.loadable import loadable_state
 from hostprep.runtime.adapters.accelerate.sampler_state import SamplerState
 from hostprep.runtime.adapters.bitsandbytes import unmark_loaded_state
 from hostprep.runtime.adapters.torch import random_state
@@ -175,7 +181,8 @@ class Loop:
         if path := session.resume():
             self._position = _read_position(path)
             self._sampler_state.load(self.step)
-            accelerator.load_state(str(path))
+            with loadable_state():
+                accelerator.load_state(str(path))
             accelerator.step = 0  # it counts batches towards a step, whose size may have changed
             for optimizer in accelerator._optimizers:
                 unmark_loaded_state(optimizer)
@@ -237,13 +244,14 @@ class Loop:
             if not is_exact:
                 self._session.reporter.warn_once(INEXACT_WARNING)
         elif position.batches:
-            loader = self._accelerator.skip_first_batches(loader, position.batches)
+            loader = skip_batches(loader, position.batches)
         torch.default_generator.manual_seed(seed)
         with self._sampler_state.epoch():
             batches = iter(loader)
             first = next(batches, _END)
         random_state.restore(process, kept)
-        if first is not _END:
+        # accelerate 0.30 gives None where no batch is left.
+        if first is not _END and not (first is None and position.batches):
             yield first
             yield from batches
 

@@ -4,12 +4,17 @@ import os
 from typing import Any
 
 from hostprep.protocol.variables import DEVICE_VARIABLE
+from hostprep.runtime.adapters.patching import patch
 
 
 def hook_backend(module: Any) -> None:
-    """Skip compiling deepspeed_shm_comm, which takes over a minute; gloo does its work."""
-    if os.environ.get(DEVICE_VARIABLE) == "cpu":
-        module.build_shm_op = lambda: None
+    if os.environ.get(DEVICE_VARIABLE) != "cpu":
+        return
+    module.build_shm_op = lambda: None  # compiling it takes over a minute, and gloo does its work
+
+    @patch(module.TorchBackend, "init_process_group")
+    def init(original: Any, self: Any, backend: Any, *more: Any, **named: Any) -> Any:
+        return original(self, "gloo" if backend == "nccl" else backend, *more, **named)
 
 
 def start_deepspeed() -> None:

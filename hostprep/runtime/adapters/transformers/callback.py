@@ -10,6 +10,7 @@ from transformers.trainer_callback import TrainerCallback
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.runtime.adapters.bitsandbytes import unmark_loaded_state
 from hostprep.runtime.adapters.patching import overridden
+from hostprep.runtime.adapters.transformers import callback_states
 from hostprep.runtime.adapters.transformers.optimizer import TrainerOptimizer
 from hostprep.runtime.adapters.transformers.position import TrainerPosition
 from hostprep.runtime.adapters.transformers.structure import saved_state, structural_problem
@@ -23,27 +24,26 @@ class _StopIsUrgentError(BaseException):
 class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     """Added last, so that a checkpoint is sealed after the script's own callbacks have changed it."""
 
-    def __init__(self, trainer: Any, session: Session) -> None:
+    def __init__(self, trainer: Any, session: Session, position: TrainerPosition) -> None:
         self._trainer = trainer
         self._session = session
         self._save_checkpoint = trainer._save_checkpoint
         self._evaluate = trainer.evaluate
         self._training_step = trainer.training_step
-        self._position = TrainerPosition(trainer, session)
+        self._position = position
         self._optimizer = TrainerOptimizer(trainer, session)
-        self._wants_save = False
+        self._wants_save = self._is_extra_save = False
         self._is_evaluating = False
         self._has_seen_loss = self._has_seen_save = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         trainer = self._trainer
-        replacements = self._position.replacements() | {
+        replacements = {
             "_save_checkpoint": self._save_once,
             "_load_optimizer_and_scheduler": self._optimizer.load,
             "evaluate": self._evaluate_until_urgent_stop,
             "training_step": self._train_and_see_loss,
-            "get_batch_samples": trainer.get_batch_samples,  # to undo `_skip_training`
         }
         trainer.add_callback(self)
         try:
@@ -52,22 +52,29 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 # The session prunes instead, and a resume needs the optimizer.
                 overridden(trainer.args, save_total_limit=None, save_only_model=False),
                 self._optimizer.watching_deepspeed(),
+                self._position.attached(),
             ):
                 yield
         finally:
             trainer.remove_callback(self)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
         unmark_loaded_state(self._trainer.optimizer)
+        self._position.begin(train_dataloader)
         saved = {}
-        if self._session.saved_step is not None:
-            saved = saved_state(self._session.checkpoints.path(state.global_step))
-            self._restore_callbacks(saved)
+        if sealed := self._session.stage.resumed:
+            saved = saved_state(self._session.checkpoints.path(sealed.step))
+            callback_states.restore(self._trainer, saved, sealed.progress or {})
         self._optimizer.begin(state.global_step, saved.get("max_steps") != state.max_steps)
         has_ended = bool(saved) and self._had_ended(state, saved)
         self._session.begin(state.global_step, state.max_steps, has_ended)
         if has_ended:
-            self._skip_training(state, control)
+            self._position.skip_training()
+            control.should_training_stop = True
+            self._session.reporter.say(f"training had ended at step {state.global_step}; running the rest")
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._position.begin_epoch()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.reporter.mark_alive()
@@ -80,15 +87,18 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 "this trainer does not call training_step(), so a loss that is not finite goes unnoticed, "
                 "and good checkpoints may be pruned in favour of bad ones"
             )
-        self._position.step_ended(float(state.epoch).is_integer())
+        is_last_of_epoch = self._position.step_ended(state)
         self._wants_save = self._session.end_step(state.global_step, state.max_steps)
+        if state.global_step >= state.max_steps and args.save_strategy == "steps":
+            self._wants_save = True  # 4.40 would leave the last steps out of every checkpoint
         # At the end of an epoch the save waits for on_epoch_end, so that its evaluation is not skipped.
-        if self._wants_save and not float(state.epoch).is_integer():
-            control.should_save = True
+        if self._wants_save and not is_last_of_epoch:
+            self._ask_for_save(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._position.end_epoch(control)
         if self._wants_save:
-            control.should_save = True
+            self._ask_for_save(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if isinstance(loss := logs.get("loss"), float):
@@ -103,8 +113,12 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 "and a save that is cut short may be taken for a whole one"
             )
         best = step_of(Path(state.best_model_checkpoint or ""))
-        self._session.after_save(state.global_step, best, self._position.progress())
-        self._wants_save = False
+        progress = self._position.progress() | callback_states.progress(self._trainer)
+        self._session.after_save(state.global_step, best, progress)
+        self._wants_save = self._is_extra_save = False
+
+    def _ask_for_save(self, control: Any) -> None:
+        self._is_extra_save, control.should_save = not control.should_save, True
 
     def _check_own_part(self, args: Any, step: int) -> None:
         """Whatever a library leaves out on this node should be known now, and not at the first restart."""
@@ -114,31 +128,18 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         if args.local_process_index == 0 and (problem := structural_problem(path, step, checkpoints.sharers)):
             say(f"WARNING: {path} may not resume here ({problem}); use a shared folder")
 
-    def _restore_callbacks(self, saved: dict[str, Any]) -> None:
-        """Such as the patience that early stopping has left."""
-        states = saved.get("stateful_callbacks") or {}
-        for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(own := states.get(type(callback).__name__), dict):
-                vars(callback).update(own.get("attributes", {}))
-
     def _had_ended(self, state: Any, saved: dict[str, Any]) -> bool:
-        states = saved.get("stateful_callbacks") or {}
-        was_stopped = states.get("TrainerControl", {}).get("args", {}).get("should_training_stop")
         stage = self._session.stage
         progress = (stage.resumed and stage.resumed.progress) or {}
+        was_stopped = callback_states.was_stopped(saved, progress)
         # A script may also end training because it has caught a SIGTERM.
         has_stopped_early = was_stopped and not progress.get("is_for_stop")
         is_to_go_on = saved.get("max_steps") != state.max_steps or stage.may_train_on
         return bool(state.global_step >= state.max_steps or (has_stopped_early and not is_to_go_on))
 
-    def _skip_training(self, state: Any, control: Any) -> None:
-        # Trainer looks at max_steps only after a step, so it would take one too many.
-        self._trainer.get_batch_samples = lambda *_, **__: ([], None)
-        control.should_training_stop = True
-        self._session.reporter.say(f"training had ended at step {state.global_step}; running the rest")
-
     def _train_and_see_loss(self, *positional: Any, **named: Any) -> Any:
         """What Trainer logs will not do: it puts an average in place of a loss that is not finite."""
+        self._position.begin_batch()
         loss = self._training_step(*positional, **named)
         self._session.see_batch(loss)
         self._has_seen_loss = True
@@ -165,6 +166,8 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         self._has_seen_save = True
         if step == self._session.saved_step:
             return  # writing it again would put a good checkpoint at risk
+        if self._is_extra_save:
+            named.pop("metrics", None)  # before 4.47 it would compete with the script's own to be the best
         self._session.before_save(step)
         self._save_checkpoint(*positional, **named)
         self._position.save(step)

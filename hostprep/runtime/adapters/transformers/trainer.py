@@ -11,6 +11,9 @@ from hostprep.runtime.adapters.compatibility import Methods, mismatch, warn_if_u
 from hostprep.runtime.adapters.patching import patch
 from hostprep.runtime.adapters.torch.random_state import seed_setting
 from hostprep.runtime.adapters.transformers.callback import HostprepCallback
+from hostprep.runtime.adapters.transformers.epoch_position import METHODS, EpochPosition
+from hostprep.runtime.adapters.transformers.loading import SmallerBatchError, loading
+from hostprep.runtime.adapters.transformers.single_loop_position import SingleLoopPosition
 from hostprep.runtime.adapters.transformers.trainer_framework import TrainerFramework
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.session import Session
@@ -22,7 +25,6 @@ _HOOKED: Methods = {
     "_load_optimizer_and_scheduler": ("checkpoint",),
     "evaluate": None,
     "training_step": None,
-    "get_batch_samples": None,
 }
 _UNHOOKED = "Its checkpoints are not sealed, it does not resume by itself, and a stop does not save."
 
@@ -50,10 +52,21 @@ def _train(
             "the trials of a hyperparameter search are not sealed, resumed or saved on stop"
         )
         return original(self, resume_from_checkpoint, trial, *more, **named)
-    with _session_for(self) as session:
-        start = _starting_point(session, resume_from_checkpoint)
-        with HostprepCallback(self, session).attached():
-            return original(self, start, trial, *more, **named)
+    batch_size = None
+    while True:
+        try:
+            with _session_for(self) as session:
+                start = _starting_point(session, resume_from_checkpoint)
+                by_epoch = all(hasattr(self, name) for name in METHODS)
+                position = (EpochPosition if by_epoch else SingleLoopPosition)(self, session, start)
+                with (
+                    loading(self, session, position, start, batch_size),
+                    HostprepCallback(self, session, position).attached(),
+                ):
+                    return original(self, start, trial, *more, **named)
+        except SmallerBatchError as smaller:
+            batch_size = smaller.size
+            this_rank().say(f"out of memory; going on from the last checkpoint with batches of {batch_size}")
 
 
 def _note_script_seed(original: Any, self: Any, *positional: Any, **named: Any) -> None:

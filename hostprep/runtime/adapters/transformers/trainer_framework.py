@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, Trainer
 
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.runtime.adapters.accelerate.accelerator import AcceleratorFramework
+from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.adapters.transformers import structure
 from hostprep.runtime.checkpoints.copies import ReadFile
 from hostprep.runtime.checkpoints.folder import Checkpoints
@@ -54,7 +55,7 @@ class TrainerFramework(AcceleratorFramework):
         return [self._trainer.model]
 
     def describe(self) -> RunRecord:
-        trainer, args, batch = self._trainer, self._trainer.args, _global_batch(self._trainer)
+        trainer, args, batch = self._trainer, self._trainer.args, _stated_batch(self._trainer)
         settings = _of_arguments(args) | _of_model(trainer.model) | layer_settings(self.models())
         settings |= {GLOBAL_BATCH: str(batch)} | getattr(trainer, "hostprep_settings", {})
         data = None
@@ -96,7 +97,7 @@ class TrainerFramework(AcceleratorFramework):
         )
         own = self._trainer.args
         unshared_batch = own.train_batch_size * own.gradient_accumulation_steps * own.world_size
-        if _global_batch(self._trainer) == unshared_batch:
+        if _stated_batch(self._trainer) == unshared_batch:
             record.settings[GLOBAL_BATCH] = str(batch)
         state = json.loads(read(structure.STATE_FILE) or "{}")
         rows = current.data.rows if current.data else None
@@ -108,12 +109,20 @@ class TrainerFramework(AcceleratorFramework):
         return record
 
 
-def _global_batch(trainer: Any) -> int:
+def _stated_batch(trainer: Any) -> int:
+    """Not one that auto_find_batch_size has left. Before 5.3, train() reads the arguments again."""
+    if hasattr(trainer, "_run_epoch") and not trainer.args.auto_find_batch_size:
+        return global_batch(trainer)
+    with overridden(trainer, _train_batch_size=trainer.args.train_batch_size):
+        return global_batch(trainer)
+
+
+def global_batch(trainer: Any) -> int:
     args = trainer.args
     if hasattr(trainer, "get_total_train_batch_size"):
         batch = trainer.get_total_train_batch_size(args)
     else:
-        batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        batch = trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size
     return int(batch // args.world_size if trainer.accelerator.split_batches else batch)
 
 
