@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from hostprep.config.textfile import read_text
 from hostprep.errors import HostprepError, InputError, RefusalError
-from hostprep.jobs.file.schema import FIT_CHECK, Job
+from hostprep.jobs.file.forms import FIT_CHECK
+from hostprep.jobs.file.schema import Job
 from hostprep.jobs.gpus import NodeGpus, hardware_of
 from hostprep.jobs.launch.recipe import (
     can_offload_optimizer,

@@ -17,7 +17,7 @@ Action = Literal["retry", "repair", "stop"]
 
 
 def key(default: object, form: str, meaning: str) -> Any:
-    """`form` names how it may be written, from `_FORMS` in jobs/file/schema.py."""
+    """`form` names how it may be written, from `FORMS` in jobs/file/forms.py."""
     return field(default_factory=lambda: copy.copy(default), metadata={"form": form, "meaning": meaning})
 
 

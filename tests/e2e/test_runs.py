@@ -48,3 +48,36 @@ def test_status_a_changed_rate_and_a_fetch_of_each_stage(lab, operator):
     node.run("rm /data/jobs/demo/*/checkpoints/result")
     nothing = " ".join(operator.run("job fetch demo other", status=1).stdout.split())
     assert "found no result in /data/runs/demo, /data/jobs/demo/sft/checkpoints" in nothing
+
+
+OWN_JOB = """
+name: demo
+command: [/opt/train/bin/python, train.py, --kind, dcp]
+env: {KILL_IN_SAVE: "12"}
+resume: {checkpoints: out/step_*, args: [--resume_from, "{checkpoint}"]}
+checkpoints: {keep: 2}
+outputs: [KILL_*.log]
+"""
+
+
+@pytest.mark.full
+def test_status_checkpoints_and_fetch_of_a_script_with_its_own_resume(lab, operator):
+    operator.manage(node := lab.container("node1", preinstalled=True, training=True))
+    operator.write("job/train.py", (HERE / "own_resume/loops.py").read_text())
+    operator.write("job/job.yaml", OWN_JOB)
+    operator.run("job start job/job.yaml")
+    wait_for_phase(node, "demo", "finished")
+
+    (job,) = operator.hosts("job status demo")["node1"]["jobs"]
+    assert (job["level"], job["resume"], job["step"], job["restarts"]) == (2, "option", 16, 1)
+    listed = operator.hosts("job checkpoints demo")["node1"]["checkpoints"]
+    assert [(each["step"], each["state"], each["run_id"]) for each in listed] == [
+        (step, "sealed", job["run_id"]) for step in (12, 16)
+    ]
+    fetched = operator.hosts("job fetch demo")["node1"]["files"]
+    assert sorted(fetched) == ["KILL_IN_SAVE-12.log", "out/step_16/.metadata", "out/step_16/__0_0.distcp"]
+    operator.run("job fetch demo --step 12")
+    assert sorted(read_manifest(operator.folder / "demo/checkpoint-12").files) == [
+        "step_12/.metadata",
+        "step_12/__0_0.distcp",
+    ]

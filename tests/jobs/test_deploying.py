@@ -121,3 +121,31 @@ def test_the_weights_that_a_plain_script_saved_in_a_trial_stay_behind(tmp_path, 
     )
     with tarfile.open(fileobj=io.BytesIO(pack(load_job(folder / "job.yaml")))) as archive:
         assert archive.getnames() == ["job.yaml", "pretrained.pt", "train.py"]
+
+
+def test_something_large_that_an_ignore_file_keeps_out_is_named(tmp_path):
+    large = "x" * 2**20
+    files = {
+        "data/train.bin": large,
+        "small.bin": "x",
+        "corpus/a": large,
+        "env/pyvenv.cfg": large,
+        "ckpt.pt": large,
+    }
+    files |= {
+        ".gitignore": "*.bin\n*.pt\ncorpus/\nenv/\nwanted.dat",
+        "wanted.dat": large,
+        ".hostprepignore": "!*.dat",
+    }
+    ((told, remedy),) = left_behind(job_with(tmp_path, {f"job/{name}": text for name, text in files.items()}))
+    assert (told.partition(": ")[2], "!PATH" in remedy) == ("corpus (1 MiB), data/train.bin (1 MiB)", True)
+
+
+def test_a_trials_own_checkpoints_do_not_travel(tmp_path):
+    files = {
+        "job/out/step_5/w": "",
+        "job/out/.hostprep-checkpoints/demo/checkpoint-5/w": "",
+        "job/out/vocab": "",
+    }
+    job = job_with(tmp_path, files, "resume: {checkpoints: out/step_*}\nargs: [--to, out]")
+    assert sorted(members(pack(job))) == ["job.yaml", "out/vocab", "train.py"]

@@ -1,16 +1,12 @@
 """The schema of a job file."""
 
-import posixpath
-import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
-from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import (
-    Count,
     Line,
     NodePath,
     NoneAsEmpty,
@@ -28,110 +24,19 @@ from hostprep.config.values import (
     matching,
 )
 from hostprep.jobs.file.deepspeed_file import DeepSpeedFile
+from hostprep.jobs.file.forms import FORMS, Deadline, Index, Pattern, ResumeArguments
 from hostprep.jobs.file.recipe_schema import Recipe
 from hostprep.models.strategies import AUTO, DDP, FSDP, PRESETS, Strategy
-from hostprep.node.checks.launch_health import PREFLIGHT_CHECKS
-from hostprep.node.jobs import requirements
-from hostprep.node.jobs.causes import CAUSES, UNKNOWN
-from hostprep.node.jobs.preflight import OWN_CHECKS
-from hostprep.protocol.job_options import Action, CheckpointOptions, JobOptions
+from hostprep.protocol.job_options import CheckpointOptions, JobOptions
 
-FIT_CHECK = "fit"
 PEER_PORT_OFFSET = 1000
 JOB_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
-_BUCKETS = {"s3": ":s3,env_auth=true:", "gs": ":gcs,env_auth=true:"}
-
-
-def _one_of(names: list[str], what: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if value not in names:
-            hint = did_you_mean(value, names) or f"They are {', '.join(names)}."
-            raise ValueError(f"{value!r} is not {what}. {hint}")
-        return value
-
-    return AfterValidator(check)
-
-
-def _copy_target(value: str) -> str:
-    if re.search(r"://[^/]*@|,\w*(secret|pass|key|token)\w*=", value):
-        raise ValueError("it holds a credential; list rclone's variables for that in `secrets` instead")
-    if url := re.fullmatch(r"(\w+)://(.*)", value):
-        if url[1] not in _BUCKETS:
-            raise ValueError(
-                f"rclone has no {url[1]}:// addresses; name a remote of its own, as in remote:path"
-            )
-        return _BUCKETS[url[1]] + url[2]
-    if value.startswith("~"):
-        raise ValueError("write the home folder out in full")
-    return value
-
-
-def _index(value: str) -> str:
-    if re.match(r"\w+://[^/]*@", value):
-        raise ValueError("its password would show in plans; put it in root's ~/.netrc on the nodes")
-    if not re.fullmatch(r"(https?|file)://\S+", value):
-        raise ValueError(f"{value!r} is not a URL such as https://pypi.example/simple")
-    return value
-
-
-def _names_a_secret(value: str) -> str:
-    if not re.fullmatch(r"\$?[A-Za-z_][A-Za-z0-9_]*", value):
-        raise ValueError("its address is a secret: export it as SLACK_WEBHOOK, and write that name here")
-    return value.removeprefix("$")
-
-
-def _pattern(value: str) -> str:
-    if "**" in value:
-        raise ValueError("`**` is not supported; write one `*` for each level of folders")
-    if value.startswith("~") or re.search(
-        r"\$\{?(?!HOSTPREP_OUTPUT_DIR\b)[A-Z_]|.\$\{?HOSTPREP_OUTPUT_DIR", value
-    ):
-        raise ValueError("only $HOSTPREP_OUTPUT_DIR is expanded, at the beginning; write the rest out")
-    if set(posixpath.normpath(value).split("/")) <= {"", ".", "..", "*"}:
-        raise ValueError(f"{value!r} would take in the job's code; name a file, a folder or a pattern")
-    return value
-
-
-def _resume_argument(value: str) -> str:
-    if unknown := re.search(r"\{(?!(checkpoint|name)\})\w+\}", value):
-        raise ValueError(f"{unknown[0]} is not known; hostprep fills in {{checkpoint}} and {{name}}")
-    return value
-
-
-def _placeholder_as_text(value: object) -> object:
-    """Without quotes, YAML reads {checkpoint} as a mapping."""
-    is_placeholder = isinstance(value, dict) and len(value) == 1 and not any(value.values())
-    return f"{{{next(iter(value))}}}" if is_placeholder and isinstance(value, dict) else value
-
-
-Pattern = Annotated[Word, AfterValidator(_pattern)]
-Deadline = Annotated[Seconds | None, OffAsNone]
-_CAUSE = _one_of([cause.name for cause in (*CAUSES, UNKNOWN)], "a cause")
-_CHECK = _one_of(
-    [*PREFLIGHT_CHECKS, *OWN_CHECKS, FIT_CHECK, requirements.CHECK, "all"], "a check that holds a job back"
-)
-
-_FORMS = {
-    "switch": bool,
-    "count": Count,
-    "count above 0": Positive | None,
-    "count or off": Annotated[Positive | None, OffAsNone],
-    "seconds": Seconds,
-    "paths": Annotated[list[NodePath], OneOrMany],
-    "patterns": Annotated[list[Pattern], OneOrMany],
-    "variables": Annotated[list[VariableName], OneOrMany],
-    "secret": Annotated[Text, AfterValidator(_names_a_secret)] | None,
-    "image": Annotated[Text, matching(r"\w[\w.:/@-]*", "an image such as pytorch/pytorch:latest")] | None,
-    "actions": Annotated[dict[Annotated[Text, _CAUSE], Action], NoneAsEmpty],
-    "checks": Annotated[list[Annotated[Text, _CHECK]], OneOrMany],
-    "copy target": Annotated[Word, AfterValidator(_copy_target)] | None,
-}
 
 
 def _section_of(options: Any) -> Any:
     keys: dict[str, Any] = {
         key.name: (
-            _FORMS[key.metadata["form"]],
+            FORMS[key.metadata["form"]],
             Field(getattr(options(), key.name), description=key.metadata["meaning"]),
         )
         for key in fields(options)
@@ -168,15 +73,12 @@ class CheckpointSettings(_CheckpointOptions):
 class ResumeOption(Section):
     checkpoints: Pattern
     """The file or folder that the script saves its checkpoint to, or a pattern such as `out/step_*`."""
-    args: Annotated[
-        list[Annotated[Text, AfterValidator(_resume_argument), BeforeValidator(_placeholder_as_text)]],
-        OneOrMany,
-    ] = []
+    args: ResumeArguments = []
     """Appended only when a verified checkpoint exists. `{checkpoint}` is its path, `{name}` its name."""
 
 
 class Pip(Section):
-    index: Annotated[Text, AfterValidator(_index)] | None = None
+    index: Index | None = None
     """A package index in place of PyPI."""
     wheelhouse: NodePath | None = None
     """A folder of wheels on the node. Without `index`, nothing else is used."""

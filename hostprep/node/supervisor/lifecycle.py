@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn, TypeVar, cast
+from typing import NoReturn
 
 from hostprep.errors import HostprepError, RefusalError
 from hostprep.node.jobs import requirements
@@ -12,7 +12,6 @@ from hostprep.node.jobs.causes import SYMPTOMS
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.supervisor import devices, policy
 from hostprep.node.supervisor.attempt import Attempt
-from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Ending, Failure
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
@@ -24,8 +23,6 @@ from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import End
 from hostprep.protocol.resource_locks import TakenError, folder_key
-
-T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
 _LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
@@ -52,7 +49,6 @@ class Lifecycle:
         self._host, self._spec, self._stop, self._clock = host, host.spec, host.stop, host.clock
         self._store, self._state = store, store.state
         self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role
-        self._rank = backend.rank
         # A follower leaves the files, the log and the webhook to its controller.
         follows = self._role == "follower"
         self._safeguards = None if follows else Safeguards(host.spec, store)
@@ -175,17 +171,12 @@ class Lifecycle:
         rendezvous, resumer = self._rendezvous, self._side_work.resumer
         self._wait_for_peers(lambda: rendezvous.awaited_for_controller(even_as_peer=bool(resumer)))
         self._host.get_ready(self._state)
-        if resumer:
-            rendezvous.publish_busy("it is verifying its checkpoints")
-            first = next(iter(rendezvous.offers().values())) if self._rank else None
-            rendezvous.publish(offer=self._in_background(lambda: resumer.make_offer(first)))
+        self._side_work.make_offer(rendezvous, self._idle)
         checkpoint = Path(self._state.checkpoint or "no checkpoint").name
         self._rendezvous.publish(checkpoint=checkpoint)
         self._wait_for_peers(self._rendezvous.awaited_for_launch)
-        if resumer:
-            offers = rendezvous.offers()
-            self._in_background(lambda: resumer.agree(offers))
-        elif self._role == "peer" and (others := self._rendezvous.checkpoints()):
+        self._side_work.agree(rendezvous, self._idle)
+        if not resumer and self._role == "peer" and (others := self._rendezvous.checkpoints()):
             told = ", ".join(f"{host} has {found}" for host, found in others.items())
             say(f"all {len(others) + 1} nodes are ready; this one has {checkpoint}, {told}")
         self._told_of = None
@@ -308,10 +299,6 @@ class Lifecycle:
         until = self._clock.monotonic() + seconds
         while self._clock.monotonic() < until:
             self._idle()
-
-    def _in_background(self, task: Callable[[], T]) -> T:
-        (background := Background()).start(task)
-        return cast(T, background.wait(self._idle))
 
     def _idle(self) -> None:
         """A moment between attempts."""

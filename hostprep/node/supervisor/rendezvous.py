@@ -166,6 +166,10 @@ class Rendezvous:
     def checkpoints(self) -> dict[str, str]:
         return {self._names[rank]: member.checkpoint for rank, member in self._members().items()}
 
+    def first_offer(self) -> str | None:
+        """None on the first member itself."""
+        return self._members()[0].offer if self._rank else None
+
     def offers(self) -> dict[str, str]:
         """In rank order."""
         members = self._members() | {self._rank: self._own}

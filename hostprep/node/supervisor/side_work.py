@@ -7,6 +7,7 @@ from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.output_copies import OutputCopies
 from hostprep.node.supervisor.own_resume.resumer import Resumer
+from hostprep.node.supervisor.rendezvous import Rendezvous
 from hostprep.node.supervisor.signals import StopRequest
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.protocol.job_spec import JobSpec
@@ -24,6 +25,19 @@ class SideWork:
         self._outputs = OutputCopies(spec, store.state) if has_outputs else None
         self._is_settling = False
         self._stop_began: float | None = None
+
+    def make_offer(self, rendezvous: Rendezvous, idle: Callable[[], None]) -> None:
+        if resumer := self.resumer:
+            rendezvous.publish_busy("it is verifying its checkpoints")
+            first = rendezvous.first_offer()
+            (background := Background()).start(lambda: resumer.make_offer(first))
+            rendezvous.publish(offer=background.wait(idle))
+
+    def agree(self, rendezvous: Rendezvous, idle: Callable[[], None]) -> None:
+        if resumer := self.resumer:
+            offers = rendezvous.offers()
+            (background := Background()).start(lambda: resumer.agree(offers))
+            background.wait(idle)
 
     def serve(self) -> None:
         if self._stop.made and self._stop_began is None:
