@@ -27,7 +27,7 @@ def text_in(values: dict[str, Any], column: str, may_be_blank: bool = False) -> 
     if column not in values:
         raise BadRowError(f"it has no {column!r}")
     value = "" if is_missing(values[column]) else values[column]
-    if isinstance(value, dict | list | bytes):
+    if isinstance(value, (dict, list, bytes)):
         raise BadRowError(f"its {column!r} is not text")
     if not (may_be_blank or str(value).strip()):
         raise BadRowError(f"its {column!r} is empty")

@@ -1,11 +1,13 @@
 """Kill and resume under a real launcher, on one rank and on two."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol.checkpoint_folder import steps_in
+from tests.runtime.adapters import test_changed_ranks
 from tests.runtime.runs import ENGINES, make_spec, resumed_steps, weights
 
 pytestmark = [pytest.mark.training, pytest.mark.full]
@@ -76,6 +78,29 @@ def test_a_loop(toy, calm, deepspeed, processes):
     calm.finish(LOOP.format(None), **calm.on_ranks(processes, deepspeed))
     toy.finish(LOOP.format(12), retries=1, **toy.on_ranks(processes, deepspeed))
     assert (resumed_steps(toy), toy.weights["a"]) == ([10], calm.weights["a"])
+
+
+def test_zero2_goes_on_with_another_number_of_ranks(toy):
+    test_changed_ranks.test_each_row_is_seen_once_in_the_epoch_in_which_the_ranks_change(toy, "zero2", 1, 2)
+
+
+@pytest.mark.parametrize("is_read_ahead", [True, False])
+def test_ranks_meet_under_an_accelerate_file_of_the_users_own(
+    tmp_path, supervisors, interpreter, is_read_ahead
+):
+    """hostprep cannot read one that only `setup` brings."""
+    own = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "MULTI_GPU", "main_process_port": 1}
+    (work := tmp_path / "work").mkdir()
+    (work / "own.json").write_text(json.dumps(own))
+    (work / "meet.py").write_text(
+        "import torch.distributed as ranks\nranks.init_process_group('gloo')\nranks.barrier()\n"
+        "print(f'one of {ranks.get_world_size()}')\nranks.destroy_process_group()\n"
+    )
+    entry = {"script": None, "module": "meet", "args": [], "accelerate": "own.json", "retries": 0}
+    spec = make_spec(
+        tmp_path, None, accelerate_config=own if is_read_ahead else None, python=interpreter, **entry
+    )
+    assert supervisors.start(spec).wait().output.count("one of 2") == 2
 
 
 @pytest.mark.parametrize("processes", [1, 2])

@@ -57,7 +57,7 @@ def _convert(checkpoint: Path, converted: Path) -> None:
 def _require_all_shards(folder: Path) -> None:
     """The converter goes by the shards that it finds."""
     first = min(folder.glob("*model_states.pt"))
-    saved_by = torch.load(first, map_location="cpu", mmap=True, weights_only=False)["dp_world_size"]
+    saved_by = torch.load(str(first), map_location="cpu", mmap=True, weights_only=False)["dp_world_size"]
     if missing := sorted(set(range(saved_by)) - shard_holders(list_files(folder))):
         raise RefusalError(
             f"{folder} lacks the optimizer shards of rank(s) {', '.join(map(str, missing))} of {saved_by}. "
