@@ -10,7 +10,7 @@ from pathlib import Path
 from hostprep.protocol.checkpoint_folder import SET_ASIDE
 from hostprep.protocol.job_spec import JobSpec
 
-# Beside the script's checkpoints, since a hard link cannot leave its file system.
+# Close to the script's checkpoints, since a hard link cannot leave its file system.
 STORE = ".hostprep-checkpoints"
 OUTPUT_VARIABLE = "$HOSTPREP_OUTPUT_DIR"
 
@@ -53,7 +53,22 @@ class ResumePattern(PathPattern):
     def __init__(self, job: JobSpec) -> None:
         assert job.resume_checkpoints is not None
         super().__init__(job.resume_checkpoints, job.workdir, job.output_dir)
-        self.store = self.base / STORE / job.name
+        self.job = job.name
+        inside, beside = (
+            top / STORE / f"{self.base.name}.{job.name}" for top in (self.base, self.base.parent)
+        )
+        # A script may take every name in its folder of checkpoints for one of its own.
+        self.store = inside if inside.exists() or not _may_leave(self.base, job) else beside
+
+
+def _may_leave(folder: Path, job: JobSpec) -> bool:
+    """Whether the folder above it is the job's to write to, and can take hard links from it."""
+    lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
+    mounts = (
+        re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), line.split(" ")[4]) for line in lines
+    )
+    tops = {*mounts, *map(os.path.realpath, (job.workdir, job.output_dir, *job.volumes))}
+    return str(folder) not in tops and os.access(next(filter(os.path.exists, folder.parents)), os.W_OK)
 
 
 def is_store(folder: Path) -> bool:

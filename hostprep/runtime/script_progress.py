@@ -48,7 +48,11 @@ class ScriptProgress:
     def require_reading(self) -> None:
         """A script that has begun again would save early steps in the place of later ones."""
         config, reporter, handed = self._config, self._reporter, self._config.state.checkpoint
-        is_in_doubt = self.is_reporting and config.job.resume_checkpoints and config.job.rank == 0
+        is_in_doubt = (
+            self.is_reporting
+            and config.job.resume_checkpoints
+            and os.environ.get("RANK", str(config.job.rank)) == "0"
+        )
         if not (is_in_doubt and handed) or reporter.channel.has_been_read():
             return
         sealed = manifest_if_any(Path(handed))

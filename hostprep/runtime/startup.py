@@ -15,7 +15,7 @@ PACKAGE = "_hostprep_runtime"
 
 TOPOLOGY_VARIABLE = "HOSTPREP_TOPOLOGY"
 
-# Once the key has been imported, it is passed to this function of this module of the runtime.
+# Once the key has been imported, it is passed to these functions of these modules of the runtime.
 _HOOKS = {
     "signal": "adapters.sigterm:observe_sigterm",
     "torch": "reporter:offer_stacks",
@@ -30,11 +30,13 @@ _HOOKS = {
     "deepspeed.runtime.engine": "adapters.deepspeed.saves:hook_engine",
     "transformers.modeling_utils": "adapters.transformers.pretrained:hook_from_pretrained",
     "transformers.trainer": "adapters.transformers.trainer:hook_trainer",
-    "transformers.training_args": "adapters.transformers.cpu:hook_training_arguments",
+    "transformers.training_args": "adapters.transformers.cpu:hook_training_arguments "
+    "adapters.transformers.output_folder:hook_training_arguments",
     "lightning.pytorch.trainer.trainer": "adapters.lightning.trainer:hook_trainer",
     "pytorch_lightning.trainer.trainer": "adapters.lightning.trainer:hook_trainer",
     "accelerate.accelerator": "adapters.accelerate.with_deepspeed:hook_accelerator",
     "accelerate.utils.launch": "adapters.accelerate.launcher:hook_simple_launcher",
+    "deepspeed.runtime.zero.config": "adapters.deepspeed.config:hook_zero_config",
     "deepspeed.comm.comm": "adapters.deepspeed.lone_rank:hook_discovery",
     "deepspeed.comm.torch": "adapters.deepspeed.cpu:hook_backend",
 }
@@ -61,9 +63,9 @@ class _ImportWatcher:
 
 
 def _hook(module: ModuleType) -> None:
-    source, function = _HOOKS[module.__name__].split(":")
     try:
-        getattr(import_module(f"{PACKAGE}.{source}"), function)(module)
+        for source, function in (hook.split(":") for hook in _HOOKS[module.__name__].split()):
+            getattr(import_module(f"{PACKAGE}.{source}"), function)(module)
     except Exception as error:
         print(
             f"hostprep: WARNING: cannot hook {module.__name__} ({error!r}). "

@@ -52,7 +52,8 @@ def test_status_a_changed_rate_and_a_fetch_of_each_stage(lab, operator):
 
 OWN_JOB = """
 name: demo
-command: [/opt/train/bin/python, train.py, --kind, dcp]
+python: /opt/venv
+command: [python, train.py, --kind, dcp]
 env: {KILL_IN_SAVE: "12"}
 resume: {checkpoints: out/step_*, args: [--resume_from, "{checkpoint}"]}
 checkpoints: {keep: 2}

@@ -144,7 +144,7 @@ def test_something_large_that_an_ignore_file_keeps_out_is_named(tmp_path):
 def test_a_trials_own_checkpoints_do_not_travel(tmp_path):
     files = {
         "job/out/step_5/w": "",
-        "job/out/.hostprep-checkpoints/demo/checkpoint-5/w": "",
+        "job/.hostprep-checkpoints/out.demo/checkpoint-5/w": "",
         "job/out/vocab": "",
     }
     job = job_with(tmp_path, files, "resume: {checkpoints: out/step_*}\nargs: [--to, out]")

@@ -53,8 +53,9 @@ def _pattern(files: list[Path], spec: JobSpec) -> str:
 def _option(spec: JobSpec) -> list[str] | None:
     scripts = [word for text in spec.command for word in text.split() if word.endswith(".py")]
     source = ""
-    with contextlib.suppress(IndexError, OSError):
-        source = Path(spec.workdir, scripts[0]).read_text(errors="replace")
+    for script in scripts:
+        with contextlib.suppress(OSError):
+            source += Path(spec.workdir, script).read_text(errors="replace")
     found = [(name, rest) for name, rest in _OPTION.findall(source) if not _NOT_TO_RESUME.search(name)]
     for name, rest in sorted(found, key=lambda each: "resume" not in each[0]):
         return [name] if "store_true" in rest else [name, "{checkpoint}"]

@@ -13,7 +13,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, aside_name, set_aside, steps_in
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
-from hostprep.protocol.resume_pattern import ResumePattern
+from hostprep.protocol.resume_pattern import ResumePattern, is_store
 from hostprep.wording import some_of
 
 _FINISHED = "finished"
@@ -97,7 +97,11 @@ class RunResults:
         return list(dict.fromkeys([self._output, *map(Path, self._state.folders)]))
 
     def _own_folders(self) -> list[Path]:
-        return [folder for folder in self._folders() if not self._workdir.is_relative_to(folder)]
+        return [
+            folder
+            for folder in self._folders()
+            if not (self._workdir.is_relative_to(folder) or is_store(folder))
+        ]
 
     def _files(self) -> list[Path]:
         inside = ((path, path.relative_to(top)) for top in self._own_folders() for path in files_in(top))

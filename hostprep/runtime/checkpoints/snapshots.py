@@ -48,6 +48,11 @@ class Snapshots:
         self.incoming = pattern.store / ".incoming"
         self._last = self.incoming / "last.json"
 
+    def make_folders(self) -> None:
+        # A link would open to others what the script keeps in a private folder.
+        self._pattern.store.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.incoming.mkdir(exist_ok=True)
+
     def last(self) -> Save:
         """The one that training has gone on from."""
         try:
@@ -56,7 +61,7 @@ class Snapshots:
             return Save()
 
     def set_last(self, save: Save) -> None:
-        self.incoming.mkdir(parents=True, exist_ok=True)
+        self.make_folders()
         draft = self._last.with_name(f".last-{os.urandom(8).hex()}")
         draft.write_text(json.dumps(asdict(save)))
         draft.replace(self._last)
@@ -122,7 +127,7 @@ class Snapshots:
         target = self.incoming / f"{save.step}.{int(is_final)}"
         if not save.paths or target.exists():
             return
-        self.incoming.mkdir(parents=True, exist_ok=True)
+        self.make_folders()
         draft = Path(tempfile.mkdtemp(prefix=".taking-", dir=self.incoming))
         try:
             for name in save.sizes:

@@ -26,7 +26,7 @@ class LoopJob:
             node,
         )
         self.out = self.work / "out"
-        self.store = self.out / STORE / "demo"
+        self.store = self.work / STORE / "out.demo"
         self.work.mkdir(parents=True, exist_ok=True)
         shutil.copy(Path(__file__).with_name("loops.py"), self.work / "train.py")
         # One process needs no launcher, which would take as long as the loop.

@@ -102,7 +102,7 @@ class Distributed(Plain):
     def save(self, step):
         import torch.distributed.checkpoint as dcp
 
-        dcp.save(self.sharded(Fuse(step)), checkpoint_id=self.out / f"step_{step}")
+        dcp.save(self.sharded(Fuse(step, RANK)), checkpoint_id=self.out / f"step_{step}")
 
     def load(self, path):
         import torch.distributed.checkpoint as dcp
@@ -126,7 +126,7 @@ class Background(Distributed):
         elif SIZE > 1:
             self.group = dist.new_group(backend="gloo")
         path, group = self.out / f"step_{step}", getattr(self, "group", None)
-        self.saving = dcp.async_save(self.sharded(Fuse(step)), checkpoint_id=path, process_group=group)
+        self.saving = dcp.async_save(self.sharded(Fuse(step, RANK)), checkpoint_id=path, process_group=group)
         if step == ARGS.steps:
             self.saving.result()
 
@@ -143,7 +143,7 @@ class Accelerate:
         self.accelerator.register_for_checkpointing(self)
 
     def state_dict(self):
-        kill_once("KILL_IN_SAVE", self.step, SIZE - 1)
+        kill_once("KILL_IN_SAVE", self.step, 0 if SIZE == 1 else None)
         return {}
 
     def load_state_dict(self, _):
@@ -156,6 +156,7 @@ class Accelerate:
 
     def save(self, step):
         self.step = step
+        kill_once("KILL_IN_SAVE", step, 1)  # the first rank's part is then whole, and the save is not
         self.accelerator.save_state(str(self.out / f"step_{step}"))
 
     def load(self, path):

@@ -41,7 +41,9 @@ def test_the_one_before_is_kept_although_the_script_overwrites_it(make, weights,
     zero_a_block(job.store / "checkpoint-12")
     damaged.write_bytes(b"PK")
     assert (job.finish().starts, job.weights) == ([8], weights)
-    assert [path.read_bytes() for path in (job.out / SET_ASIDE).rglob(damaged.name)] == [b"PK"]
+    assert [path.read_bytes() for path in job.store.glob(f"{SET_ASIDE}/unsealed*/**/{damaged.name}")] == [
+        b"PK"
+    ]
 
 
 def test_with_none_usable_it_fails_and_moves_nothing(make):
@@ -50,7 +52,7 @@ def test_with_none_usable_it_fails_and_moves_nothing(make):
         zero_a_block(job.store / f"checkpoint-{step}")
     assert "wrong checksum" in job.fail("no-checkpoint").state.reason
     assert (job.sealed, job.starts) == ([4, 8], [])
-    shutil.rmtree(job.out)
+    shutil.rmtree(job.store)
     assert job.fail("no-checkpoint").starts == []
 
 
@@ -72,9 +74,17 @@ def test_keep_prunes_the_scripts_series_and_its_copy_and_a_new_machine_goes_on(m
     assert other.weights == make("dcp", root="calm").finish().weights
 
 
-def test_without_keep_nothing_of_the_scripts_is_deleted(make):
-    job = make("dcp").finish()
-    assert (len(list(job.out.glob("step_*"))), job.sealed) == (4, [4, 8, 12, 16])
+def test_without_keep_a_script_has_its_folder_to_itself(make):
+    job = make("dcp")
+    source = (job.work / "train.py").read_text()
+    (job.work / "train.py").write_text(source.replace("mkdir(exist_ok=True)\n    loop", "mkdir()\n    loop"))
+    assert sorted(path.name for path in job.finish().out.iterdir()) == [
+        "step_12",
+        "step_16",
+        "step_4",
+        "step_8",
+    ]
+    assert job.sealed == [4, 8, 12, 16]
 
 
 def test_the_lines_that_a_failure_proposes_resume_from_what_was_saved_without_them(make, weights):
@@ -153,7 +163,7 @@ def test_two_nodes_go_on_from_the_same_save(tmp_path, supervisors, layout):
         for node in nodes:
             node.launch(retries=0)
         assert [node.run.process.wait(300) != 0 for node in nodes] == [True, True]
-        for folder in (nodes[0].out, nodes[0].root / "state"):
+        for folder in (nodes[0].out, nodes[0].store, nodes[0].root / "state"):
             shutil.rmtree(folder)
     for node in nodes:
         node.launch()

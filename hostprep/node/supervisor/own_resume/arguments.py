@@ -11,35 +11,14 @@ from hostprep.runtime.run.record import Difference
 _SHELLS = ("sh", "bash", "dash", "zsh")
 # Words in an option's name.
 _OF_LOGGING_OR_SAVING = {
-    *(
-        "log",
-        "logs",
-        "logging",
-        "print",
-        "verbose",
-        "quiet",
-        "progress",
-        "tqdm",
-        "report",
-        "wandb",
-        "tensorboard",
-    ),
-    *(
-        "tracking",
-        "eval",
-        "evaluation",
-        "evaluate",
-        "save",
-        "checkpointing",
-        "keep",
-        "workers",
-        "compile",
-        "port",
-    ),
+    *("log", "logs", "logging", "print", "verbose", "quiet", "progress", "tqdm"),
+    *("report", "wandb", "tensorboard", "tracking", "eval", "evaluation", "evaluate"),
+    *("save", "checkpointing", "workers", "compile", "port"),
 }
 _OF_THE_LENGTH = re.compile(r"((max|num|n|total|train|training)_)*(steps?|iters?|iterations|epochs?|updates)")
 _OF_INTERVALS = re.compile(
-    r"(ckpt|checkpoints?|val|valid|validation|sample)_(\w+_)?(every|interval|freq|steps|limit)\w*"
+    r"(ckpt|checkpoints?|val|valid|validation)_(\w+_)?(every|interval|freq|steps|limit)\w*"
+    r"|sample_(every|interval|freq)\w*|keep(_(last|latest|checkpoints|ckpts)\w*)?"
 )
 
 

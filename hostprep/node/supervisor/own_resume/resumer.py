@@ -33,6 +33,7 @@ class Resumer:
         self._launch, self._offer = Launch(), Offer()
         self._copies: StoreCopies | None = None
         self._handed: Path | None = None
+        self._made: list[Path] = []
         self._is_launched = False
         self._next_look = 0.0
         self._copying: int | None = None
@@ -46,7 +47,8 @@ class Resumer:
             self._offer = Offer(follows=True)
             return self._offer.dumps()
         config = RuntimeConfig(spec, replace(self._state))
-        store.folder.mkdir(parents=True, exist_ok=True)
+        self._made = [folder for folder in store.folder.parents if not folder.exists()]
+        store.snapshots.make_folders()
         if first and late_files.wait_for_any([store.folder / f"{_PROBE}{first.launch_id}"], store.folder):
             raise late_files.refusal(store.pattern.base)
         self._finish_last_launch()
@@ -74,12 +76,15 @@ class Resumer:
             self._launch = replace(self._launch, id=offers[0].launch_id, run_id=run_id, is_shared=is_shared)
             store.begin(self._launch)
             self._warn_unless_shared()
+            store.remove_leftovers(_PROBE)
+            if step is None:
+                store.remove_if_empty(self._made)
         sealed = None if step is None else store.manifests()[step]
         self._handed = store.pattern.base / paths_of(sealed)[0] if sealed else None
         state.run_ids = list(dict.fromkeys([*state.run_ids, sealed.run_id if sealed else offers[0].run_id]))
         state.folders = list(dict.fromkeys([*state.folders, str(store.folder)]))
         state.checkpoint = str(store.path(sealed.step)) if sealed else None
-        state.step, state.from_step = step, None
+        state.step, state.from_step, state.stages = step, None, {}
         self._is_launched, self._tried_to_copy = True, None
         if not self._offer.follows:
             say(
@@ -127,7 +132,8 @@ class Resumer:
     def prune(self) -> None:
         """The last pruning may have spared a checkpoint that was being copied."""
         if self._copies and self._is_launched and not self._offer.follows:
-            self._store.prune(self._launch.is_shared, None)
+            with contextlib.suppress(OSError):
+                self._store.prune(self._launch.is_shared, None)
 
     def _ranks(self) -> str:
         return str(len(self._spec.hosts) * int(self._spec.env.get("HOSTPREP_PROCESSES", "1")))

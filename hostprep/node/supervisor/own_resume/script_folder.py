@@ -1,8 +1,10 @@
 """The script's checkpoints where it looks for them, made to agree with the snapshot that it resumes from."""
 
 import contextlib
+import glob
 import os
 import re
+import shutil
 from pathlib import Path
 
 from hostprep.errors import RefusalError
@@ -58,9 +60,11 @@ class ScriptFolder:
         return all(self._is_as_sealed(self._base / name, sealed) for name in save.sizes)
 
     def require_own(self, save: Save) -> None:
-        for path in self._store.folder.parent.glob(f"*/checkpoint-*/{manifest.FILE_NAME}"):
+        for path in self._store.folder.parent.glob(
+            f"{glob.escape(self._base.name)}.*/checkpoint-*/{manifest.FILE_NAME}"
+        ):
             sealed = manifest.manifest_if_any(path.parent)
-            if sealed and sealed.job != self._store.folder.name and save.paths[0] in paths_of(sealed):
+            if sealed and sealed.job != self._pattern.job and save.paths[0] in paths_of(sealed):
                 raise RefusalError(
                     f"{self._base / save.paths[0]} belongs to job {sealed.job}. Give this job another "
                     "folder, or restart it with --accept-changes to go on from that checkpoint.",
@@ -89,10 +93,10 @@ class ScriptFolder:
         return (source.exists() and source.samefile(path)) or manifest.fingerprint(path) == sealed.files[name]
 
     def _set_aside(self, paths: list[Path]) -> None:
-        aside = self._base / aside_name("unsealed")
+        aside = self._store.folder / aside_name("unsealed")
         for path in paths:
             (target := aside / path.relative_to(self._base)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
+            shutil.move(path, target)
             # A script may take a folder's existence for a checkpoint.
             with contextlib.suppress(OSError):
                 for folder in list(path.relative_to(self._base).parents)[:-1]:

@@ -91,6 +91,13 @@ class Store:
                 self._move_in(files, save.step)
         shutil.rmtree(self.snapshots.incoming, ignore_errors=True)
 
+    def remove_if_empty(self, made: list[Path]) -> None:
+        """With the folders that were `made` for it. A script may insist on making those itself."""
+        shutil.rmtree(self.snapshots.incoming, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for folder in dict.fromkeys((self.folder, self.folder.parent, *made)):
+                folder.rmdir()
+
     def remove_leftovers(self, *prefixes: str) -> None:
         for path in (at for prefix in (".pruned-", *prefixes) for at in self.folder.glob(f"{prefix}*")):
             _delete(path)
