@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import pickle
 import time
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hostprep.runtime.adapters.lightning import loaders
+from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.adapters.torch import random_state
 from hostprep.runtime.adapters.torch.object_state import ObjectState
@@ -47,7 +47,7 @@ class DataOrder:
         combined_loader.__iter__ = watched(originals["__iter__"], self._begin)
         combined_loader.__next__ = watched(originals["__next__"], self._fetch)
         try:
-            with overridden(self._loop, setup_data=functools.partial(self._make, self._loop.setup_data)):
+            with wrapped(self._loop, setup_data=self._make):
                 yield
         finally:
             for name, original in originals.items():

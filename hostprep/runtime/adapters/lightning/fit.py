@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from hostprep.errors import RefusalError
 from hostprep.runtime.adapters.lightning import layout, settings, storage
 from hostprep.runtime.adapters.lightning.data_order import DataOrder
 from hostprep.runtime.adapters.lightning.framework import LightningFramework, needs_shared_folder
+from hostprep.runtime.adapters.lightning.hooks import replaced, wrapped
 from hostprep.runtime.adapters.lightning.launch import is_a
 from hostprep.runtime.adapters.lightning.optimizers import Optimizers
 from hostprep.runtime.adapters.lightning.position import SavedPosition
@@ -35,20 +35,13 @@ class Fit:
         self._until_resumed = contextlib.ExitStack()
 
     def attach(self) -> None:
-        trainer = self._trainer
-        self._stack.enter_context(self._order.watching(self._package.utilities.CombinedLoader))
-        self._wrap(trainer._checkpoint_connector, _restore_modules_and_callbacks=self._open)
-        self._wrap(trainer.strategy, setup=self._set_up)
-        self._wrap(trainer.fit_loop, run=self._train)
+        trainer, enter = self._trainer, self._stack.enter_context
+        enter(self._order.watching(self._package.utilities.CombinedLoader))
+        enter(wrapped(trainer._checkpoint_connector, _restore_modules_and_callbacks=self._open))
+        enter(wrapped(trainer.strategy, setup=self._set_up))
+        enter(wrapped(trainer.fit_loop, run=self._train))
         # Its handler for SIGTERM saves nothing, and may exit with 0.
-        self._stack.enter_context(
-            overridden(trainer._signal_connector, register_signal_handlers=lambda: None)
-        )
-
-    def _wrap(self, owner: Any, **wrappers: Any) -> None:
-        """Each gets the original as its first argument."""
-        bound = {name: functools.partial(each, getattr(owner, name)) for name, each in wrappers.items()}
-        self._stack.enter_context(overridden(owner, **bound))
+        enter(replaced(trainer._signal_connector, register_signal_handlers=lambda: None))
 
     def _set_up(self, original: Any, *positional: Any, **named: Any) -> None:
         original(*positional, **named)
@@ -73,32 +66,35 @@ class Fit:
         self._files.attach(self._stack)
         if folder is None:
             restore(self._starting_point(asked), *more, **named)
-            return
-        self._position = SavedPosition(trainer, session, framework, self._order)
-        with overridden(trainer.strategy, load_checkpoint=lambda *_, **__: self._read(folder)):
-            restore(str(folder / layout.MODEL))
-        connector = trainer._checkpoint_connector
-        # The loop and the optimizers follow once the data and the settings have been compared.
-        only_precision = overridden(
-            connector, restore_training_state=connector.restore_precision_plugin_state
-        )
-        self._stack.enter_context(only_precision)
-        self._stack.enter_context(overridden(trainer, num_sanity_val_steps=0))
+        else:
+            self._resume(folder, restore)
+        if trainer._checkpoint_connector._user_managed:
+            trainer.ckpt_path = asked  # which a later test() loads
 
     def _starting_point(self, asked: Any) -> Any:
         """For a stage without a checkpoint. `asked` is the script's ckpt_path, with "last" looked up."""
-        session, say = self._session, self._session.reporter.say
-        if asked and self._files.is_leftover(str(asked)):
+        session, say, ranks = self._session, self._session.reporter.say, self._session.checkpoints.ranks
+        asked, is_leftover = ranks.gather((asked, asked and self._files.is_leftover(str(asked))))[0]
+        if is_leftover:
             say(f"not resuming from {asked}, which a lost launch or an earlier run has left")
         elif asked:
-            is_there = not is_local(asked) or os.path.exists(os.path.expanduser(asked))
-            if not session.checkpoints.ranks.gather(is_there)[0]:
+            if not all(ranks.gather(not is_local(asked) or os.path.exists(os.path.expanduser(asked)))):
                 raise RefusalError(f"the script resumes from {asked}, which is not there.", "no-checkpoint")
             say(f"starting from {asked}, as the script asks")
             self._files.began_afresh = False
             return asked
         say(f"starting from step {self._trainer.global_step}; checkpoints go to {session.checkpoints.folder}")
         return None
+
+    def _resume(self, folder: Path, restore: Any) -> None:
+        trainer, enter = self._trainer, self._stack.enter_context
+        self._position = SavedPosition(trainer, self._session, self._framework, self._order)
+        with replaced(trainer.strategy, load_checkpoint=lambda *_, **__: self._read(folder)):
+            restore(str(folder / layout.MODEL))
+        # The loop and the optimizers follow once the data and the settings have been compared.
+        connector = trainer._checkpoint_connector
+        enter(replaced(connector, restore_training_state=connector.restore_precision_plugin_state))
+        enter(overridden(trainer, num_sanity_val_steps=0))
 
     def _read(self, folder: Path) -> dict[str, Any]:
         self._checkpoint = storage.read(self._trainer.strategy, folder)
@@ -118,10 +114,10 @@ class Fit:
             position.restore_counters(self._checkpoint["loops"]["fit_loop"])
             self._optimizers.load(session, self._checkpoint)
             self._checkpoint = {}
-            self._wrap(loop, on_run_start=self._go_on)
+            self._stack.enter_context(wrapped(loop, on_run_start=self._go_on))
             # A loader that is due to be made again must wait for the saved random numbers.
             self._stack.enter_context(self._until_resumed)
-            self._until_resumed.enter_context(overridden(loop, setup_data=lambda: None))
+            self._until_resumed.enter_context(replaced(loop, setup_data=lambda: None))
         is_within_epoch, is_done = bool(position and position.is_within_epoch), bool(position and loop.done)
         batches = loop.epoch_loop.batch_progress.current.completed if is_within_epoch else 0
         session.begin(trainer.global_step, settings.last_step(trainer, batches), has_ended=is_done)

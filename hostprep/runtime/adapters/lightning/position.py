@@ -15,8 +15,8 @@ import torch
 
 from hostprep.runtime.adapters.lightning import layout, rank_state, settings
 from hostprep.runtime.adapters.lightning.data_order import INEXACT_WARNING, DataOrder
+from hostprep.runtime.adapters.lightning.hooks import replaced
 from hostprep.runtime.adapters.lightning.storage import load_file
-from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.record import TRAINED
 from hostprep.runtime.run.weights import Weights
@@ -94,7 +94,7 @@ class SavedPosition:
         self._order.repeat(saved["order"])
         rejoin = functools.partial(self._rejoin, loop.epoch_loop.on_run_start)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(overridden(loop.epoch_loop, reset=lambda: None, on_run_start=rejoin))
+            stack.enter_context(replaced(loop.epoch_loop, reset=lambda: None, on_run_start=rejoin))
             stack.enter_context(rank_state.logging_on(self._trainer, saved["state"]))
             loop.advance()
         loop.on_advance_end()

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.lightning.launch import is_a
 from hostprep.runtime.adapters.lightning.storage import has_own_format
-from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.adapters.torch import random_state
 
 _SUMS = ("value", "cumulated_batch_size")
@@ -72,14 +72,13 @@ def restore(trainer: Any, state: dict[str, Any], has_same_layers: bool) -> None:
 def logging_on(trainer: Any, state: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
     """Inside, what self.log() averages over the epoch includes the batches before the checkpoint."""
     results, sums = trainer.fit_loop.epoch_loop._results, dict(state["logged"])
-    original = results.update_metrics
 
-    def update_metrics(key: str, value: Any, batch_size: int) -> None:
+    def update_metrics(original: Any, key: str, value: Any, batch_size: int) -> None:
         for name, earlier in sums.pop(key, {}).items():
             setattr(results[key], name, earlier.to(value.device))
         original(key, value, batch_size)
 
-    return overridden(results, update_metrics=update_metrics)
+    return wrapped(results, update_metrics=update_metrics)
 
 
 @contextlib.contextmanager

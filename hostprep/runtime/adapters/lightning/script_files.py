@@ -6,27 +6,33 @@ Only the first rank writes them, so its view counts.
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hostprep.protocol.manifest import list_files
 from hostprep.runtime.adapters.lightning import layout, storage, whole_files
-from hostprep.runtime.adapters.lightning.launch import is_a
+from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.lightning.whole_files import is_local, link_or_copy
-from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.session import Session
 
 _JOURNAL = ".hostprep-script-files"
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 
 
+class _Held(NamedTuple):
+    """Where a checkpoint has one of the script's files."""
+
+    step: int
+    name: str
+    first_path: str
+
+
 def model_checkpoints(trainer: Any) -> list[Any]:
     """Those that watch a metric first."""
-    found = [callback for callback in trainer.callbacks if is_a(callback, "ModelCheckpoint")]
+    found = [callback for callback in trainer.callbacks if hasattr(callback, "best_k_models")]
     return sorted(found, key=lambda callback: callback.monitor is None)
 
 
@@ -38,7 +44,7 @@ class ScriptFiles:
         self._checkpoints = session.checkpoints
         self._callbacks = model_checkpoints(trainer)
         self._fresh: set[str] = set()  # written since the last checkpoint
-        self._held: dict[str, tuple[int, str]] = {}  # the step and name under which a checkpoint has each
+        self._held: dict[str, _Held] = {}  # by the path that the script knows
         self._journal = self._read_journal() if trainer.is_global_zero else {}
         # Written by an earlier launch after the checkpoint from which this one goes on.
         self._abandoned = {
@@ -48,21 +54,19 @@ class ScriptFiles:
         }
 
     def attach(self, stack: contextlib.ExitStack) -> None:
-        save = functools.partial(self._save_for_script, self._trainer.save_checkpoint)
-        stack.enter_context(overridden(self._trainer, save_checkpoint=save))
+        stack.enter_context(wrapped(self._trainer, save_checkpoint=self._save_for_script))
         for callback in self._callbacks:
-            exists = functools.partial(self._file_exists, callback.file_exists)
-            check = functools.partial(self._check_metric, callback.check_monitor_top_k)
-            stack.enter_context(overridden(callback, file_exists=exists, check_monitor_top_k=check))
+            hooks = wrapped(callback, file_exists=self._file_exists, check_monitor_top_k=self._check_metric)
+            stack.enter_context(hooks)
 
     def is_leftover(self, path: str) -> bool:
         """Whether the script asks to resume from what a lost launch wrote, or a run that was given up."""
         entry = self._journal.get(os.path.realpath(path))
-        if entry is None or entry["stage"][0] == self._stage[0]:
-            is_leftover = bool(entry and entry["stage"] == self._stage and entry["began_afresh"])
-        else:
-            is_leftover = Path(path).name.startswith("last")
-        return self._checkpoints.ranks.gather(is_leftover)[0]
+        if entry is None:
+            return False
+        if entry["stage"][0] != self._stage[0]:
+            return Path(path).name.startswith("last")
+        return bool(entry["stage"] == self._stage and entry["began_afresh"])
 
     def save(self, step: int) -> int | None:
         """Writes Lightning's part of the checkpoint. Returns the step of the one that has the best file."""
@@ -74,15 +78,15 @@ class ScriptFiles:
         self._held = {path: where for path, where in self._held.items() if path not in self._fresh}
         for paths in groups:
             if Path(paths[0]) == used:
-                self._held |= dict.fromkeys(paths, (step, layout.MODEL))
+                self._held |= {path: _Held(step, layout.MODEL, path) for path in paths}
             elif paths[0] == best:
                 link_or_copy(Path(best), folder / layout.BEST)
-                self._held[best] = (step, layout.BEST)
+                self._held[best] = _Held(step, layout.BEST, best)
         named = {path for callback in self._callbacks for path in _paths_in(vars(callback))}
         self._held = {path: where for path, where in self._held.items() if path in named}
         self._fresh, self.asks_for_save = set(), False
         own = {
-            "best_step": self._held[best][0] if best in self._held else None,
+            "best_step": self._held[best].step if best in self._held else None,
             "held": self._held,
             "last_saves": {
                 each.state_key: [each._last_global_step_saved, str(each._last_checkpoint_saved)]
@@ -97,7 +101,7 @@ class ScriptFiles:
     def put_back(self, folder: Path, callback_states: dict[str, Any]) -> None:
         """Before the callbacks load. With a logger's next version, they would forget their best files."""
         saved = layout.read_state(folder)
-        self._held = {path: (step, name) for path, (step, name) in saved["held"].items()}
+        self._held = {path: _Held(*held) for path, held in saved["held"].items()}
         for callback in self._callbacks:
             if not (state := callback_states.get(callback.state_key)):
                 continue
@@ -124,9 +128,13 @@ class ScriptFiles:
             source = new = Path(old)
             if new.is_relative_to(state["dirpath"]):
                 new = Path(dirpath, new.relative_to(state["dirpath"]))
-            if old in self._held:
-                step, name = self._held[old]
-                source = held if (held := self._checkpoints.path(step) / name).is_file() else source
+            held = self._held.get(old)
+            if held and (kept := self._checkpoints.path(held.step) / held.name).is_file():
+                source = kept
+                # Loading it, as test() does, sets best_model_path to what it was then.
+                if old == state["best_model_path"] and not os.path.exists(held.first_path):
+                    with contextlib.suppress(OSError):
+                        link_or_copy(kept, Path(held.first_path))
             if not source.is_file():
                 continue
             if not new.exists() or os.path.realpath(new) in self._abandoned:

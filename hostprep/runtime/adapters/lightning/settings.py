@@ -77,7 +77,7 @@ def data_summary(trainer: Any) -> DataSummary | None:
 def length(trainer: Any) -> str:
     limits = [f"{trainer.max_steps} steps"] if trainer.max_steps >= 0 else []
     limits += [f"{trainer.max_epochs} epochs"] if trainer.max_epochs >= 0 else []
-    timers = (each._duration for each in trainer.callbacks if is_a(each, "Timer"))
+    timers = (getattr(each, "_duration", None) for each in trainer.callbacks if is_a(each, "Timer"))
     return " or ".join([*limits, *(f"{seconds:g} seconds" for seconds in timers if seconds)]) or "no limit"
 
 

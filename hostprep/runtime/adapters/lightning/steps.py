@@ -8,9 +8,9 @@ from typing import Any
 
 from hostprep.runtime.adapters.lightning import position, rank_state, settings
 from hostprep.runtime.adapters.lightning.data_order import DataOrder
+from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.lightning.position import Place
 from hostprep.runtime.adapters.lightning.script_files import ScriptFiles
-from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.weights import Weights
 from hostprep.runtime.session import Session
@@ -27,8 +27,6 @@ class Steps:
         self._trainer, self._session, self._framework = trainer, session, framework
         self._order, self._files = order, files
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._close_batch, self._close_epoch = self._epoch_loop.on_advance_end, self._loop.on_advance_end
-        self._run_validation = self._epoch_loop.val_loop.run
         self._step: int = trainer.global_step
         self._has_just_stepped = True  # and so no gradients are being accumulated
         self._wants_save = False
@@ -38,22 +36,25 @@ class Steps:
     def attach(self, callback_class: type, stack: contextlib.ExitStack) -> None:
         trainer, reporter = self._trainer, self._session.reporter
         hooks = {
-            "on_before_backward": lambda _self, _trainer, _module, loss: self._see_loss(loss),
+            "__reduce__": lambda _: (callback_class, ()),
             "on_train_batch_end": lambda *_, **__: reporter.mark_alive(),
             "on_validation_batch_end": lambda *_, **__: self._end_validation_batch(),
         }
         callback = type("HostprepCallback", (callback_class,), hooks)()
         trainer.callbacks.append(callback)
         stack.callback(lambda: trainer.callbacks.remove(callback) if callback in trainer.callbacks else None)
-        stack.enter_context(overridden(self._epoch_loop, on_advance_end=self._end_batch))
-        stack.enter_context(overridden(self._epoch_loop.val_loop, run=self._validate))
-        stack.enter_context(overridden(self._loop, on_advance_end=self._end_epoch))
+        # Callbacks get the loss only once it is scaled for fp16.
+        stack.enter_context(wrapped(trainer.precision_plugin, pre_backward=self._see_loss))
+        stack.enter_context(wrapped(self._epoch_loop, on_advance_end=self._end_batch))
+        stack.enter_context(wrapped(self._epoch_loop.val_loop, run=self._validate))
+        stack.enter_context(wrapped(self._loop, on_advance_end=self._end_epoch))
 
-    def _see_loss(self, loss: Any) -> None:
+    def _see_loss(self, original: Any, loss: Any, module: Any) -> Any:
         self._session.see_batch(loss)
         self._loss = loss.detach()
+        return original(loss, module)
 
-    def _end_batch(self, fetcher: Any) -> None:
+    def _end_batch(self, original: Any, fetcher: Any) -> None:
         trainer, session = self._trainer, self._session
         self._has_just_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if self._has_just_stepped:
@@ -62,7 +63,7 @@ class Steps:
             if self._loss is not None:  # which Lightning has divided
                 session.see_loss(float(self._loss.float().mean()) * trainer.accumulate_grad_batches)
         try:
-            self._close_batch(fetcher)
+            original(fetcher)
         except _StopIsUrgentError:
             assert self._before_validation is not None
             session.reporter.say("leaving the validation unfinished, in order to save in time")
@@ -73,11 +74,11 @@ class Steps:
         if self._is_due and self._has_just_stepped and not self._epoch_loop.done:
             self._save("between batches")
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, original: Any) -> None:
         session, epoch_loop = self._session, self._epoch_loop
         is_cut_short = epoch_loop.done and not epoch_loop._num_ready_batches_reached()
         with session.reporter.during("start"):  # its hooks may evaluate
-            self._close_epoch()
+            original()
         self._step = self._trainer.global_step
         saves = self._framework.saves or session.config.job.save_every or session.saved_step is not None
         if self._step and (self._is_due or (saves and self._has_ended)):
@@ -95,12 +96,12 @@ class Steps:
         has_stopped = trainer.should_stop and self._loop._can_stop_early
         return bool(has_stopped or any(0 <= limit <= count for count, limit in limits))
 
-    def _validate(self) -> Any:
+    def _validate(self, original: Any) -> Any:
         trainer = self._trainer
         with self._session.reporter.during("start"):
             if self._has_just_stepped and self._can_vote_after_each_batch():
                 self._before_validation = rank_state.capture(trainer), Weights(self._framework).digests()
-            return self._run_validation()
+            return original()
 
     def _can_vote_after_each_batch(self) -> bool:
         """Only if each rank has as many. Before the first validation, that may not be known."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 import torch
 
@@ -16,6 +16,12 @@ from hostprep.runtime.adapters.lightning.whole_files import write_whole
 from hostprep.runtime.adapters.patching import patch
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.versions import tested_requirement
+
+if TYPE_CHECKING:
+    import lightning
+    import pytorch_lightning
+
+    Trainer = Union[lightning.Trainer, pytorch_lightning.Trainer]
 
 # By the name in the Trainer's module. Callbacks come neither early enough to choose a checkpoint, nor between
 # two batches.
@@ -40,7 +46,7 @@ _HOOKED: dict[str, Methods] = {
 _DISTRIBUTIONS = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}
 _UNHOOKED = "Its checkpoints are not sealed, it does not resume by itself, and a stop does not save."
 
-_fitting: list[Any] = []
+_fitting: list[Trainer] = []
 
 
 def hook_trainer(module: Any) -> None:
@@ -62,7 +68,7 @@ def hook_trainer(module: Any) -> None:
     patch(sys.modules[f"{name}.plugins.io"].TorchCheckpointIO, "save_checkpoint")(write_whole)
 
 
-def _run(package: Any, original: Any, trainer: Any, *positional: Any, **named: Any) -> Any:
+def _run(package: Any, original: Any, trainer: Trainer, *positional: Any, **named: Any) -> Any:
     if trainer.state.fn != "fit":
         return original(trainer, *positional, **named)
     reporter = this_rank()
@@ -79,7 +85,7 @@ def _run(package: Any, original: Any, trainer: Any, *positional: Any, **named: A
         return original(trainer, *positional, **named)
 
 
-def _gets_session(package: Any, trainer: Any) -> bool:
+def _gets_session(package: Any, trainer: Trainer) -> bool:
     kinds = (package.callbacks.LearningRateFinder, package.callbacks.BatchSizeFinder)
     finders = [callback for callback in trainer.callbacks if isinstance(callback, kinds)]
     if any(finder._early_exit for finder in finders):  # a Tuner's trial, which it undoes
@@ -97,7 +103,7 @@ def _gets_session(package: Any, trainer: Any) -> bool:
     return True
 
 
-def _let_cli_save_again(package: Any, trainer: Any) -> None:
+def _let_cli_save_again(package: Any, trainer: Trainer) -> None:
     """LightningCLI fails if it finds the config.yaml that it wrote in an earlier launch."""
     cli = sys.modules.get(f"{package.__name__}.cli")
     if cli and this_rank().channel.runtime_config().state.stages:

@@ -74,6 +74,20 @@ SCRIPTS = {
         fit(trainer(at=AT, max_epochs=4, reload_dataloaders_every_n_epochs=2), Net(schedule=by_step), Data())
     """,
     "manual": "fit(trainer(at={1: kill, 4: kill, 9: kill, 13: kill} if AT else {}), TwoOptimizers())",
+    "averaged weights": """
+        if hasattr(pl.callbacks, "EMAWeightAveraging"):
+            averaging = pl.callbacks.EMAWeightAveraging(decay=0.5)
+        else:
+            averaging = pl.callbacks.StochasticWeightAveraging(0.005, 1, annealing_epochs=2, device="cpu")
+        fit(trainer(averaging, at=AT, max_epochs=3), validation=held_out())
+    """,
+    "a Trainer that is pickled": """
+        import pickle
+        class Pickling(pl.Callback):  # as for spawned workers whose collate_fn is a data module's method
+            def on_train_batch_end(self, trainer, *_):
+                assert pickle.loads(pickle.dumps(trainer)).global_step == trainer.global_step
+        fit(trainer(Pickling(), at=AT), validation=held_out())
+    """,
     "hooks": """
         class Averaged(Net):
             def __init__(self):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol.checkpoint_folder import steps_in
 from tests.runtime.runs import make_spec, resumed_steps, slow, weights
 
@@ -48,3 +49,16 @@ def test_kills_during_saves_end_with_the_weights_of_lightning_alone(
     assert (run.state.phase, run.state.step, run.state.max_steps) == ("finished", 18, 18)
     assert steps_in(tmp_path / "out") == [16, 18]
     assert weights(run) == without_hostprep(tmp_path / "alone", "--devices", str(processes))
+
+
+@pytest.mark.full
+def test_two_nodes_that_share_no_folder(tmp_path, supervisors):
+    common = {"processes": 1, "port": free_port(), "script": SCRIPT, "args": [], "launcher": "torchrun"}
+    first, second = (make_spec(tmp_path / name, None, node=at, **common) for at, name in enumerate("ab"))
+    second = replace(second, env=second.env | {"KILL_DURING_SAVE": "12"})
+    runs = [supervisors.start(first), supervisors.start(second)]
+
+    for run in runs:
+        assert resumed_steps(run.wait()) == [8]
+        assert "the nodes do not share" in run.output
+    assert weights(runs[0]) == without_hostprep(tmp_path / "alone", "--devices", "2")
