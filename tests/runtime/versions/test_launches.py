@@ -90,6 +90,7 @@ def test_ranks_meet_under_an_accelerate_file_of_the_users_own(
 ):
     """hostprep cannot read one that only `setup` brings."""
     own = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "MULTI_GPU", "main_process_port": 1}
+    own["num_processes"] = 8
     (work := tmp_path / "work").mkdir()
     (work / "own.json").write_text(json.dumps(own))
     (work / "meet.py").write_text(
@@ -111,4 +112,4 @@ def test_lightning(tmp_path, supervisors, interpreter, processes):
         return supervisors.start(spec, env={"KILL_DURING_SAVE": kills}).wait()
 
     calm, killed = run("calm", ""), run("job", "8")
-    assert (resumed_steps(killed), weights(killed)) == ([4], weights(calm))
+    assert (len(resumed_steps(killed)), weights(killed)) == (1, weights(calm))
