@@ -9,6 +9,7 @@ from pathlib import Path
 from hostprep.node.supervisor.output import say
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, steps_in
 from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.resume_pattern import is_store
 
 
 class CheckpointLinks:
@@ -25,7 +26,9 @@ class CheckpointLinks:
         """Puts back what is missing, and lets go of the links, which would keep pruned files on the disk."""
         for place in self._places(folder):
             if os.path.isdir(place / only):
-                if _link_tree(place / only, folder / only):
+                # What a store lacks while it has others, a supervisor has pruned.
+                is_pruned = is_store(folder) and steps_in(folder)
+                if not is_pruned and _link_tree(place / only, folder / only):
                     say(f"put back what the script had deleted of hostprep's checkpoints in {folder / only}")
                 shutil.rmtree(place / only)
 

@@ -28,7 +28,6 @@ class SideWork:
 
     def make_offer(self, rendezvous: Rendezvous, idle: Callable[[], None]) -> None:
         if resumer := self.resumer:
-            rendezvous.publish_busy("it is verifying its checkpoints")
             first = rendezvous.first_offer()
             (background := Background()).start(lambda: resumer.make_offer(first))
             rendezvous.publish(offer=background.wait(idle))

@@ -169,4 +169,4 @@ def test_two_nodes_go_on_from_the_same_save(tmp_path, supervisors, layout):
         node.launch()
     first, second = (node.ended("finished") for node in nodes)
     assert (first.weights, first.starts[-1] in (4, 8)) == (calm.weights, True), first.output
-    assert first.state.run_ids == second.state.run_ids
+    assert (first.state.run_ids, "put back" in second.output) == (second.state.run_ids, False)
