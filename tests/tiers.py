@@ -18,9 +18,12 @@ PARTS = {
     "jobs": ["*/e2e/test_jobs.py*", "*/test_image.py*", "*/e2e/test_placement.py*", "*/e2e/test_recipe.py*"],
     "hosts": ["*/e2e/*", "*/cli/*", "*/node/writer/*"],
     "supervisor": ["*/node/supervisor/*"],
-    "versions-oldest": ["*/runtime/versions/*oldest*"],
-    "versions-middle": ["*/runtime/versions/*middle*"],
-    "versions-newest": ["*/runtime/versions/*"],
+    "oldest-runs": ["*/versions/test_runs.py*[[]oldest*", "*/versions/test_trainer.py*[[]oldest*"],
+    "middle-runs": ["*/versions/test_runs.py*[[]middle*", "*/versions/test_trainer.py*[[]middle*"],
+    "newest-runs": ["*/versions/test_runs.py*", "*/versions/test_trainer.py*"],
+    "oldest": ["*/runtime/versions/*[[]oldest*"],
+    "middle": ["*/runtime/versions/*[[]middle*"],
+    "newest": ["*/runtime/versions/*"],
     "lightning": ["*/adapters/lightning/*"],
     "own-resume": ["*/own_resume/*"],
     "random-runs": ["*/test_random_runs.py*"],
@@ -61,6 +64,8 @@ def part_of(item):
 
 
 def _is_wanted(item, config):
+    if bool(item.get_closest_marker("gpu")) != config.pluginmanager.has_plugin("gpu-run"):
+        return False
     part = part_of(item) if item.get_closest_marker("full") else None
     if config.getoption("--part"):
         return part in config.getoption("--part")
@@ -78,8 +83,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and shutil.which("nvidia-smi") is None:
-        pytest.skip("there is no NVIDIA driver here")
     missing = []
     if item.get_closest_marker("lab") or item.get_closest_marker("vm"):
         missing += missing_requirements(vm=bool(item.get_closest_marker("vm")))

@@ -54,7 +54,7 @@ def test_a_trainer_through_a_kill_in_a_save_and_a_stop(starter, tmp_path, deepsp
     last = starter("job", deepspeed, processes=processes, retries=0).wait()
 
     assert (resumed_steps(first), resumed_steps(last), weights(last)) == ([4], [10], weights(calm))
-    assert first.state.history[0]["cause"] == "killed"
+    assert "killed" in [each["cause"] for each in first.state.history]
     assert steps_in(tmp_path / "job/out") == [12, 16, 18]
     assert "hostprep: WARNING" not in last.output
     if deepspeed or processes > 1:

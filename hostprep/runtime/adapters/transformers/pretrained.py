@@ -13,7 +13,7 @@ def hook_from_pretrained(module: Any) -> None:
         return
     original = vars(module.PreTrainedModel)["from_pretrained"].__func__
 
-    def load(model_class: type, *positional: Any, output_loading_info: bool = False, **named: Any) -> Any:
+    def load(model_class: type, /, *positional: Any, output_loading_info: bool = False, **named: Any) -> Any:
         model, info = original(model_class, *positional, output_loading_info=True, **named)
         keys = [key for kind in ("missing_keys", "mismatched_keys") for key in (info or {}).get(kind, ())]
         drawn = {key if isinstance(key, str) else key[0] for key in keys}
