@@ -78,7 +78,7 @@ def _toolkit(host: Host, why: str | None = None, torchs: str | None = None) -> I
             return
         cuda = _offered(host, apt, _wanted(host, cards, branch_of(driver), torchs)).replace(".", "-")
         packages += apt.installing(_toolkit_packages(apt, cuda), why) if why else []
-        if settings.gds and (gds := apt.absent("gds", cuda=cuda)):
+        if settings.gds and not torchs and (gds := apt.absent("gds", cuda=cuda)):
             if present and present.modules != "open":
                 raise CannotError("GPUDirect Storage needs the open modules", "Set driver.modules to open.")
             packages += apt.installing(gds + TargetKernel(host, apt).headers(""), "driver.gds asks for it")
