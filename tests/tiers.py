@@ -18,6 +18,7 @@ PARTS = {
     "jobs": ["*/e2e/test_jobs.py*", "*/test_image.py*", "*/e2e/test_placement.py*", "*/e2e/test_recipe.py*"],
     "hosts": ["*/e2e/*", "*/cli/*", "*/node/writer/*"],
     "supervisor": ["*/node/supervisor/*"],
+    "own-resume-versions": ["*/versions/test_own_resume.py*"],
     "oldest-runs": ["*/versions/test_runs.py*[[]oldest*", "*/versions/test_trainer.py*[[]oldest*"],
     "middle-runs": ["*/versions/test_runs.py*[[]middle*", "*/versions/test_trainer.py*[[]middle*"],
     "newest-runs": ["*/versions/test_runs.py*", "*/versions/test_trainer.py*"],

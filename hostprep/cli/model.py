@@ -38,7 +38,7 @@ def fit(
     name: Annotated[str, _argument("MODEL", "A hub id, a folder or a config.json.")],
     gpus: Annotated[
         str | None,
-        typer.Option(metavar="GPUS", help="Such as 8xH100, 4xA100-80GB or 1x24GB; in place of -i."),
+        typer.Option("--gpus", metavar="GPUS", help="Such as 8xH100, 4xA100-80GB or 1x24GB; in place of -i."),
     ] = None,
     nodes: Annotated[
         int | None, typer.Option(min=1, max=_MOST, help="How many nodes have those GPUs.")

@@ -13,6 +13,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,12 @@ from hostprep.protocol.heartbeat import SaveInProgress
 from hostprep.protocol.resume_pattern import ResumePattern
 from hostprep.runtime.checkpoints import overwrites
 from hostprep.runtime.checkpoints.file_formats import is_torch_archive
-from hostprep.runtime.checkpoints.snapshots import Snapshots, is_state
+from hostprep.runtime.checkpoints.snapshots import Snapshots, is_state, without_numbers
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.script_progress import ScriptProgress
 
 _FILE_EVENTS = frozenset(("open", "os.rename", "os.link"))
+_LONGEST_PAUSE_SECONDS = 60  # within one save
 
 
 class ScriptWatch:
@@ -95,6 +97,7 @@ class ScriptWatch:
         self._overwritten: set[Path] = set()
         self._background: list[Any] = []  # futures
         self._calls = self._serial = 0
+        self._last_write = 0.0
         self._has_failed = self._is_secured = False
 
     @contextlib.contextmanager
@@ -117,7 +120,7 @@ class ScriptWatch:
                 self._end_call(has_failed=future.cancelled() or future.exception() is not None)
 
     def _end_call(self, has_failed: bool) -> None:
-        self._calls -= 1
+        self._calls, self._last_write = self._calls - 1, time.monotonic()
         self._has_failed |= has_failed
         self._end_earlier_save()
         if self._save and not self._calls:
@@ -161,8 +164,10 @@ class ScriptWatch:
         match = self._pattern and self._pattern.match_of(path)
         if not match or not is_state(path, match):
             return
-        if not self.has_optimizer and self._save and not self._calls and self._is_another_save(path, match):
+        if self._written and not self._calls and self._is_another_save(path, match):
             self._end_save()
+            self.progress.step += self.has_optimizer
+        self._last_write = time.monotonic()
         if not self._written:
             self.progress.require_reading()
             self._channel.note_own_save()
@@ -171,10 +176,14 @@ class ScriptWatch:
         self._publish()
 
     def _is_another_save(self, path: Path, match: Path) -> bool:
-        """For a script that updates its weights by hand, and so shows no steps."""
-        assert self._save is not None
-        is_other_match = bool(self._written) and str(match) not in self._save.matches
-        return self.world_size() == 1 and (self._is_secured or path in self._written or is_other_match)
+        """For a script that shows no steps: it updates its weights by hand, or replays a CUDA graph."""
+        is_repeated = self._is_secured or any(
+            without_numbers(str(path)) == without_numbers(str(at)) for at in self._written
+        )
+        if self.has_optimizer or self.world_size() > 1:
+            return is_repeated and time.monotonic() - self._last_write > _LONGEST_PAUSE_SECONDS
+        is_other_match = self._save is not None and str(match) not in self._save.matches
+        return self._is_secured or path in self._written or (is_other_match and is_repeated)
 
     def _publish(self) -> None:
         pattern, save = self._pattern, self._save
@@ -184,7 +193,7 @@ class ScriptWatch:
         matches = sorted({str(pattern.match_of(path)) for path in self._written}) if pattern else []
         step = save.step if save and save.matches else self.progress.step + (not self.has_optimizer)
         is_owed = bool(matches) and step > self._first_step and not (self._is_secured or self._has_failed)
-        is_writing = bool(self._calls or self._overwritten)
+        is_writing = bool(self._calls)
         self._save = SaveInProgress(self._serial, step, matches, self.world_size(), is_writing, is_owed)
         if self._save != save:
             self._channel.announce_save(self._save)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TypedDict
 
 from hostprep.errors import UnreadableError
+from hostprep.node.probe import nvml
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.snapshot import ProbeRequest, section
 
@@ -35,7 +36,9 @@ def of_this_host(gpus: list[PciGpu]) -> list[PciGpu]:
 @section
 def pci_gpus(machine: Machine, request: ProbeRequest) -> list[PciGpu]:
     # A kernel without a PCI bus, as in a micro-VM, has no GPU on it.
-    if not machine.exists(PCI_DEVICES) and not machine.names("/sys/bus"):
+    # gVisor shows no bus at all, and NVML then speaks for the GPUs.
+    is_hidden = not machine.exists(PCI_DEVICES) and not machine.names("/sys/bus")
+    if is_hidden and not nvml.reading(machine)["gpus"]:
         raise UnreadableError(f"{PCI_DEVICES} is not there, so GPUs cannot be counted")
     gpus = []
     for address in machine.names(PCI_DEVICES):

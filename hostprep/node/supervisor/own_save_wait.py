@@ -1,10 +1,15 @@
 """Holds a stop back while a script is in a save of its own. It does not wait for any that begins later."""
 
+import contextlib
+from pathlib import Path
+
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.launcher import Launcher
 from hostprep.node.supervisor.output import say
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.heartbeat import Heartbeat, SaveInProgress
+from hostprep.runtime.checkpoints.overwrites import open_for_writing
+from hostprep.runtime.checkpoints.snapshots import is_state
 
 # A save may have further files. Only the next step shows that it has none, and an evaluation may come first.
 _NEXT_FILE_SECONDS = 3
@@ -30,7 +35,7 @@ class OwnSaveWait:
             if save.step in self._awaited:  # a rank may join the save late
                 self._serials.setdefault(pid, save.serial)
         saves = {pid: save for pid, save in saves.items() if self._serials.get(pid) == save.serial}
-        if saves != self._seen or any(save.is_writing for save in saves.values()):
+        if saves != self._seen or any(map(_is_writing, saves, saves.values())):
             self._seen, self._since = saves, now
         patience: float = _NEXT_FILE_SECONDS
         if any(save.is_owed for save in saves.values()):
@@ -40,8 +45,20 @@ class OwnSaveWait:
         return bool(saves) and now - self._since < patience
 
     def is_writing(self) -> bool:
-        return any(save.is_writing for save in self._saves().values())
+        return any(_is_writing(pid, save) for pid, save in self._saves().items())
 
     def _saves(self) -> dict[int, SaveInProgress]:
         announced = self._channel.announced_saves()
         return {pid: announced[pid] for pid in self._launcher.running(announced)} if announced else {}
+
+
+def _is_writing(pid: int, save: SaveInProgress) -> bool:
+    """Within a library's call, or to a file that the script has opened itself."""
+    with contextlib.suppress(OSError):
+        files = open_for_writing(pid) if save.matches and not save.is_writing else set()
+        return save.is_writing or any(
+            file.is_relative_to(match) and is_state(file, match)
+            for file in files
+            for match in map(Path, save.matches)
+        )
+    return False

@@ -76,10 +76,10 @@ def unlink_from_others(path: Path, keeps_content: bool) -> None:
         own.replace(path)
 
 
-def open_for_writing() -> set[Path]:
-    """The files that this process has open so."""
+def open_for_writing(process: int | str = "self") -> set[Path]:
+    """The files that a process has open so."""
     found = set()
-    for link in Path("/proc/self/fd").iterdir():
+    for link in Path(f"/proc/{process}/fd").iterdir():
         with contextlib.suppress(OSError):
             if link.lstat().st_mode & stat.S_IWUSR:
                 found.add(link.readlink())

@@ -199,8 +199,12 @@ def _is_pointer(path: Path) -> bool:
     return bool(_POINTER.fullmatch(path.name)) and path.stat().st_size < _LARGEST_POINTER
 
 
+def without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
 def _shape(save: Save) -> list[str]:
-    return sorted(re.sub(r"\d+", "0", name) for name in save.sizes)
+    return sorted(map(without_numbers, save.sizes))
 
 
 def _order(folder: Path) -> list[int]:

@@ -1,6 +1,7 @@
 """The PCI bus against the real pynvml on a stand-in library."""
 
 import os
+import shutil
 
 import pytest
 
@@ -63,3 +64,9 @@ def test_no_gpu_is_a_skip_and_nouveau_a_failure(machine):
     assert findings(machine)["gpu.driver"].status == "skip"
     machine.add_gpus(1, driver="nouveau")
     assert "nouveau holds" in findings(machine)["gpu.driver"].summary
+
+
+def test_nvml_speaks_for_the_gpus_in_a_sandbox_that_hides_the_bus(machine, gpus):
+    gpus("healthy")
+    shutil.rmtree(machine.path("/sys/bus"))
+    assert findings(machine)["gpu.driver"].status == "pass"

@@ -136,3 +136,13 @@ def test_outputs_are_copied_for_a_script_that_hostprep_cannot_resume(script, tmp
     job.finish(from_step=0, args=["two"])
     found = {path.relative_to(copy).parts[1]: path.read_text() for path in copy.rglob("*.txt")}
     assert found == {"_outputs": "two", "_set_aside": "one"}
+
+
+def test_a_loop_without_an_optimizer_has_its_saves_sealed_one_by_one(script):
+    job = script("", resume={"checkpoints": "out/epoch_*"})
+    (job.work / "train.py").write_text(
+        "import os, torch\nfor epoch in range(3):\n    os.makedirs(f'out/epoch_{epoch}')\n"
+        "    for name in ('a', 'b'): torch.save([epoch], f'out/epoch_{epoch}/{name}.pt')\n"
+    )
+    assert job.finish().sealed == [1, 2, 3]
+    assert sorted(path.name for path in job.store.glob("checkpoint-3/epoch_2/*")) == ["a.pt", "b.pt"]

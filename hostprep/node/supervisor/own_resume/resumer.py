@@ -118,7 +118,9 @@ class Resumer:
         """Once the ranks are gone. A job that has finished on all nodes was in no save."""
         snapshots = self._store.snapshots
         announced = [
-            save for save in Channel(Path(self._spec.state_dir)).announced_saves().values() if save.is_owed
+            save
+            for save in Channel(Path(self._spec.state_dir)).announced_saves().values()
+            if save.is_owed or (has_finished and save.matches)
         ]
         if self._offer.follows or not self._is_launched:
             return
