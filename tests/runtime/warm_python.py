@@ -5,6 +5,7 @@ The child has the caller's folder, variables and output, and ends with it. Modul
 imported in place of transformers.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -75,6 +76,7 @@ def serve(address, modules):
             request += caller.recv(2**20)
         if (pid := os.fork()) == 0:
             listener.close()
+            os.setpgid(0, 0)  # the supervisor cannot find what it forks, such as ranks
             for number, output in enumerate(outputs, start=1):
                 os.dup2(output, number)
             torch.manual_seed(random.getrandbits(63))  # as in a new process
@@ -83,7 +85,8 @@ def serve(address, modules):
             os.close(output)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             if select.select([caller], [], [], 0.01)[0]:
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):  # it has no group yet
+                    os.killpg(pid, signal.SIGKILL)
         with caller:
             if not select.select([caller], [], [], 0)[0]:
                 caller.send(str(os.waitstatus_to_exitcode(ended[1])).encode())

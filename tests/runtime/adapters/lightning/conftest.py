@@ -45,6 +45,8 @@ class LightningJob(ToyJob):
 
     def without_hostprep(self, code):
         self.write(code)
+        for name in ("steps.log", "weights.log"):
+            (self.work / name).write_text("")
         env = os.environ | {"HOSTPREP_OUTPUT_DIR": str(self.out), "PYTHONPATH": ""}
         ran = subprocess.run(self.spec().command, cwd=self.work, env=env, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr

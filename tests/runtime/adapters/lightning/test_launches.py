@@ -109,8 +109,8 @@ def test_lightning_cli(job, alone):
     code = """
         from lightning.pytorch.cli import LightningCLI
         class Model(Net):
-            def __init__(self, lr: float = 0.1):
-                super().__init__(lr)
+            def __init__(self, lr: float = 0.1, kind: str = "AdamW"):
+                super().__init__(lr, kind=kind)
         class Data(pl.LightningDataModule):
             def train_dataloader(self):
                 return loader()
