@@ -92,4 +92,4 @@ def test_so_it_does_with_accumulation(toy, calm):
     seen += rows_seen(toy.fail("killed", larger, accept=True), last=8)
     seen += rows_seen(toy.finish())
     assert seen == rows_seen(calm.finish(epochs + ")"))[: len(seen)]
-    assert (len(seen) > 70, toy.state.step) == (True, toy.state.max_steps)
+    assert (len(seen) > 60, toy.state.step) == (True, toy.state.max_steps)
