@@ -63,7 +63,7 @@ def _no_second_try_after_a_save(trainer: Any, session: Session) -> contextlib.Ab
 def _amended_state(
     trainer: Any, session: Session, position: TrainerPosition, start: Path, batch_size: int | None
 ) -> Iterator[None]:
-    """Before 5.3, Trainer takes the batch size from the saved state, whatever the arguments say."""
+    """Before 5.2, Trainer takes the batch size from the saved state, whatever the arguments say."""
     args, original = trainer.args, vars(TrainerState)["load_from_json"]
     keeps_found_size = args.auto_find_batch_size and not session.stage.has_changed(GLOBAL_BATCH)
     stated = args.train_batch_size
