@@ -55,6 +55,7 @@ class Session:
         folder = framework.folder.resolve()
         self._lock(folder)
         self.checkpoints = Checkpoints(folder, ranks)
+        self.checkpoints.on_progress = reporter.mark_alive
         self._copies = Copies(config, self.checkpoints) if config.job.copy_to else None
         self._finalizer = Finalizer(self.checkpoints, ranks, self._copies, config.job.keep or framework.keep)
         self.stage = RunStage(framework, self.checkpoints, self._copies)

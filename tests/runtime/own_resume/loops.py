@@ -112,7 +112,7 @@ class Distributed(Plain):
         set_state_dict(
             self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
-        return state["step"]["step"]
+        return int(path.name.removeprefix("step_"))
 
 
 class Background(Distributed):

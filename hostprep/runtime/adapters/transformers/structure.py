@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import zipfile
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from hostprep.protocol.manifest import list_files
 from hostprep.runtime.adapters.deepspeed.shard_files import needed_files, shard_holders
+from hostprep.runtime.checkpoints.file_formats import is_whole
 
 STATE_FILE = "trainer_state.json"
 _WEIGHTS = ("*.safetensors", "*pytorch_model*", "*adapter_model.bin")
@@ -72,21 +72,6 @@ def _file_problem(path: Path, step: int) -> str | None:
         shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
         missing = [name for name in shards if not (path.parent / name).exists()]
         return f"lists {missing[0]}, which is missing" if missing else None
-    if path.suffix == ".safetensors":
-        return None if _safetensors_is_whole(path) else "is cut short"
-    if path.suffix in (".pt", ".pth") or path.match("*_model*.bin"):
-        # torch.save() writes a zip file, whose index comes last.
-        return None if zipfile.is_zipfile(path) else "is cut short"
+    if path.suffix in (".safetensors", ".pt", ".pth") or path.match("*_model*.bin"):
+        return None if is_whole(path) else "is cut short"
     return None
-
-
-def _safetensors_is_whole(path: Path) -> bool:
-    size = path.stat().st_size
-    with open(path, "rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        if 8 + header_size > size:
-            return False
-        tensors = json.loads(file.read(header_size))
-    tensors.pop("__metadata__", None)
-    data_size: int = max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0)
-    return size == 8 + header_size + data_size
