@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -88,6 +89,7 @@ class StepCounter:
                 self._has_run_forward = False
                 progress.see_life()
             if hook is None and progress.step == step:
+                warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
                 hook = torch.nn.modules.module.register_module_forward_pre_hook(self._see_forward)
             elif hook is not None and progress.step != step:
                 hook = hook.remove()
