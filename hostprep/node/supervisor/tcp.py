@@ -162,7 +162,7 @@ class _Server(socketserver.ThreadingTCPServer):
 def _encoded(member: MemberState) -> dict[str, str]:
     failure = member.failure
     values = member.attempt_id, member.stage, failure.cause, failure.reason, member.checkpoint, failure.origin
-    return dict(zip(_MEMBER_KEYS, values, strict=True), offer=member.offer)
+    return dict(zip(_MEMBER_KEYS, values, strict=True)) | ({"offer": member.offer} if member.offer else {})
 
 
 def _decoded(fields: dict[str, Any]) -> MemberState:
