@@ -13,6 +13,7 @@ from tests.lab import Lab
 from tests.models.toys import save_toy
 from tests.node.supervisor.ray.cluster import Cluster
 from tests.runtime.conftest import undisturbed  # noqa: F401
+from tests.runtime.own_resume import loops
 from tests.runtime.recipe.runs import OFFLINE, reload, sums, write_job, write_rows
 from tests.runtime.runs import ARGS, SCRIPT, resumed_steps, weights
 
@@ -134,3 +135,12 @@ def test_a_recipe_reads_its_files_through_ray_data(ray, hostprep, tmp_path):
     assert f"file://{data}/b.jsonl.gz:13" in job.output
     assert steps_in(output)[-1] == 32 / (2 * 2)
     reload(output / "final")
+
+
+@pytest.mark.full
+def test_every_rank_is_handed_a_scripts_own_checkpoint(ray, hostprep):
+    shutil.copy(loops.__file__, hostprep.folder / "train.py")
+    resume = {"checkpoints": "out/ckpt.pt", "args": ["--resume_from", "{checkpoint}"]}
+    exported, _ = export(hostprep, script="train.py", processes=2, resume=resume, env={"KILL_IN_SAVE": "12"})
+    output = ray.submit(exported, hostprep.folder, "own-resume").wait().output
+    assert re.findall(r"going on from step (\d+)", output) == ["0", "8"], output
