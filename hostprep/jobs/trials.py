@@ -37,9 +37,11 @@ class Trials:
         saved = job_state.JobState.loads(stored.read_bytes(), str(stored)).saved if stored.exists() else []
         self._saved = {Path(path).resolve() for path in saved if re.search(f"{_WEIGHTS}$", path)}
         option = job.settings.resume_option
-        own = PathPattern(option.checkpoints, str(self._top), str(self._output)).matches() if option else []
-        self._saved |= set(own)
-        self._inputs -= set(own)  # the script is told where to save
+        if pattern := option and PathPattern(option.checkpoints, str(self._top), str(self._output)):
+            self._saved |= set(pattern.matches())
+            self._inputs -= (
+                set() if pattern.has_wildcard else set(pattern.matches())
+            )  # named as where to save
         self._above_inputs = {parent for path in self._inputs for parent in path.parents}
 
     def has_left(self, path: Path, is_in_leftover: bool) -> bool:

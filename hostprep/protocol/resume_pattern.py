@@ -29,6 +29,7 @@ class PathPattern:
         self.has_wildcard = first < len(parts)
         self.base = literal if self.has_wildcard else literal.parent
         self._parts = parts[first:] or (literal.name,)
+        self._inputs: set[Path] = set()
 
     def match_of(self, path: Path) -> Path | None:
         """The match that a resolved path is, or lies in."""
@@ -36,12 +37,19 @@ class PathPattern:
             return None
         names = path.relative_to(self.base).parts[: len(self._parts)]
         fits = len(names) == len(self._parts) and all(map(self._fits, names, self._parts))
-        return self.base.joinpath(*names) if fits else None
+        return self.base.joinpath(*names) if fits and not self._is_input(self.base.joinpath(*names)) else None
 
     def matches(self) -> list[Path]:
         found = self.base.glob("/".join(self._parts)) if self.has_wildcard else [self.base / self._parts[0]]
         return sorted(
             path for path in found if self.match_of(path) and path.exists() and not path.is_symlink()
+        )
+
+    def _is_input(self, match: Path) -> bool:
+        return (
+            match in self._inputs
+            and not re.search(r"ckpt|checkpoint|last|best", match.name)
+            and match.is_file()
         )
 
     def _fits(self, name: str, part: str) -> bool:
@@ -54,11 +62,20 @@ class ResumePattern(PathPattern):
         assert job.resume_checkpoints is not None
         super().__init__(job.resume_checkpoints, job.workdir, job.output_dir)
         self.job = job.name
+        self._names_the_best = "best" in self._parts[-1].lower()
+        if self.has_wildcard:  # such as pretrained weights among the checkpoints
+            words = (word.rpartition("=")[2] for word in job.arguments)
+            self._inputs = {Path(os.path.realpath(os.path.join(job.workdir, word))) for word in words}
         inside, beside = (
             top / STORE / f"{self.base.name}.{job.name}" for top in (self.base, self.base.parent)
         )
         # A script may take every name in its folder of checkpoints for one of its own.
         self.store = inside if inside.exists() or not _may_leave(self.base, job) else beside
+
+    def is_best(self, path: Path) -> bool:
+        """A result among the checkpoints. It is sealed with them, and never resumed from or pruned."""
+        match = self.match_of(path)
+        return bool(match and self.has_wildcard and not self._names_the_best and "best" in match.name.lower())
 
 
 def _may_leave(folder: Path, job: JobSpec) -> bool:

@@ -26,7 +26,8 @@ from hostprep.runtime.checkpoints.snapshots import Snapshots, is_state, without_
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.script_progress import ScriptProgress
 
-_FILE_EVENTS = frozenset(("open", "os.rename", "os.link"))
+_DELETIONS = ("os.remove", "shutil.rmtree")
+_FILE_EVENTS = frozenset(("open", "os.rename", "os.link", *_DELETIONS))
 _LONGEST_PAUSE_SECONDS = 60  # within one save
 
 
@@ -42,6 +43,7 @@ class ScriptWatch:
         self.has_optimizer = False
         self.are_weights_finite: Callable[[], bool] = lambda: True
         self.world_size: Callable[[], int] = lambda: 1
+        self._prunes = bool(self._pattern and config.job.keep)
         self._awaits_reading = bool(self._pattern and config.state.checkpoint)
         self._forget_saves()
         os.register_at_fork(after_in_child=self._forget_saves)
@@ -52,7 +54,7 @@ class ScriptWatch:
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _FILE_EVENTS and not getattr(self._own_work, "is_on", False):
-                self._see_event(event, arguments)
+                (self._see_deletion if event in _DELETIONS else self._see_event)(event, arguments)
 
         sys.addaudithook(hook)
 
@@ -134,6 +136,18 @@ class ScriptWatch:
         if self._save and self._save.step < self.progress.step and not self._calls:
             self._end_save()
 
+    def _see_deletion(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A script that prunes by itself must not fail over a checkpoint that `keep` has taken already."""
+        if (
+            self._prunes
+            and isinstance(arguments[0], (str, os.PathLike))
+            and not os.path.lexists(arguments[0])
+        ):
+            with self._bookkeeping():
+                path = Path(os.path.realpath(arguments[0]))
+                if self._pattern and self._pattern.match_of(path) == path and path.parent.is_dir():
+                    path.touch() if event == "os.remove" else path.mkdir()
+
     def _see_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         named, flags = (arguments[0], arguments[2]) if event == "open" else (arguments[1], os.O_WRONLY)
         is_write = flags & (os.O_WRONLY | os.O_RDWR)
@@ -163,6 +177,10 @@ class ScriptWatch:
     def _note_write(self, path: Path) -> None:
         match = self._pattern and self._pattern.match_of(path)
         if not match or not is_state(path, match):
+            # A note, such as the step in JSON, may end a save that looked whole.
+            if match and self._is_secured and self.has_optimizer:
+                self._is_secured = False
+                self._publish()
             return
         if self._written and not self._calls and self._is_another_save(path, match):
             self._end_save()
@@ -218,9 +236,8 @@ class ScriptWatch:
             return True
         if self._written & overwrites.open_for_writing():
             return False
-        matches = set(map(Path, announced.matches))
         try:
-            save = snapshots.current(announced.step, matches, announced.world_size)
+            save = snapshots.current(announced.step, self._written, announced.world_size)
             if snapshots.is_being_written(save) or (is_leaving and snapshots.lacks_files(save)):
                 return False
             if not (is_final or snapshots.is_known_whole(save)):
@@ -229,7 +246,8 @@ class ScriptWatch:
             return False
         snapshots.take(dataclasses.replace(save, is_finite=self.are_weights_finite()), is_final)
         self._is_secured = True
-        self.progress.see_saved()
+        if save.paths:
+            self.progress.see_saved()
         return True
 
     def _settle_overwrites(self) -> None:

@@ -34,7 +34,7 @@ _ABANDONED_SECONDS = 3600
 _DEADLINE_SECONDS = 600
 _NOT_A_RESULT = re.compile(
     rf"checkpoint-\d+|{SET_ASIDE}|{STAGES}|\.(checkpoint-\d+\.saving|restoring|universal)"
-    r"|\.hostprep-(checkpoints|(links|draft|probe)-.*)|\..*\.hostprep-previous"
+    r"|\.hostprep-(checkpoints|script-files|(links|draft|probe)-.*)|\..*\.hostprep-previous"
 )
 
 
@@ -147,8 +147,12 @@ def listing(machine: Machine, name: str, folder: str, only: list[str]) -> Listin
         top, files = machine.path(folder), {}
         pattern = ResumePattern(spec) if spec and spec.resume_checkpoints else None
         newest = _newest_own(pattern) if pattern else set()
-        # One without a number, such as the best, is a result.
-        older = {at for at in pattern.matches() if re.search(r"\d", at.name)} - newest if pattern else set()
+        # One without a number is a result, as is the best.
+        older = (
+            {at for at in pattern.matches() if re.search(r"\d", at.name) and not pattern.is_best(at)} - newest
+            if pattern
+            else set()
+        )
 
         def is_wanted(parent: str, entry: str) -> bool:
             path = Path(parent).resolve() / entry

@@ -40,6 +40,7 @@ class Save:
     sizes: dict[str, int] = field(default_factory=dict)
     world_size: int = 1
     is_finite: bool = True
+    ended: int = 0  # as `changed`, but with its notes
 
 
 class Snapshots:
@@ -66,23 +67,30 @@ class Snapshots:
         draft.write_text(json.dumps(asdict(save)))
         draft.replace(self._last)
 
-    def current(self, step: int, written: Collection[Path], world_size: int, is_finite: bool = True) -> Save:
-        """The matches that this process has `written`, and those that others have since the last save."""
-        since, times = self.last().changed, {each: changed_at(each) for each in self._pattern.matches()}
-        new = [match for match, time in times.items() if time and (time > since or match in written)]
-        return self.described(step, new, world_size, is_finite)
+    def current(self, step: int, written: Collection[Path], world_size: int) -> Save:
+        """The matches with files that this process has `written`, or that others have since the last save."""
+        since, times = self.last().changed, {each: changed_at(each) for each in self.resumable()}
+        own = {match for match in map(self._pattern.match_of, written) if match in times}
+        own = {match for match in own if any(file in written for file in files_of(match))}
+        return self.described(
+            step, [at for at, time in times.items() if time > since or (time and at in own)], world_size
+        )
 
-    def described(self, step: int, matches: list[Path], world_size: int = 1, is_finite: bool = True) -> Save:
+    def resumable(self) -> list[Path]:
+        return [match for match in self._pattern.matches() if not self._pattern.is_best(match)]
+
+    def described(self, step: int, matches: list[Path], world_size: int = 1) -> Save:
         times = {match: changed_at(match) for match in matches}
-        in_order = sorted(matches, key=lambda match: ("best" in match.name, times[match]))
         files = [*(file for match in matches for file in files_of(match)), *self.pointers()]
+        best = sorted(filter(self._pattern.is_best, self._pattern.matches()), key=changed_at)[-1:]
+        kept = [file for match in best for file in files_of(match) if is_whole(file) is not False]
         return Save(
             step,
-            [str(match.relative_to(self._base)) for match in in_order],
+            [str(match.relative_to(self._base)) for match in sorted(matches, key=times.__getitem__)],
             max(times.values(), default=0),
-            {str(file.relative_to(self._base)): file.stat().st_size for file in files},
+            {str(file.relative_to(self._base)): file.stat().st_size for file in (*files, *kept)},
             world_size,
-            is_finite,
+            ended=max((file.stat().st_mtime_ns for file in files), default=0),
         )
 
     def pointers(self) -> list[Path]:
@@ -106,21 +114,20 @@ class Snapshots:
         if not self._pattern.has_wildcard and (only := self._base / save.paths[0]).is_file():
             return bool(is_whole(only))
         last = self.last()
-        if _shape(save) != _shape(last):
+        if self._shape(save) != self._shape(last):
             return False
         sizes = set(last.sizes.values())
         for name, size in save.sizes.items():
-            path = self._base / name
+            if self._pattern.is_best(path := self._base / name):
+                continue
             is_likely_whole = size in sizes or size < _BUFFER_SIZE or name.endswith(".metadata")
             verdict = is_whole(path)
-            if path.stat().st_mtime_ns <= last.changed or not (
-                is_likely_whole if verdict is None else verdict
-            ):
+            if path.stat().st_mtime_ns <= last.ended or not (is_likely_whole if verdict is None else verdict):
                 return False
         return True
 
     def lacks_files(self, save: Save, other: Save | None = None) -> bool:
-        return set(_shape(save)) < set(_shape(other or self.last()))
+        return set(self._shape(save)) < set(self._shape(other or self.last()))
 
     def take(self, save: Save, is_final: bool) -> None:
         """One that is not final may be replaced by the same with more files."""
@@ -154,6 +161,11 @@ class Snapshots:
         for folder in [each for each in names if _order(each)[0] < step][:-2]:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _shape(self, save: Save) -> list[str]:
+        return sorted(
+            without_numbers(name) for name in save.sizes if not self._pattern.is_best(self._base / name)
+        )
+
 
 def is_state(path: Path, match: Path) -> bool:
     """Whether writing it is part of a save, and not only a note or a log."""
@@ -163,14 +175,14 @@ def is_state(path: Path, match: Path) -> bool:
 
 
 def files_of(match: Path, has_all_tags: bool = False) -> Iterator[Path]:
-    """Without logs. A folder of DeepSpeed's holds a tag for each save, of which the newest counts."""
+    """Without logs. A folder of DeepSpeed's holds a tag for each save, of which `latest` names one."""
     if not match.is_dir():
         yield match
     for parent, folders, names in os.walk(match):
         folders[:] = [name for name in folders if not name.startswith((STORE, SET_ASIDE, DRAFT_PREFIX))]
         tags = [name for name in folders if any(Path(parent, name).glob("*_states.pt"))]
         if len(tags) > 1 and "latest" in names and not has_all_tags:
-            newest = max(tags, key=lambda tag: changed_at(Path(parent, tag)))
+            newest = Path(parent, "latest").read_text(errors="replace").strip()
             folders[:] = [name for name in folders if name == newest or name not in tags]
         paths = (Path(parent, name) for name in sorted(names) if not _LOG.fullmatch(name))
         yield from filter(Path.is_file, paths)
@@ -201,10 +213,6 @@ def _is_pointer(path: Path) -> bool:
 
 def without_numbers(name: str) -> str:
     return re.sub(r"\d+", "0", name)
-
-
-def _shape(save: Save) -> list[str]:
-    return sorted(map(without_numbers, save.sizes))
 
 
 def _order(folder: Path) -> list[int]:

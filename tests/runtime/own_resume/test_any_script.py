@@ -45,7 +45,7 @@ KILL = During(lambda: os.kill(os.getpid(), signal.SIGKILL))
 def script(tmp_path, supervisors, warm_python):
     def make(code, **settings):
         command = [sys.executable, "-I", "-S", str(HERE / "warm_python.py"), warm_python, "train.py"]
-        job = LoopJob(tmp_path, supervisors, **{"command": command, "resume": None} | settings)
+        job = LoopJob(tmp_path, supervisors, **{"command": command, "resume": None, "args": []} | settings)
         (job.work / "train.py").write_text(PRELUDE + textwrap.dedent(code))
         return job
 
@@ -136,6 +136,47 @@ def test_outputs_are_copied_for_a_script_that_hostprep_cannot_resume(script, tmp
     job.finish(from_step=0, args=["two"])
     found = {path.relative_to(copy).parts[1]: path.read_text() for path in copy.rglob("*.txt")}
     assert found == {"_outputs": "two", "_set_aside": "one"}
+
+
+OWN = """
+    first = torch.load(sys.argv[1])["step"] if sys.argv[1:] else 0
+    print("going on from step", first)
+    os.makedirs("out/last", exist_ok=True)
+    for step in range(first + 1, 7):
+        train(1)
+"""
+
+
+def test_the_best_is_neither_resumed_from_nor_pruned_and_a_script_may_prune_too(script):
+    code = """
+        if step % 2: torch.save({}, f"out/best_{step}.pt")
+        else: torch.save({"step": step}, f"out/step_{step}.pt")
+        if step == 5 and not first: train(1); torch.save(KILL, "elsewhere")
+        if step == 6: os.remove("out/step_2.pt")
+    """
+    resume = {"checkpoints": "out/*.pt", "args": ["{checkpoint}"]}
+    job = script(OWN + code, resume=resume, checkpoints={"keep": 1}, retries=1).finish()
+    assert (job.starts, job.state.restarts) == ([0, 4], 1)
+    assert sorted(path.name for path in job.out.glob("*.pt")) == [
+        "best_1.pt",
+        "best_3.pt",
+        "best_5.pt",
+        "step_6.pt",
+    ]
+    assert sorted(path.name for path in job.store.glob("checkpoint-6/*.pt")) == ["best_5.pt", "step_6.pt"]
+
+
+@pytest.mark.parametrize(("before", "after", "step"), [("kill()", "", 3), ("", "kill()", 4)])
+def test_weights_are_never_sealed_with_the_note_of_the_save_before(script, before, after, step):
+    code = f"""
+        kill = lambda: step == 4 and torch.save(KILL, "elsewhere")
+        torch.save({{"step": step}}, "out/last/model.pt"); {before}
+        Path("out/last/meta.json").write_text(str(step)); {after}
+        time.sleep(0.01)
+    """
+    job = script(OWN + code, resume={"checkpoints": "out/last"}).fail("killed")
+    sealed = job.store / f"checkpoint-{job.sealed[-1]}/last"
+    assert (torch.load(sealed / "model.pt")["step"], (sealed / "meta.json").read_text()) == (step, str(step))
 
 
 def test_a_loop_without_an_optimizer_has_its_saves_sealed_one_by_one(script):

@@ -32,13 +32,16 @@ class ScriptFolder:
             if source.exists() and not os.path.lexists(self._base / name):
                 duplicate(source, self._base / name)
         self._redirect_links(sealed)
-        changed = max(map(changed_at, self._pattern.matches()), default=0)
+        matches = self._snapshots.resumable()
+        changed = max(map(changed_at, matches), default=0)
+        files = [*(file for match in matches for file in files_of(match)), *self._snapshots.pointers()]
+        ended = max((file.stat().st_mtime_ns for file in files), default=0)
         sizes = {name: file.size for name, file in sealed.files.items()} if sealed else {}
-        self._snapshots.set_last(Save(sealed.step if sealed else 0, [], changed, sizes))
+        self._snapshots.set_last(Save(sealed.step if sealed else 0, [], changed, sizes, ended=ended))
 
     def unsealed(self, since: int) -> list[Save]:
         """The saves that hostprep has not seen being made, newest first."""
-        matches = sorted((each for each in self._pattern.matches() if changed_at(each) > since), key=_age)
+        matches = sorted((each for each in self._snapshots.resumable() if changed_at(each) > since), key=_age)
         saves: list[list[Path]] = []
         for match in matches:  # the files of one save, such as each rank's, begin with the same number
             if saves and match.is_file() and _numbers(match)[:1] == _numbers(saves[-1][0])[:1]:
@@ -76,6 +79,9 @@ class ScriptFolder:
         since = (sealed.progress or {}).get("changed", 0) if sealed else -1
         found = [at for at in self._snapshots.pointers() if not (sealed and self._is_as_sealed(at, sealed))]
         for match in self._pattern.matches():
+            if sealed and self._pattern.is_best(match):
+                found += [match] if any(is_whole(file) is False for file in files_of(match)) else []
+                continue
             if match not in own and (self._pattern.has_wildcard or match.is_file()):
                 found += [match] if changed_at(match) > since or not changed_at(match) else []
                 continue

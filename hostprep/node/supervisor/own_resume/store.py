@@ -122,7 +122,7 @@ class Store:
             own = [path for path in paths_of(found[step]) if self._is_still_at(path, found[step])]
             if own and not keep:
                 continue
-            # One without a number, such as the best, is not one of a series.
+            # One without a number is not one of a series.
             for path in (path for path in own if path not in in_use and any(map(str.isdecimal, path))):
                 _delete(self.pattern.base / path)
             _delete(self.path(step).rename(self.folder / f".pruned-{step}"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hostprep.errors import RefusalError
-from hostprep.runtime.adapters.lightning import layout, settings, storage
+from hostprep.runtime.adapters.lightning import layout, rank_state, settings, storage
 from hostprep.runtime.adapters.lightning.data_order import DataOrder
 from hostprep.runtime.adapters.lightning.framework import LightningFramework, needs_shared_folder
 from hostprep.runtime.adapters.lightning.hooks import replaced, wrapped
@@ -108,6 +108,7 @@ class Fit:
     def _train(self, run: Any) -> None:
         trainer, session, position = self._trainer, self._session, self._position
         loop = trainer.fit_loop
+        rank_state.note_empty_lists(trainer)
         loop.setup_data()
         self._complete_record()
         if position:
@@ -126,6 +127,9 @@ class Fit:
         if is_done:
             session.reporter.say(f"training had ended at step {trainer.global_step}; running the rest")
             # Lightning would leave out on_train_end, where a script may average or export its weights.
+            for callback in filter(lambda each: is_a(each, "StochasticWeightAveraging"), trainer.callbacks):
+                # Its last epoch sets this, and its on_train_end reads it.
+                vars(callback).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
             loop.reset()
             loop.on_run_start()
             loop.on_run_end()

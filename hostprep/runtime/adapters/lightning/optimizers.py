@@ -58,7 +58,7 @@ class Optimizers:
         if is_longer or stage.has_changed(*self._settings):
             before = self._rate()
             self._fresh.put_in_force()
-            if is_longer:
+            if is_longer and self._rate() != before:
                 say(
                     f"the schedule is laid over {stage.record.length}, so the learning rate goes on from "
                     f"{self._rate():.3g} in place of {before:.3g}"

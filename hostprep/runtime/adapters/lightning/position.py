@@ -106,6 +106,7 @@ class SavedPosition:
     def _begin_epoch_again(self) -> None:
         """on_train_epoch_start sets up what no checkpoint holds, such as a stream's epoch."""
         weights = Weights(self._framework).digests()
+        rank_state.restore_random_numbers(self._trainer, self._saved["state"]["epoch_random"])
         with rank_state.undone(self._trainer):
             self._loop.on_advance_start()
         if Weights(self._framework).digests() != weights:

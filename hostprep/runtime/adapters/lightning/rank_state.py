@@ -15,6 +15,7 @@ from hostprep.runtime.adapters.lightning.storage import has_own_format
 from hostprep.runtime.adapters.torch import random_state
 
 _SUMS = ("value", "cumulated_batch_size")
+_MOST_GATHERED_VALUES = 2**24
 
 
 def random_numbers(trainer: Any) -> dict[str, Any]:
@@ -39,9 +40,16 @@ def capture(trainer: Any) -> dict[str, Any]:
             name: {key: _moved(getattr(metric, key), "cpu") for key in (*metric._defaults, "_update_count")}
             for name, metric in _metrics(module)
         },
+        "lists": _gathered_lists(trainer),
         "is_training": {name: layer.training for name, layer in module.named_modules()},
         "is_trained": {name: weight.requires_grad for name, weight in module.named_parameters()},
     }
+
+
+def note_empty_lists(trainer: Any) -> None:
+    """A module gathers the outputs of its steps in those, for on_train_epoch_end."""
+    attributes = vars(trainer.lightning_module).items()
+    trainer.hostprep_lists = [name for name, value in attributes if type(value) is list and not value]
 
 
 def gradients(trainer: Any) -> dict[str, Any]:
@@ -58,6 +66,9 @@ def restore(trainer: Any, state: dict[str, Any], has_same_layers: bool) -> None:
     for name, metric in _metrics(module):
         for key, value in state["metrics"].get(name, {}).items():
             setattr(metric, key, _moved(value, metric.device))
+    for name, (values, is_on_device) in state["lists"].items():
+        if getattr(module, name, None) == []:
+            getattr(module, name).extend(_moved(values, device if is_on_device else "cpu"))
     if has_same_layers and not has_own_format(trainer.strategy):
         # A hook of an earlier epoch may have frozen or thawed some.
         for name, layer in module.named_modules():
@@ -102,6 +113,26 @@ def undone(trainer: Any) -> Iterator[None]:
             buffer.data.copy_(buffers[name])
 
 
+def _gathered_lists(trainer: Any) -> dict[str, Any]:
+    found = {}
+    for name in trainer.hostprep_lists:
+        values = getattr(trainer.lightning_module, name, None)
+        leaves = list(_leaves(values))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        is_plain = len(tensors) + sum(type(leaf) in (bool, int, float, str) for leaf in leaves) == len(leaves)
+        if leaves and is_plain and sum(each.numel() for each in tensors) <= _MOST_GATHERED_VALUES:
+            found[name] = [_moved(values, "cpu"), any(not each.is_cpu for each in tensors)]
+    return found
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (dict, list, tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
 def _generators(trainer: Any) -> dict[str, Any]:
     generators, device = random_state.of_process(), trainer.strategy.root_device
     if device.type == "cuda":
@@ -118,6 +149,6 @@ def _metrics(module: Any) -> list[tuple[str, Any]]:
 def _moved(value: Any, device: Any) -> Any:
     if isinstance(value, dict):
         return {key: _moved(each, device) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_moved(each, device) for each in value]
+    if type(value) in (list, tuple):
+        return type(value)(_moved(each, device) for each in value)
     return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value

@@ -44,6 +44,7 @@ class ScriptFiles:
         self._checkpoints = session.checkpoints
         self._callbacks = model_checkpoints(trainer)
         self._fresh: set[str] = set()  # written since the last checkpoint
+        self._noted: set[str] = set()
         self._held: dict[str, _Held] = {}  # by the path that the script knows
         self._journal = self._read_journal() if trainer.is_global_zero else {}
         # Written by an earlier launch after the checkpoint from which this one goes on.
@@ -112,7 +113,10 @@ class ScriptFiles:
             state["best_k_models"] = {moved.get(path, path): k for path, k in state["best_k_models"].items()}
             state["dirpath"] = callback.dirpath
             step, path = saved["last_saves"].get(callback.state_key, (0, ""))
-            callback._last_global_step_saved, callback._last_checkpoint_saved = step, moved.get(path, path)
+            # With save_last="link", last.ckpt would lead to a file that this machine does not have.
+            is_there = self._checkpoints.ranks.gather(os.path.exists(moved.get(path, path)))[0]
+            callback._last_global_step_saved = step
+            callback._last_checkpoint_saved = moved.get(path, path) if is_there or not is_local(path) else ""
             best = state["best_model_path"]
             if self._trainer.is_global_zero and best and is_local(best) and not os.path.exists(best):
                 self._session.reporter.warn_once(f"the script's best checkpoint, {best}, is gone")
@@ -175,6 +179,9 @@ class ScriptFiles:
 
     def _note(self, path: str) -> None:
         self._abandoned.discard(path)
+        if path not in self._noted:  # so that a new run sets it aside
+            self._noted.add(path)
+            self._session.reporter.channel.note_save(Path(path))
         after = self._session.saved_step or 0
         entry = {"path": path, "stage": self._stage, "after": after, "began_afresh": self.began_afresh}
         with open(self._checkpoints.folder / _JOURNAL, "a") as journal:

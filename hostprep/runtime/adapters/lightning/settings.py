@@ -27,6 +27,9 @@ _NOT_OF_TRAINING = re.compile(
     r"|accum\w*|seed)($|[_.])",
     re.IGNORECASE,
 )
+_OF_TRAINING = re.compile(
+    r"warm_?up|decay|anneal|ramp|freeze|drop_?(path|out)|mask|diffusion|time_?steps", re.IGNORECASE
+)
 _TEXT_OF_TRAINING = re.compile(r"loss|criterion|objective|activation|optim|schedul|norm|pool", re.IGNORECASE)
 _MOST_HYPERPARAMETERS = 500  # beyond that it is a table, such as a vocabulary
 _RATE = re.compile(r"(^|[_.])(lr|learning_rate)$")
@@ -118,7 +121,7 @@ def _train_loaders(trainer: Any) -> list[Any]:
 def _shaping(values: Any, prefix: str = "") -> dict[str, str]:
     found: dict[str, str] = {}
     for key in list(values) if len(values) <= _MOST_HYPERPARAMETERS else ():
-        if _NOT_OF_TRAINING.search(name := f"{prefix}{key}"):
+        if _NOT_OF_TRAINING.search(name := f"{prefix}{key}") and not _OF_TRAINING.search(name):
             continue
         try:
             value = values[key]

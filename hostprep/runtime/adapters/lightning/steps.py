@@ -31,6 +31,7 @@ class Steps:
         self._has_just_stepped = True  # and so no gradients are being accumulated
         self._wants_save = False
         self._loss: Any = None
+        self._epoch_random: dict[str, Any] = {}  # what on_train_epoch_start drew from
         self._before_validation: tuple[dict[str, Any], dict[str, str]] | None = None  # state and weights
 
     def attach(self, callback_class: type, stack: contextlib.ExitStack) -> None:
@@ -47,7 +48,13 @@ class Steps:
         stack.enter_context(wrapped(trainer.precision_plugin, pre_backward=self._see_loss))
         stack.enter_context(wrapped(self._epoch_loop, on_advance_end=self._end_batch))
         stack.enter_context(wrapped(self._epoch_loop.val_loop, run=self._validate))
-        stack.enter_context(wrapped(self._loop, on_advance_end=self._end_epoch))
+        stack.enter_context(
+            wrapped(self._loop, on_advance_start=self._begin_epoch, on_advance_end=self._end_epoch)
+        )
+
+    def _begin_epoch(self, original: Any) -> None:
+        self._epoch_random = rank_state.random_numbers(self._trainer)
+        original()
 
     def _see_loss(self, original: Any, loss: Any, module: Any) -> Any:
         self._session.see_batch(loss)
@@ -127,7 +134,9 @@ class Steps:
             session.before_save(step)
             folder = session.checkpoints.path(step)
             folder.mkdir(exist_ok=True)
-            position.save(trainer, session, self._order, place, state, folder)
+            position.save(
+                trainer, session, self._order, place, state | {"epoch_random": self._epoch_random}, folder
+            )
             best = self._files.save(step)
             # A save's hooks may draw some, and a save by time must leave no trace in the run.
             rank_state.restore_random_numbers(trainer, state["random"])

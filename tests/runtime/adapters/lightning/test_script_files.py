@@ -130,3 +130,20 @@ def test_hyperparameters_of_any_class_are_loaded(job):
     assert resumed_steps(job.finish(code, retries=1)) == [6]
     reason = job.refuse("settings-changed", code.replace("0.5", "0.7"))
     assert "model's config.temperature: 0.5 -> 0.7" in reason
+
+
+@pytest.mark.full
+def test_a_new_run_does_not_find_the_old_ones_files(job):
+    code = """
+        found = max(Path("ck").glob("epoch*.ckpt"), default="last")
+        trainer(ModelCheckpoint("ck", save_last=True)).fit(Net(), loader(), ckpt_path=found)
+    """
+    job.finish(code)
+    assert job.finish(from_step=0).trained() == list(range(1, 13))
+
+
+@pytest.mark.full
+def test_a_warm_up_among_the_hyperparameters_is_compared(job):
+    code = "net = Net(); net.hparams.warmup_steps = 20; fit(trainer(at={8: kill}), net)"
+    job.fail("killed", code)
+    assert "warmup_steps: 20 -> 3" in job.refuse("settings-changed", code.replace("20", "3"))

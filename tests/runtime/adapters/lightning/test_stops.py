@@ -111,3 +111,35 @@ def test_divergence_names_the_last_sound_checkpoint_and_keeps_it(job):
 
     assert "--from-step 4" in job.state.reason
     assert 4 in steps_in(job.out)
+
+
+@pytest.mark.full
+def test_what_a_module_gathers_and_draws_for_an_epoch_comes_back(job, alone):
+    code = """
+        class Gathering(Net):
+            def __init__(self):
+                super().__init__()
+                self.outputs = []
+            def on_train_epoch_start(self):
+                self.scale = random.random()
+            def training_step(self, batch, index):
+                self.outputs.append({"loss": self.loss(batch) * self.scale})
+                return self.outputs[-1]["loss"]
+            def on_train_epoch_end(self):
+                note(losses=[each["loss"].item() for each in self.outputs])
+                self.outputs.clear()
+        fit(trainer(at={8: stop}), Gathering())
+    """
+    job.stop(code)
+    undisturbed = alone(code)
+    assert (job.finish().weights, job.noted()) == (undisturbed.weights, undisturbed.noted())
+
+
+@pytest.mark.full
+def test_a_finished_run_with_averaged_weights_and_batch_norm_runs_its_rest_again(job):
+    code = """
+        net = Net()
+        net.net.insert(1, torch.nn.BatchNorm1d(8))
+        fit(trainer(pl.callbacks.StochasticWeightAveraging(0.01, 1), max_epochs=3), net)
+    """
+    assert job.finish(code).weights == job.finish().weights
