@@ -91,6 +91,7 @@ def test_a_job_is_not_started_again_while_its_host_is_silent(operator, nodes):
     assert "still runs on node1" in words(operator.run("job status once"))
 
 
+@pytest.mark.full
 def test_a_job_shrinks_and_grows_with_one_key_for_each_start(operator, nodes):
     first, second = nodes
     write_job(operator, "pair", "nodes: 2")

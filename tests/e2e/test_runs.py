@@ -18,6 +18,7 @@ for tag, folder in enumerate(["sft/checkpoints", "dpo/checkpoints", "dpo/checkpo
 JOB = "name: demo\npython: /opt/venv\ncommand: [python, train.py]\nretries: 0\nargs: [{}]\n"
 
 
+@pytest.mark.full
 def test_status_a_changed_rate_and_a_fetch_of_each_stage(lab, operator):
     operator.manage(node := lab.container("node1", preinstalled=True, training=True))
     operator.write("job/toy.py", (HERE / "toy.py").read_text())

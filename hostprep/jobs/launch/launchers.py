@@ -75,6 +75,10 @@ def launch_of(job: Job, shape: Shape | None, on_gpus: bool, python: str, state_d
     if shape and shape.port is None and settings.launcher != "torchrun" and may_use_torchrun:
         env |= _ANY_FREE_PORT
 
+    if through_torchrun:
+        # Older releases look every 5 s, and then blame a rank that only lost the one that died.
+        command.append("--monitor_interval=0.1")
+
     words = [str(settings.module or settings.script), *settings.args]
     if settings.recipe:
         documents[_RECIPE_FILE] = asdict(recipe.settings_of(job, deepspeed_file))

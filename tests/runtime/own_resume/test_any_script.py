@@ -111,6 +111,7 @@ def test_steps_show_and_a_hang_between_them_is_caught(script):
     assert (job.state.step, job.state.resume, "level 3" in job.output) == (8, "no", True)
 
 
+@pytest.mark.full
 def test_an_evaluation_or_talkative_work_after_the_steps_is_no_hang(script):
     code = """
         train(2)
@@ -120,6 +121,7 @@ def test_an_evaluation_or_talkative_work_after_the_steps_is_no_hang(script):
     assert script(code, deadlines={"step": 4}).finish().state.restarts == 0
 
 
+@pytest.mark.full
 def test_two_optimizers_that_take_turns_make_one_step(script):
     code = """
         other = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
@@ -129,6 +131,7 @@ def test_two_optimizers_that_take_turns_make_one_step(script):
     assert script(code).finish().state.step == 5
 
 
+@pytest.mark.full
 def test_outputs_are_copied_for_a_script_that_hostprep_cannot_resume(script, tmp_path):
     (copy := tmp_path / "copy").mkdir()
     code = "Path('final-1.txt').write_text(sys.argv[-1]); Path('other.txt').write_text('1')"
@@ -179,6 +182,7 @@ def test_weights_are_never_sealed_with_the_note_of_the_save_before(script, befor
     assert (torch.load(sealed / "model.pt")["step"], (sealed / "meta.json").read_text()) == (step, str(step))
 
 
+@pytest.mark.full
 def test_a_loop_without_an_optimizer_has_its_saves_sealed_one_by_one(script):
     job = script("", resume={"checkpoints": "out/epoch_*"})
     (job.work / "train.py").write_text(

@@ -46,6 +46,7 @@ def test_the_one_before_is_kept_although_the_script_overwrites_it(make, weights,
     ]
 
 
+@pytest.mark.full
 def test_with_none_usable_it_fails_and_moves_nothing(make):
     job = make().fail("killed", **killed_at(10))
     for step in job.sealed:
@@ -74,6 +75,7 @@ def test_keep_prunes_the_scripts_series_and_its_copy_and_a_new_machine_goes_on(m
     assert other.weights == make("dcp", root="calm").finish().weights
 
 
+@pytest.mark.full
 def test_without_keep_a_script_has_its_folder_to_itself(make):
     job = make("dcp")
     source = (job.work / "train.py").read_text()
@@ -96,6 +98,7 @@ def test_the_lines_that_a_failure_proposes_resume_from_what_was_saved_without_th
     assert (job.starts, job.weights, job.state.step) == ([8], weights, 16)
 
 
+@pytest.mark.full
 def test_a_pattern_that_misses_the_checkpoint_does_not_let_it_be_overwritten(make):
     job = make(resume={"checkpoints": "ckpt.pt"}, retries=3).fail("killed", **killed_at(10))
     assert (job.starts, '"out/ckpt.pt"' in job.state.remedy) == ([0], True)
@@ -106,6 +109,7 @@ def test_a_script_that_does_not_read_its_checkpoint_is_stopped_before_it_saves(m
     assert (job.starts, job.sealed, "resume.args" in job.state.reason) == ([0, 0], [4, 8], True)
 
 
+@pytest.mark.full
 def test_other_arguments_need_consent_and_more_steps_do_not(make):
     job = make().fail("killed", **killed_at(10))
     assert (
@@ -116,6 +120,7 @@ def test_other_arguments_need_consent_and_more_steps_do_not(make):
     assert job.finish(args=["--lr", "0.5"], accept=True).starts == [12]
 
 
+@pytest.mark.full
 def test_from_step_goes_back_and_0_begins_a_new_run(make, weights):
     job = make().finish()
     run_ids = job.state.run_ids
@@ -127,6 +132,7 @@ def test_from_step_goes_back_and_0_begins_a_new_run(make, weights):
     }
 
 
+@pytest.mark.full
 def test_another_jobs_checkpoint_is_not_taken_unasked(make):
     job = make().fail("killed", **killed_at(10))
     shutil.rmtree(job.root / "state")
@@ -134,11 +140,13 @@ def test_another_jobs_checkpoint_is_not_taken_unasked(make):
     assert job.finish(name="other", accept=True).starts == [8]
 
 
+@pytest.mark.full
 def test_a_job_that_loses_its_resume_lines_does_not_begin_again(make):
     job = make().fail("killed", **killed_at(10))
     assert job.fail("cannot-resume", resume=None).starts == []
 
 
+@pytest.mark.full
 def test_weights_that_are_not_finite_do_not_push_the_last_good_ones_out(make):
     job = make(checkpoints={"keep": 1})
     source = (job.work / "train.py").read_text()
