@@ -1,9 +1,12 @@
 """A Trainer's place in its data. Trainer works that out from the step, which assumes one batch size."""
 
+# A subclass fills in only the empty hooks that its loop needs.
+# ruff: noqa: B027
 from __future__ import annotations
 
 import contextlib
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 from hostprep.errors import RefusalError
@@ -14,7 +17,7 @@ from hostprep.runtime.run.record import GLOBAL_BATCH
 from hostprep.runtime.session import Session
 
 
-class TrainerPosition:
+class TrainerPosition(ABC):
     """A subclass for each shape of Trainer's loop follows the place, and steers a resume to it."""
 
     def __init__(self, trainer: Any, session: Session, start: str | None) -> None:
@@ -26,16 +29,16 @@ class TrainerPosition:
         self._rest: Any = None  # of the interrupted epoch
         self._sampler_state = SamplerState(session)
 
-    def attached(self) -> contextlib.AbstractContextManager[None]:
-        raise NotImplementedError
+    @abstractmethod
+    def attached(self) -> contextlib.AbstractContextManager[None]: ...
 
+    @abstractmethod
     def skip_training(self) -> None:
         """Trainer looks at max_steps only after a step, so it would take one too many."""
-        raise NotImplementedError
 
+    @abstractmethod
     def step_ended(self, state: Any) -> bool:
         """Whether it was the last of its epoch."""
-        raise NotImplementedError
 
     def state_loaded(self, state: Any) -> None:
         """Trainer is about to use this state of a sealed checkpoint."""
