@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hostprep.errors import RefusalError
-from hostprep.runtime.adapters.lightning import layout, rank_state, settings, storage
+from hostprep.runtime.adapters.lightning import layout, rank_state, settings
 from hostprep.runtime.adapters.lightning.data_order import DataOrder
 from hostprep.runtime.adapters.lightning.framework import LightningFramework, needs_shared_folder
 from hostprep.runtime.adapters.lightning.hooks import replaced, wrapped
@@ -97,7 +97,8 @@ class Fit:
         enter(overridden(trainer, num_sanity_val_steps=0))
 
     def _read(self, folder: Path) -> dict[str, Any]:
-        self._checkpoint = storage.read(self._trainer.strategy, folder)
+        assert self._position is not None
+        self._checkpoint = self._position.read_checkpoint()
         states = self._checkpoint.get("callbacks", {})
         self._files.put_back(folder, states)
         for callback in self._trainer.early_stopping_callbacks:
@@ -113,6 +114,7 @@ class Fit:
         self._complete_record()
         if position:
             position.restore_counters(self._checkpoint["loops"]["fit_loop"])
+            position.restore_masks_and_groups()
             self._optimizers.load(session, self._checkpoint)
             self._checkpoint = {}
             self._stack.enter_context(wrapped(loop, on_run_start=self._go_on))

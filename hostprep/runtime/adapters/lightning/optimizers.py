@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from hostprep.runtime.adapters.bitsandbytes import unmark_loaded_state
+from hostprep.runtime.adapters.lightning import parameter_groups
 from hostprep.runtime.adapters.lightning.launch import is_a
 from hostprep.runtime.adapters.lightning.settings import has_tuned_rate
 from hostprep.runtime.adapters.torch.hyperparameters import RATES, SCHEDULER, Hyperparameters, optimizer_class
@@ -23,7 +25,8 @@ class Optimizers:
         trainer = self._trainer
         self._schedulers = list(trainer.lr_scheduler_configs)
         self._fresh = Hyperparameters(list(trainer.optimizers), self._schedulers)
-        self._shape = {GROUPS: str(sum(len(each.param_groups) for each in trainer.optimizers))}
+        self._group_counts = [len(each.param_groups) for each in trainer.optimizers]
+        self._shape = {GROUPS: str(sum(self._group_counts))}
         if not is_a(trainer.strategy, "DeepSpeedStrategy"):  # whose class changes with offloading alone
             self._shape[OPTIMIZER_CLASS] = ", ".join(map(optimizer_class, trainer.optimizers))
 
@@ -49,7 +52,8 @@ class Optimizers:
             for optimizer in trainer.optimizers:
                 unmark_loaded_state(optimizer)
         if is_unfit or stage.has_changed(SCHEDULER):
-            self._fresh.put_in_force_at(self._counts(trainer.global_step, trainer.current_epoch))
+            with self._groups_as_made():
+                self._fresh.put_in_force_at(self._counts(trainer.global_step, trainer.current_epoch))
             return
         for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"]):
             config.scheduler.load_state_dict(state)
@@ -57,12 +61,17 @@ class Optimizers:
         is_longer = is_longer and self._fresh.depend_on_length and not has_tuned_rate(trainer)
         if is_longer or stage.has_changed(*self._settings):
             before = self._rate()
-            self._fresh.put_in_force()
+            with self._groups_as_made():
+                self._fresh.put_in_force()
             if is_longer and self._rate() != before:
                 say(
                     f"the schedule is laid over {stage.record.length}, so the learning rate goes on from "
                     f"{self._rate():.3g} in place of {before:.3g}"
                 )
+
+    def _groups_as_made(self) -> AbstractContextManager[None]:
+        """A group that a hook has added keeps its saved rate, since the schedule has lowered that already."""
+        return parameter_groups.only_first(self._trainer.optimizers, self._group_counts)
 
     def _counts(self, steps: int, epochs: int) -> list[int]:
         """How often each scheduler steps in that time."""

@@ -13,10 +13,16 @@ from typing import Any, Literal
 
 import torch
 
-from hostprep.runtime.adapters.lightning import layout, rank_state, settings
+from hostprep.runtime.adapters.lightning import (
+    layout,
+    parameter_groups,
+    pruning,
+    rank_state,
+    settings,
+    storage,
+)
 from hostprep.runtime.adapters.lightning.data_order import INEXACT_WARNING, DataOrder
 from hostprep.runtime.adapters.lightning.hooks import replaced
-from hostprep.runtime.adapters.lightning.storage import load_file
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.record import TRAINED
 from hostprep.runtime.run.weights import Weights
@@ -36,6 +42,7 @@ def save(
     parts = None if validation._combined_loader is None else validation._combined_loader.flattened
     # A script may also end training because it has caught a SIGTERM.
     is_for_sigterm = session.is_stopping and session.reporter.channel.got_sigterm()
+    is_whole = not storage.has_own_format(trainer.strategy)
     position = {
         "place": place,
         "epoch": trainer.current_epoch - (place == "cut short"),
@@ -44,6 +51,8 @@ def save(
         "order": order.capture(),
         "validation": parts and [getattr(part, "_iterator", None) is not None for part in parts],
         "validation_made": validation._last_val_dl_reload_epoch,
+        "masks": pruning.masks(trainer.lightning_module) if is_whole else {},
+        "groups": parameter_groups.names(trainer) if is_whole else [],
         "state": state | {"gradients": rank_state.gradients(trainer)},
     }
     torch.save(position, folder / layout.RANK.format(session.checkpoints.ranks.rank))
@@ -56,12 +65,24 @@ class SavedPosition:
         resumed, ranks = session.stage.resumed, session.checkpoints.ranks
         assert resumed is not None
         self._has_same_ranks = resumed.world_size == ranks.size
-        folder = session.checkpoints.path(resumed.step)
+        self._folder = folder = session.checkpoints.path(resumed.step)
         own = folder / layout.RANK.format(ranks.rank)
-        self._saved = load_file(own if own.exists() else min(folder.glob(layout.RANK.format("*"))))
+        self._saved = storage.load_file(own if own.exists() else min(folder.glob(layout.RANK.format("*"))))
         self.is_within_epoch: bool = self._saved["place"] != "between epochs"
         if self.is_within_epoch and not self._saved["epoch"]:
             order.repeat(self._saved["order"])  # Lightning begins the first epoch's loader as it makes it
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        """Lightning's own, with the weights named as the module names them now."""
+        checkpoint = storage.read(self._trainer.strategy, self._folder)
+        if masks := self._saved["masks"]:
+            pruning.rename_for(self._trainer.lightning_module, checkpoint["state_dict"], masks)
+        return checkpoint
+
+    def restore_masks_and_groups(self) -> None:
+        """Once the optimizers are made, and before they are loaded."""
+        pruning.restore(self._trainer.lightning_module, self._saved["masks"])
+        parameter_groups.add_missing(self._trainer, self._saved["groups"])
 
     def restore_counters(self, counters: dict[str, Any]) -> None:
         """Once the loaders are made, as they were in the first launch."""
@@ -105,14 +126,18 @@ class SavedPosition:
 
     def _begin_epoch_again(self) -> None:
         """on_train_epoch_start sets up what no checkpoint holds, such as a stream's epoch."""
-        weights = Weights(self._framework).digests()
-        rank_state.restore_random_numbers(self._trainer, self._saved["state"]["epoch_random"])
-        with rank_state.undone(self._trainer):
+        trainer, weights = self._trainer, Weights(self._framework).digests()
+        rank_state.restore_random_numbers(trainer, self._saved["state"]["epoch_random"])
+        with rank_state.undone(trainer):
             self._loop.on_advance_start()
-        if Weights(self._framework).digests() != weights:
+        if Weights(self._framework).digests() == weights:
+            return
+        if storage.has_own_format(trainer.strategy):
             self._session.reporter.warn_once(
                 "on_train_epoch_start changes the weights, and has now done so twice in this epoch"
             )
+        else:
+            trainer.strategy.load_model_state_dict(self.read_checkpoint(), strict=False)
 
     def _rejoin(self, begin_reading: Any, fetcher: Any) -> None:
         saved, epoch_loop = self._saved, self._loop.epoch_loop

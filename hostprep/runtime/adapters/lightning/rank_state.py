@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hostprep.runtime.adapters.lightning import parameter_groups
 from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.lightning.launch import is_a
 from hostprep.runtime.adapters.lightning.storage import has_own_format
@@ -94,14 +95,15 @@ def logging_on(trainer: Any, state: dict[str, Any]) -> contextlib.AbstractContex
 
 @contextlib.contextmanager
 def undone(trainer: Any) -> Iterator[None]:
-    """What hooks do inside to rates, schedules and buffers, which the checkpoint has already."""
+    """What hooks do inside to groups, rates, schedules and buffers, which the checkpoint has already."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     values = [{key: copy.copy(value) for key, value in group.items() if key != "params"} for group in groups]
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
     module = trainer.lightning_module
     buffers = {name: _moved(buffer, "cpu") for name, buffer in module.named_buffers()}
-    yield
+    with parameter_groups.none_added(trainer.optimizers):
+        yield
     for group, before in zip(groups, values):
         group.update(before)
     for scheduler, state in zip(schedulers, states):

@@ -102,6 +102,38 @@ SCRIPTS = {
                     self.net[0].requires_grad_(True)
         fit(trainer(every(1), at=AT, max_epochs=4), Averaged(), loader(Rows(6)))
     """,
+    "pruned by a callback": """
+        pruning = pl.callbacks.ModelPruning(
+            "l1_unstructured", parameter_names=["weight"], amount=0.2, use_lottery_ticket_hypothesis=False
+        )
+        fit(trainer(pruning, every(1), at=AT, max_epochs=3), validation=held_out())
+    """,
+    "pruned by a hook": """
+        from torch.nn.utils import prune
+        class Pruned(Net):
+            def on_train_epoch_start(self):
+                prune.random_unstructured(self.net[2], "weight", 0.3)
+        model = Pruned()
+        prune.l1_unstructured(model.net[0], "weight", 0.3)
+        fit(trainer(at=AT, max_epochs=3), model)
+    """,
+    "a group added by a hook": """
+        class Thawed(Net):
+            def configure_optimizers(self):
+                optimizer = torch.optim.AdamW(self.net[2].parameters(), 0.01)
+                return [optimizer], [by_epoch(optimizer, self.trainer)]
+            def on_train_epoch_start(self):
+                if self.current_epoch == 1:
+                    self.optimizers().add_param_group({"params": self.net[0].parameters(), "lr": 0.003})
+                    self.zero_grad()
+        fit(trainer(at=AT, max_epochs=3), Thawed())
+    """,
+    "weights changed by a hook": """
+        class Shrunk(Net):
+            def on_train_epoch_start(self):
+                self.net[0].weight.data *= 0.5
+        fit(trainer(at=AT), Shrunk())
+    """,
 }
 QUICK = ("accumulated", "stream")
 
@@ -128,13 +160,26 @@ def test_kills_within_and_between_epochs(job, alone, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["accumulated", "plateau of validation", "workers", "weighted", "manual"])
+@pytest.mark.parametrize(
+    "name", ["accumulated", "plateau of validation", "workers", "weighted", "manual", "pruned by a callback"]
+)
 def test_kills_on_two_ranks(job, alone, name):
     code = script(name, "dict.fromkeys([1, 4, 5], kill)", ranks=2)
     job.finish(code, retries=9, save_every=AT_EVERY_STEP)
 
     assert resumed_steps(job)[:2] == [1, 4]
     assert_same_run(job, alone(code))
+
+
+@pytest.mark.full
+def test_a_longer_run_does_not_lower_an_added_group_s_rate_twice(job, alone):
+    code = script("a group added by a hook", "{}")
+    job.finish(code)
+    longer = code.replace("max_epochs=3", "max_epochs=4")
+    job.finish(longer)
+
+    assert resumed_steps(job) == [18]
+    assert job.weights == alone(longer).weights
 
 
 @pytest.mark.full
