@@ -1,6 +1,7 @@
 """What an Accelerator needs to start DeepSpeed in any job, and to train with any release of it."""
 
 import contextlib
+import inspect
 from typing import Any
 
 from hostprep.runtime.adapters.accelerate.cpu import is_cpu_rank, wants_deepspeed
@@ -17,8 +18,10 @@ def hook_accelerator(module: Any) -> None:
             become_lone_rank()
             if is_cpu_rank():
                 start_deepspeed()
-                # Or it counts one process. Older releases do not set the type for CPU ranks.
-                module.PartialState(cpu=True).distributed_type = module.DistributedType.DEEPSPEED
+                state = module.PartialState(cpu=True)  # or it counts one process
+                # From 1.0 on it sets the type itself, and may take ours for an earlier Accelerator's.
+                if "deepspeed_plugins" not in inspect.signature(original).parameters:
+                    state.distributed_type = module.DistributedType.DEEPSPEED
         original(*positional, **named)
 
     @patch(module.Accelerator, "no_sync")
