@@ -193,7 +193,7 @@ class Lifecycle:
             self._wait_for_followers(failure)
         self._side_work.settle(self._tick, has_finished=False, is_last=False)
         if self._safeguards:
-            self._safeguards.after_launch()
+            self._safeguards.after_launch(is_complete=not failure)
         if is_stopped:
             has_trained = ending.heartbeat and ending.heartbeat.step
             raise self._stopped(self._store.what_a_stop_kept() if has_trained else "")

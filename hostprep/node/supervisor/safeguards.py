@@ -123,7 +123,7 @@ class Safeguards:
             action(request.readlink())
             request.unlink()
 
-    def after_launch(self, ended: float = math.inf) -> None:
+    def after_launch(self, ended: float = math.inf, is_complete: bool = False) -> None:
         spec, state, channel = self._spec, self._state, self._channel
         stages = channel.stages()
         self._links.restore_all()
@@ -144,7 +144,8 @@ class Safeguards:
         state.has_finished = state.has_finished and (state.phase == "finished" or not has_trained_on)
         state.has_finished |= self._has_run_to_its_end
 
-        state.resume = self._how_it_resumes(has_run=True)
+        # One that ends early with nothing saved, as at a missing import, may yet have a Trainer.
+        state.resume = self._how_it_resumes(has_run=bool(is_complete or stages or found))
         if stages or state.checkpoint:
             found = [path for path in found if not any(map(saves.is_checkpoint, path.parts))]
         if state.resume == "hostprep" and spec.code_archive is None:

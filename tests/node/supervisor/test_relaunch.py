@@ -31,6 +31,12 @@ def test_one_that_has_saved_is_not_relaunched_until_it_says_that_it_resumes(supe
     assert supervisors.start(job(code, env=env, resumes_itself=True), "third").wait().state.resume == "self"
 
 
+def test_a_failure_before_any_training_does_not_tell_the_level(supervisors, job):
+    run = supervisors.start(job("import not_installed", retries=0)).wait(EXIT_GAVE_UP)
+    assert (run.state.resume, "resume: level" in run.output) == ("unknown", False)
+    assert supervisors.start(job("pass"), "second").wait().state.resume == "no"
+
+
 def test_one_that_has_saved_only_logs_is_relaunched(supervisors, job):
     logs = [
         "../out/train.log",
