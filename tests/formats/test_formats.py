@@ -1,4 +1,4 @@
-"""What each release has stored still opens. The samples are from a lab node, and are never edited."""
+"""What each release has stored still opens. The samples are from real runs, and are never edited."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,7 @@ from hostprep.protocol.host_plan import HostPlan
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
 from hostprep.protocol.manifest import FILE_NAME, read_manifest
+from hostprep.runtime.adapters.lightning import layout as lightning
 
 V1 = Path(__file__).with_name("v1")
 LIMITS = "/etc/security/limits.d/90-hostprep.conf"
@@ -51,6 +52,11 @@ FORMATS = {
         "/data/runs/demo/checkpoint-4",
     ),
     FILE_NAME: (f"/checkpoint-4/{FILE_NAME}", lambda _, path: len(read_manifest(path.parent).files), 8),
+    lightning.STATE: (
+        f"/checkpoint-4/{lightning.STATE}",
+        lambda _, path: lightning.read_state(path.parent)["files"],
+        ["hostprep-rank-0.pt", "model.ckpt"],
+    ),
     "bench.json": ("/bench.json", lambda _, path: list(read_run(path)["node1"]["values"]), ["matmul"]),
 }
 

@@ -30,7 +30,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
         raise RefusalError(f"{checkpoint} was not saved by Lightning. Give the job another output folder.")
     state: dict[str, Any] = json.loads((checkpoint / STATE).read_bytes())
     if state["version"] > _VERSION:
-        raise RefusalError(f"{checkpoint / STATE} comes from a later release. Upgrade hostprep.")
+        raise RefusalError(f"{checkpoint / STATE} has format version {state['version']}. Upgrade hostprep.")
     return state
 
 
