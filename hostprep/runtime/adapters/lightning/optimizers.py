@@ -25,6 +25,7 @@ class Optimizers:
         trainer = self._trainer
         self._schedulers = list(trainer.lr_scheduler_configs)
         self._fresh = Hyperparameters(list(trainer.optimizers), self._schedulers)
+        parameter_groups.note_as_made(trainer)
         self._group_counts = [len(each.param_groups) for each in trainer.optimizers]
         self._shape = {GROUPS: str(sum(self._group_counts))}
         if not is_a(trainer.strategy, "DeepSpeedStrategy"):  # whose class changes with offloading alone

@@ -1,4 +1,4 @@
-"""The parameter groups that hooks add to an optimizer as it trains, for layers that they thaw."""
+"""The weights that hooks give an optimizer as it trains, for layers that they thaw."""
 
 from __future__ import annotations
 
@@ -6,43 +6,37 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from hostprep.errors import RefusalError
+from hostprep.runtime.adapters.torch.hyperparameters import optimizer_class
 
 
-def names(trainer: Any) -> list[list[list[str | None]]]:
-    """Of the weights in each group of each optimizer. None is a weight that the module does not hold."""
-    known = {id(weight): name for name, weight in trainer.lightning_module.named_parameters()}
-    return [
-        [[known.get(id(weight)) for weight in group["params"]] for group in optimizer.param_groups]
-        for optimizer in trainer.optimizers
-    ]
+def note_as_made(trainer: Any) -> None:
+    trainer.hostprep_groups = _describe(trainer)
 
 
-def add_missing(trainer: Any, saved_names: list[list[list[str | None]]]) -> None:
-    """Their settings come with the optimizer's state."""
-    weights = dict(trainer.lightning_module.named_parameters())
-    for optimizer, groups in zip(trainer.optimizers, saved_names):
-        for group in groups[len(optimizer.param_groups) :]:
-            if all(name in weights for name in group):
-                optimizer.add_param_group({"params": [weights[name] for name in group]})
+def changes(trainer: Any) -> list[dict[str, Any]]:
+    """Each optimizer's class and the names of its weights, unless all are still as they were made."""
+    now = _describe(trainer)
+    return [] if now == trainer.hostprep_groups else now
 
 
-@contextlib.contextmanager
-def none_added(optimizers: list[Any]) -> Iterator[None]:
-    """For a hook that runs again when its groups are there already."""
-    base: Any = torch.optim.Optimizer
-    original = base.add_param_group
-
-    # On the class, since a hook may hold Lightning's wrapper, which shares only the list of groups.
-    def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
-        if not any(optimizer.param_groups is each.param_groups for each in optimizers):
-            original(optimizer, param_group)
-
-    base.add_param_group = add_param_group
-    try:
-        yield
-    finally:
-        base.add_param_group = original
+def restore(trainer: Any, saved: list[dict[str, Any]]) -> None:
+    """The groups' settings come with the optimizer's state."""
+    was, now = (", ".join(each["class"] for each in it) for it in (saved, trainer.hostprep_groups))
+    if saved and was != now:
+        raise RefusalError(
+            f"a hook had replaced the optimizers with {was}, and configure_optimizers makes {now}. Train "
+            "with each in a fit() of its own, and restart the job with --from-step 0.",
+            "cannot-resume",
+        )
+    weights = _weights(trainer)
+    for optimizer, described in zip(trainer.optimizers, saved):
+        if all(name in weights for names in described["groups"] for name in names):
+            groups = [[weights[name] for name in names] for names in described["groups"]]
+            for group, params in zip(optimizer.param_groups, groups):
+                group["params"] = params
+            for params in groups[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": params})
 
 
 @contextlib.contextmanager
@@ -54,3 +48,19 @@ def only_first(optimizers: list[Any], counts: list[int]) -> Iterator[None]:
     yield
     for optimizer, groups in zip(optimizers, added):
         optimizer.param_groups.extend(groups)
+
+
+def _describe(trainer: Any) -> list[dict[str, Any]]:
+    names = {id(weight): name for name, weight in _weights(trainer).items()}
+    return [
+        {
+            "class": optimizer_class(optimizer),
+            "groups": [[names.get(id(it)) for it in group["params"]] for group in optimizer.param_groups],
+        }
+        for optimizer in trainer.optimizers
+    ]
+
+
+def _weights(trainer: Any) -> dict[str, Any]:
+    """By names that pruning does not change."""
+    return {name.removesuffix("_orig"): it for name, it in trainer.lightning_module.named_parameters()}

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from hostprep.runtime.adapters.lightning import (
+    epoch_replay,
     layout,
     parameter_groups,
     pruning,
@@ -24,7 +25,7 @@ from hostprep.runtime.adapters.lightning import (
 from hostprep.runtime.adapters.lightning.data_order import INEXACT_WARNING, DataOrder
 from hostprep.runtime.adapters.lightning.hooks import replaced
 from hostprep.runtime.run.framework import Framework
-from hostprep.runtime.run.record import TRAINED
+from hostprep.runtime.run.record import SHAPE_OF_OPTIMIZER, TRAINED
 from hostprep.runtime.run.weights import Weights
 from hostprep.runtime.session import Session
 
@@ -52,7 +53,8 @@ def save(
         "validation": parts and [getattr(part, "_iterator", None) is not None for part in parts],
         "validation_made": validation._last_val_dl_reload_epoch,
         "masks": pruning.masks(trainer.lightning_module) if is_whole else {},
-        "groups": parameter_groups.names(trainer) if is_whole else [],
+        "initial_weights": pruning.initial_weights(trainer) if is_whole else [],
+        "groups": parameter_groups.changes(trainer) if is_whole else [],
         "state": state | {"gradients": rank_state.gradients(trainer)},
     }
     torch.save(position, folder / layout.RANK.format(session.checkpoints.ranks.rank))
@@ -75,14 +77,15 @@ class SavedPosition:
     def read_checkpoint(self) -> dict[str, Any]:
         """Lightning's own, with the weights named as the module names them now."""
         checkpoint = storage.read(self._trainer.strategy, self._folder)
-        if masks := self._saved["masks"]:
-            pruning.rename_for(self._trainer.lightning_module, checkpoint["state_dict"], masks)
+        if not storage.has_own_format(self._trainer.strategy):
+            pruning.rename_for(self._trainer.lightning_module, checkpoint["state_dict"], self._saved["masks"])
         return checkpoint
 
     def restore_masks_and_groups(self) -> None:
         """Once the optimizers are made, and before they are loaded."""
-        pruning.restore(self._trainer.lightning_module, self._saved["masks"])
-        parameter_groups.add_missing(self._trainer, self._saved["groups"])
+        pruning.add_masks(self._trainer.lightning_module, self._saved["masks"])
+        if not self._session.stage.has_changed(*SHAPE_OF_OPTIMIZER):
+            parameter_groups.restore(self._trainer, self._saved["groups"])
 
     def restore_counters(self, counters: dict[str, Any]) -> None:
         """Once the loaders are made, as they were in the first launch."""
@@ -128,16 +131,12 @@ class SavedPosition:
         """on_train_epoch_start sets up what no checkpoint holds, such as a stream's epoch."""
         trainer, weights = self._trainer, Weights(self._framework).digests()
         rank_state.restore_random_numbers(trainer, self._saved["state"]["epoch_random"])
-        with rank_state.undone(trainer):
+        with epoch_replay.undone(trainer):
             self._loop.on_advance_start()
-        if Weights(self._framework).digests() == weights:
-            return
-        if storage.has_own_format(trainer.strategy):
+        if storage.has_own_format(trainer.strategy) and Weights(self._framework).digests() != weights:
             self._session.reporter.warn_once(
                 "on_train_epoch_start changes the weights, and has now done so twice in this epoch"
             )
-        else:
-            trainer.strategy.load_model_state_dict(self.read_checkpoint(), strict=False)
 
     def _rejoin(self, begin_reading: Any, fetcher: Any) -> None:
         saved, epoch_loop = self._saved, self._loop.epoch_loop
@@ -177,7 +176,11 @@ class SavedPosition:
                 iter(part)
 
     def _restore_rank(self) -> None:
-        rank_state.restore(self._trainer, self._saved["state"], not self._session.stage.has_changed(TRAINED))
+        trainer, saved = self._trainer, self._saved
+        if not storage.has_own_format(trainer.strategy):
+            pruning.remove_other_masks(trainer.lightning_module, saved["masks"])
+            pruning.restore_initial_weights(trainer, saved["initial_weights"])
+        rank_state.restore(trainer, saved["state"], not self._session.stage.has_changed(TRAINED))
 
 
 def _forget_restart(loop: Any) -> None:

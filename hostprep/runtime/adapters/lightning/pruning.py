@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn.utils import prune
+
+from hostprep.runtime.adapters.lightning.launch import is_a
 
 
 def masks(module: Any) -> dict[str, Any]:
@@ -15,21 +19,51 @@ def masks(module: Any) -> dict[str, Any]:
 def rename_for(module: Any, weights: dict[str, Any], saved_masks: dict[str, Any]) -> None:
     """Gives the saved weights the names that the module has now."""
     pruned = _pruned_names(module)
-    for name, mask in saved_masks.items():
+    for name in {*pruned, *saved_masks}:
         weights.pop(f"{name}_mask", None)
         if f"{name}_orig" in weights:
             weights[name] = weights.pop(f"{name}_orig")
         if name in pruned and name in weights:
+            mask = saved_masks[name] if name in saved_masks else torch.ones_like(weights[name])
             weights.update({f"{name}_orig": weights.pop(name), f"{name}_mask": mask})
 
 
-def restore(module: Any, saved_masks: dict[str, Any]) -> None:
+def add_masks(module: Any, saved_masks: dict[str, Any]) -> None:
     """Only once the optimizers are made, since pruning changes the names and the order of the weights."""
     unpruned = dict(module.named_parameters(remove_duplicate=False))
     for name, mask in saved_masks.items():
         if name in unpruned:
             layer, _, own_name = name.rpartition(".")
             prune.custom_from_mask(module.get_submodule(layer), own_name, mask.to(unpruned[name].device))
+
+
+def remove_other_masks(module: Any, saved_masks: dict[str, Any]) -> None:
+    """A model may be pruned as it is made, and a hook may have made that permanent."""
+    for name in set(_pruned_names(module)) - saved_masks.keys():
+        layer, _, own_name = name.rpartition(".")
+        prune.remove(module.get_submodule(layer), own_name)
+
+
+def initial_weights(trainer: Any) -> list[Any]:
+    """Those that ModelPruning goes back to. None for one that, on the CPU, it has made the trained weight."""
+    return [
+        None if initial.data_ptr() == trained.data_ptr() else initial.data
+        for initial, trained in _lottery_tickets(trainer)
+    ]
+
+
+def restore_initial_weights(trainer: Any, saved: list[Any]) -> None:
+    for (initial, trained), values in zip(_lottery_tickets(trainer), saved):
+        initial.data = trained.data if values is None else values
+
+
+def _lottery_tickets(trainer: Any) -> Iterator[tuple[Any, Any]]:
+    for callback in (each for each in trainer.callbacks if is_a(each, "ModelPruning")):
+        for original in (callback._original_layers or {}).values():
+            for index, name in original["names"]:
+                layer = callback._parameters_to_prune[index][0]
+                trained = getattr(layer, f"{name}_orig", getattr(layer, name))
+                yield getattr(original["data"], name), trained
 
 
 def _pruned_names(module: Any) -> list[str]:

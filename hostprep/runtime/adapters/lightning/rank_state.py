@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from hostprep.runtime.adapters.lightning import parameter_groups
 from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.lightning.launch import is_a
 from hostprep.runtime.adapters.lightning.storage import has_own_format
@@ -38,7 +36,7 @@ def capture(trainer: Any) -> dict[str, Any]:
             if logged.is_tensor and logged.meta.on_epoch and not logged.has_reset
         },
         "metrics": {
-            name: {key: _moved(getattr(metric, key), "cpu") for key in (*metric._defaults, "_update_count")}
+            name: {key: moved(getattr(metric, key), "cpu") for key in (*metric._defaults, "_update_count")}
             for name, metric in _metrics(module)
         },
         "lists": _gathered_lists(trainer),
@@ -63,13 +61,13 @@ def gradients(trainer: Any) -> dict[str, Any]:
 
 def restore(trainer: Any, state: dict[str, Any], has_same_layers: bool) -> None:
     module, device = trainer.lightning_module, trainer.strategy.root_device
-    trainer.callback_metrics.update(_moved(state["callback_metrics"], device))
+    trainer.callback_metrics.update(moved(state["callback_metrics"], device))
     for name, metric in _metrics(module):
         for key, value in state["metrics"].get(name, {}).items():
-            setattr(metric, key, _moved(value, metric.device))
+            setattr(metric, key, moved(value, metric.device))
     for name, (values, is_on_device) in state["lists"].items():
         if getattr(module, name, None) == []:
-            getattr(module, name).extend(_moved(values, device if is_on_device else "cpu"))
+            getattr(module, name).extend(moved(values, device if is_on_device else "cpu"))
     if has_same_layers and not has_own_format(trainer.strategy):
         # A hook of an earlier epoch may have frozen or thawed some.
         for name, layer in module.named_modules():
@@ -93,28 +91,6 @@ def logging_on(trainer: Any, state: dict[str, Any]) -> contextlib.AbstractContex
     return wrapped(results, update_metrics=update_metrics)
 
 
-@contextlib.contextmanager
-def undone(trainer: Any) -> Iterator[None]:
-    """What hooks do inside to groups, rates, schedules and buffers, which the checkpoint has already."""
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    values = [{key: copy.copy(value) for key, value in group.items() if key != "params"} for group in groups]
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-    module = trainer.lightning_module
-    buffers = {name: _moved(buffer, "cpu") for name, buffer in module.named_buffers()}
-    with parameter_groups.none_added(trainer.optimizers):
-        yield
-    for group, before in zip(groups, values):
-        group.update(before)
-    for scheduler, state in zip(schedulers, states):
-        scheduler.load_state_dict(state)
-    for name, buffer in module.named_buffers():
-        owner, _, own_name = name.rpartition(".")
-        is_saved = own_name not in module.get_submodule(owner)._non_persistent_buffers_set
-        if is_saved and name in buffers and buffers[name].shape == buffer.shape:
-            buffer.data.copy_(buffers[name])
-
-
 def _gathered_lists(trainer: Any) -> dict[str, Any]:
     found = {}
     for name in trainer.hostprep_lists:
@@ -123,7 +99,7 @@ def _gathered_lists(trainer: Any) -> dict[str, Any]:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         is_plain = len(tensors) + sum(type(leaf) in (bool, int, float, str) for leaf in leaves) == len(leaves)
         if leaves and is_plain and sum(each.numel() for each in tensors) <= _MOST_GATHERED_VALUES:
-            found[name] = [_moved(values, "cpu"), any(not each.is_cpu for each in tensors)]
+            found[name] = [moved(values, "cpu"), any(not each.is_cpu for each in tensors)]
     return found
 
 
@@ -148,9 +124,9 @@ def _metrics(module: Any) -> list[tuple[str, Any]]:
     return [(name, each) for name, each in found if is_a(each, "Metric") and hasattr(each, "_defaults")]
 
 
-def _moved(value: Any, device: Any) -> Any:
+def moved(value: Any, device: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _moved(each, device) for key, each in value.items()}
+        return {key: moved(each, device) for key, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_moved(each, device) for each in value)
+        return type(value)(moved(each, device) for each in value)
     return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value

@@ -103,10 +103,31 @@ SCRIPTS = {
         fit(trainer(every(1), at=AT, max_epochs=4), Averaged(), loader(Rows(6)))
     """,
     "pruned by a callback": """
-        pruning = pl.callbacks.ModelPruning(
-            "l1_unstructured", parameter_names=["weight"], amount=0.2, use_lottery_ticket_hypothesis=False
-        )
+        pruning = pl.callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.2)
         fit(trainer(pruning, every(1), at=AT, max_epochs=3), validation=held_out())
+    """,
+    "pruning made permanent by a hook": """
+        from torch.nn.utils import prune
+        class Pruned(Net):
+            def on_train_epoch_start(self):
+                if self.current_epoch == 1:
+                    prune.remove(self.net[0], "weight")
+        model = Pruned()
+        prune.l1_unstructured(model.net[0], "weight", 0.3)
+        fit(trainer(at=AT), model)
+    """,
+    "optimizers made again by a hook": """
+        class Thawed(Net):
+            def configure_optimizers(self):
+                optimizer = torch.optim.AdamW([it for it in self.parameters() if it.requires_grad], 0.01)
+                return [optimizer], [by_epoch(optimizer, self.trainer)]
+            def on_train_epoch_start(self):
+                if self.current_epoch == 1:
+                    self.requires_grad_(True)
+                    self.trainer.strategy.setup_optimizers(self.trainer)
+        model = Thawed()
+        model.net[0].requires_grad_(False)
+        fit(trainer(at=AT, max_epochs=3), model)
     """,
     "pruned by a hook": """
         from torch.nn.utils import prune
@@ -132,6 +153,7 @@ SCRIPTS = {
         class Shrunk(Net):
             def on_train_epoch_start(self):
                 self.net[0].weight.data *= 0.5
+                self.trainer.optimizers[0].state.pop(self.net[0].weight, None)
         fit(trainer(at=AT), Shrunk())
     """,
 }
@@ -180,6 +202,19 @@ def test_a_longer_run_does_not_lower_an_added_group_s_rate_twice(job, alone):
 
     assert resumed_steps(job) == [18]
     assert job.weights == alone(longer).weights
+
+
+@pytest.mark.full
+def test_an_optimizer_that_a_hook_has_replaced_with_another_kind_is_not_loaded_into_the_first(job):
+    code = """
+        class Switching(Net):
+            def on_train_epoch_start(self):
+                if self.current_epoch == 1:
+                    self.trainer.optimizers = [torch.optim.SGD(self.parameters(), 0.01)]
+        fit(trainer(every(2), at={9: kill}), Switching())
+    """
+    state = job.start(code, retries=1).state
+    assert (state.cause, "with SGD" in state.reason) == ("cannot-resume", True)
 
 
 @pytest.mark.full
