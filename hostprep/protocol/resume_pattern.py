@@ -25,7 +25,8 @@ class PathPattern:
         named = _OUTPUT_DIR.match(text)
         top, parts = Path(output_dir if named else workdir), Path(text[named.end() if named else 0 :]).parts
         first = next((at for at, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
-        literal = Path(os.path.realpath(top.joinpath(*parts[:first])))
+        self._as_written = top.joinpath(*parts[:first])
+        literal = Path(os.path.realpath(self._as_written))
         self.has_wildcard = first < len(parts)
         self.base = literal if self.has_wildcard else literal.parent
         self._parts = parts[first:] or (literal.name,)
@@ -71,6 +72,13 @@ class ResumePattern(PathPattern):
         )
         # A script may take every name in its folder of checkpoints for one of its own.
         self.store = inside if inside.exists() or not _may_leave(self.base, job) else beside
+
+    def moved_link(self) -> Path | None:
+        """Where it leads now, if it names a link such as `latest` that has been made or moved since."""
+        if self.has_wildcard or not self._as_written.is_symlink():
+            return None
+        target = Path(os.path.realpath(self._as_written))
+        return None if target == self.base / self._parts[0] else target
 
     def is_best(self, path: Path) -> bool:
         """A result among the checkpoints. It is sealed with them, and never resumed from or pruned."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -62,6 +63,15 @@ class ScriptProgress:
             advice = "Correct `resume.args`. If it does resume, restart the job with --accept-changes."
             reporter.refuse(RefusalError(f"{what}. {advice}", "cannot-resume"))
         reporter.warn_once(f"{what}, as far as hostprep can see")
+
+    def refuse_link(self, target: Path) -> None:
+        """A save is watched from its first write, when no link leads to it yet."""
+        job = self._config.job
+        series, workdir = target.with_name(re.sub(r"\d+", "*", target.name)), Path(job.workdir).resolve()
+        shown = series.relative_to(workdir) if series.is_relative_to(workdir) else series
+        problem = f"`resume.checkpoints` names {job.resume_checkpoints}, a link that the script moves"
+        advice = f'Name what it leads to, as in `checkpoints: "{shown}"`, and the job goes on from there.'
+        self._reporter.refuse(RefusalError(f"{problem}. {advice}", "cannot-resume"))
 
     def see_life(self) -> None:
         if self.is_reporting:

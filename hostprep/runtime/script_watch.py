@@ -91,6 +91,8 @@ class ScriptWatch:
                 self._end_save()
         if is_new_step:
             self.progress.count(stored_step)
+            if self._pattern and self.progress.is_reporting and (target := self._pattern.moved_link()):
+                self.progress.refuse_link(target)
 
     def _forget_saves(self) -> None:
         self._lock, self._own_work = threading.RLock(), threading.local()
@@ -153,6 +155,8 @@ class ScriptWatch:
         is_write = flags & (os.O_WRONLY | os.O_RDWR)
         is_of_interest = (self._pattern or flags & os.O_TRUNC) if is_write else self._awaits_reading
         if not is_of_interest or not isinstance(named, (str, bytes, os.PathLike)):
+            return
+        if event == "os.rename" and os.path.islink(arguments[0]):  # such as a new `latest`
             return
         # A heartbeat is written under a lock, which the bookkeeping may be waiting for.
         if (name := os.fsdecode(named)).startswith(self._state_dir) or overwrites.DRAFT_PREFIX in name:

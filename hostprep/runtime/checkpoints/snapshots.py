@@ -25,6 +25,7 @@ from hostprep.runtime.checkpoints.overwrites import DRAFT_PREFIX
 _LOG = re.compile(r".*\.(log|out|err|csv|tsv|jsonl)|.*tfevents.*|log\.txt|hostprep-(manifest|requirements).*")
 # Names the newest checkpoint beside it, as DeepSpeed's and Megatron's do.
 _POINTER = re.compile(r"latest([_.].*)?|last_checkpoint.*")
+_BACKUP = re.compile(r"(^|[^a-z])(prev(ious)?|old|bak|backup)($|[^a-z])", re.IGNORECASE)
 _LARGEST_POINTER = 2**10
 # Python writes a smaller file in one piece.
 _BUFFER_SIZE = 2**13
@@ -86,7 +87,7 @@ class Snapshots:
         kept = [file for match in best for file in files_of(match) if is_whole(file) is not False]
         return Save(
             step,
-            [str(match.relative_to(self._base)) for match in sorted(matches, key=times.__getitem__)],
+            [str(match.relative_to(self._base)) for match in self._main_first(times)],
             max(times.values(), default=0),
             {str(file.relative_to(self._base)): file.stat().st_size for file in (*files, *kept)},
             world_size,
@@ -160,6 +161,16 @@ class Snapshots:
         names = sorted(self.incoming.glob("[0-9]*"), key=_order)
         for folder in [each for each in names if _order(each)[0] < step][:-2]:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _main_first(self, times: dict[Path, int]) -> list[Path]:
+        """The first written, but `ckpt.pt` before a `ckpt_2.pt` or `old.pt` that holds the save before."""
+        since = self.last().changed
+
+        def rank(match: Path) -> tuple[bool, bool, bool, int]:
+            is_derived = any(match.stem.startswith(other.stem) for other in times if other.stem != match.stem)
+            return times[match] <= since, bool(_BACKUP.search(match.name)), is_derived, times[match]
+
+        return sorted(times, key=rank)
 
     def _shape(self, save: Save) -> list[str]:
         return sorted(

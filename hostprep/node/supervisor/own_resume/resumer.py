@@ -41,6 +41,7 @@ class Resumer:
 
     def make_offer(self, of_first_node: str | None) -> str:
         """It reads the newest checkpoint, and may download it."""
+        self._store = Store(self._spec)  # the last launch may have made a link on the pattern's path
         spec, store, self._is_launched = self._spec, self._store, False
         first = None if of_first_node is None else Offer.loads(of_first_node)
         if first and (store.folder / f"{_PROBE}{first.launch_id}").exists():
