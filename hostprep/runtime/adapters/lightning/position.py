@@ -44,6 +44,7 @@ def save(
     # A script may also end training because it has caught a SIGTERM.
     is_for_sigterm = session.is_stopping and session.reporter.channel.got_sigterm()
     is_whole = not storage.has_own_format(trainer.strategy)
+    masks = pruning.masks(trainer.lightning_module) if is_whole else {}
     position = {
         "place": place,
         "epoch": trainer.current_epoch - (place == "cut short"),
@@ -52,7 +53,8 @@ def save(
         "order": order.capture(),
         "validation": parts and [getattr(part, "_iterator", None) is not None for part in parts],
         "validation_made": validation._last_val_dl_reload_epoch,
-        "masks": pruning.masks(trainer.lightning_module) if is_whole else {},
+        "masks": masks,
+        "masked_values": pruning.masked_values(trainer, masks),
         "initial_weights": pruning.initial_weights(trainer) if is_whole else [],
         "groups": parameter_groups.changes(trainer) if is_whole else [],
         "state": state | {"gradients": rank_state.gradients(trainer)},
@@ -179,6 +181,7 @@ class SavedPosition:
         trainer, saved = self._trainer, self._saved
         if not storage.has_own_format(trainer.strategy):
             pruning.remove_other_masks(trainer.lightning_module, saved["masks"])
+            pruning.restore_masked_values(trainer.lightning_module, saved["masks"], saved["masked_values"])
             pruning.restore_initial_weights(trainer, saved["initial_weights"])
         rank_state.restore(trainer, saved["state"], not self._session.stage.has_changed(TRAINED))
 

@@ -16,6 +16,20 @@ def masks(module: Any) -> dict[str, Any]:
     return {name: module.get_buffer(f"{name}_mask").bool().cpu() for name in _pruned_names(module)}
 
 
+def masked_values(trainer: Any, masks: dict[str, Any]) -> dict[str, Any]:
+    """What the masks hide, which ModelPruning saves as zeros."""
+    if not _callbacks(trainer):
+        return {}
+    weight = trainer.lightning_module.get_parameter
+    return {name: weight(f"{name}_orig").data.cpu()[~mask] for name, mask in masks.items()}
+
+
+def restore_masked_values(module: Any, saved_masks: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name, values in saved.items():
+        weight = module.get_parameter(f"{name}_orig").data
+        weight[~saved_masks[name].to(weight.device)] = values.to(weight)
+
+
 def rename_for(module: Any, weights: dict[str, Any], saved_masks: dict[str, Any]) -> None:
     """Gives the saved weights the names that the module has now."""
     pruned = _pruned_names(module)
@@ -57,8 +71,12 @@ def restore_initial_weights(trainer: Any, saved: list[Any]) -> None:
         initial.data = trained.data if values is None else values
 
 
+def _callbacks(trainer: Any) -> list[Any]:
+    return [each for each in trainer.callbacks if is_a(each, "ModelPruning")]
+
+
 def _lottery_tickets(trainer: Any) -> Iterator[tuple[Any, Any]]:
-    for callback in (each for each in trainer.callbacks if is_a(each, "ModelPruning")):
+    for callback in _callbacks(trainer):
         for original in (callback._original_layers or {}).values():
             for index, name in original["names"]:
                 layer = callback._parameters_to_prune[index][0]

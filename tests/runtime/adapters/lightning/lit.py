@@ -165,8 +165,7 @@ def note(**values):
 
 
 def digest(model):
-    # Adding 0 takes the sign from a pruned weight's zero.
-    values = b"".join((value + 0).numpy().tobytes() for value in model.state_dict().values())
+    values = b"".join(value.numpy().tobytes() for value in model.state_dict().values())
     return hashlib.sha256(values).hexdigest()
 
 
