@@ -7,6 +7,7 @@ and that rank had not begun its next save.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -19,7 +20,7 @@ from pathlib import Path
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import SET_ASIDE
 from hostprep.protocol.resume_pattern import STORE, ResumePattern
-from hostprep.runtime.checkpoints.file_formats import is_whole
+from hostprep.runtime.checkpoints.file_formats import is_torch_archive, is_whole
 from hostprep.runtime.checkpoints.overwrites import DRAFT_PREFIX
 
 _LOG = re.compile(r".*\.(log|out|err|csv|tsv|jsonl)|.*tfevents.*|log\.txt|hostprep-(manifest|requirements).*")
@@ -29,6 +30,8 @@ _BACKUP = re.compile(r"(^|[^a-z])(prev(ious)?|old|bak|backup)($|[^a-z])", re.IGN
 _LARGEST_POINTER = 2**10
 # Python writes a smaller file in one piece.
 _BUFFER_SIZE = 2**13
+# The end of a torch archive holds checksums of its content.
+_TAIL_SIZE = 2**16
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Save:
     world_size: int = 1
     is_finite: bool = True
     ended: int = 0  # as `changed`, but with its notes
+    digests: list[str] = field(default_factory=list)  # to know its matches again under other names
 
 
 class Snapshots:
@@ -82,16 +86,18 @@ class Snapshots:
 
     def described(self, step: int, matches: list[Path], world_size: int = 1) -> Save:
         times = {match: changed_at(match) for match in matches}
+        digests = {match: digest_of(match) for match in matches}
         files = [*(file for match in matches for file in files_of(match)), *self.pointers()]
         best = sorted(filter(self._pattern.is_best, self._pattern.matches()), key=changed_at)[-1:]
         kept = [file for match in best for file in files_of(match) if is_whole(file) is not False]
         return Save(
             step,
-            [str(match.relative_to(self._base)) for match in self._main_first(times)],
+            [str(match.relative_to(self._base)) for match in self._backups_last(times, digests)],
             max(times.values(), default=0),
             {str(file.relative_to(self._base)): file.stat().st_size for file in (*files, *kept)},
             world_size,
             ended=max((file.stat().st_mtime_ns for file in files), default=0),
+            digests=list(digests.values()),
         )
 
     def pointers(self) -> list[Path]:
@@ -162,13 +168,13 @@ class Snapshots:
         for folder in [each for each in names if _order(each)[0] < step][:-2]:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _main_first(self, times: dict[Path, int]) -> list[Path]:
-        """The first written, but `ckpt.pt` before a `ckpt_2.pt` or `old.pt` that holds the save before."""
-        since = self.last().changed
+    def _backups_last(self, times: dict[Path, int], digests: dict[Path, str]) -> list[Path]:
+        """The others keep the order in which they were written."""
+        last = self.last()
 
-        def rank(match: Path) -> tuple[bool, bool, bool, int]:
-            is_derived = any(match.stem.startswith(other.stem) for other in times if other.stem != match.stem)
-            return times[match] <= since, bool(_BACKUP.search(match.name)), is_derived, times[match]
+        def rank(match: Path) -> tuple[bool, bool, int]:
+            is_earlier = times[match] <= last.changed or digests[match] in filter(None, last.digests)
+            return is_earlier, bool(_BACKUP.search(match.name)), times[match]
 
         return sorted(times, key=rank)
 
@@ -204,6 +210,16 @@ def changed_at(match: Path) -> int:
     with contextlib.suppress(FileNotFoundError):  # the script is pruning it
         return max((file.stat().st_mtime_ns for file in files_of(match) if is_state(file, match)), default=0)
     return 0
+
+
+def digest_of(match: Path) -> str:
+    """Of its torch archives, and empty without any."""
+    tails = []
+    for path in filter(is_torch_archive, sorted(files_of(match))):
+        with open(path, "rb") as file:
+            file.seek(max(path.stat().st_size - _TAIL_SIZE, 0))
+            tails.append(file.read(_TAIL_SIZE))
+    return hashlib.sha256(b"".join(tails)).hexdigest() if tails else ""
 
 
 def duplicate(source: Path, target: Path) -> None:

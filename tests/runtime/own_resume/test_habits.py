@@ -13,6 +13,9 @@ SCRIPT = """
 import os, shutil, signal, sys, torch
 optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
 os.makedirs("out", exist_ok=True)
+def wait_for_clock():
+    while os.utime("train.py") or os.path.getmtime("train.py") <= os.path.getmtime("out/model_state.pt"):
+        pass
 first = torch.load(sys.argv[-1]) if "--resume" in sys.argv else 0
 print("going on from step", first, flush=True)
 for step in range(first + 1, 21):
@@ -50,6 +53,7 @@ def saving(tmp_path, supervisors, warm_python):
         ("os.replace", "ckpt_prev.pt"),
         ("os.replace", "before.pt"),
         ("shutil.copy", "old.pt"),
+        ("shutil.copy", "before.pt"),
         ("shutil.copy", "ckpt_2.pt"),
         ("shutil.copy", "ckpt.pt.1"),
     ],
@@ -58,6 +62,11 @@ def test_the_save_before_is_not_handed_over_under_its_new_name(saving, keep, nam
     save = f"step > 4 and {keep}('out/ckpt.pt', 'out/{name}'); torch.save(step, 'out/ckpt.pt')"
     job = saving(save, "out/*").finish()
     assert (job.starts, job.state.step) == ([0, 12, 16], 20)
+
+
+def test_the_match_that_was_written_first_is_handed_over(saving):
+    save = "torch.save(step, 'out/model_state.pt'); wait_for_clock(); torch.save(-1, 'out/model.pt')"
+    assert saving(save, "out/*").finish().starts == [0, 12, 16]
 
 
 def test_a_link_that_the_script_moves_is_refused_with_the_pattern_that_resumes(saving):

@@ -14,7 +14,7 @@ from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import aside_name
 from hostprep.protocol.manifest import Manifest
 from hostprep.runtime.checkpoints.file_formats import is_whole
-from hostprep.runtime.checkpoints.snapshots import Save, changed_at, duplicate, files_of
+from hostprep.runtime.checkpoints.snapshots import Save, changed_at, digest_of, duplicate, files_of
 from hostprep.wording import some_of
 
 
@@ -37,7 +37,9 @@ class ScriptFolder:
         files = [*(file for match in matches for file in files_of(match)), *self._snapshots.pointers()]
         ended = max((file.stat().st_mtime_ns for file in files), default=0)
         sizes = {name: file.size for name, file in sealed.files.items()} if sealed else {}
-        self._snapshots.set_last(Save(sealed.step if sealed else 0, [], changed, sizes, ended=ended))
+        step, paths = (sealed.step, paths_of(sealed)) if sealed else (0, [])
+        digests = [digest_of(match) for match in matches if str(match.relative_to(self._base)) in paths]
+        self._snapshots.set_last(Save(step, [], changed, sizes, ended=ended, digests=digests))
 
     def unsealed(self, since: int) -> list[Save]:
         """The saves that hostprep has not seen being made, newest first."""
