@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.places import memory_folder
 from tests.stand_ins.fleet import StandInFleet, pretend_to_chown
 from tests.stand_ins.machine import StandInMachine
 
@@ -26,6 +27,13 @@ settings.load_profile("seeded")
 @pytest.fixture
 def machine(tmp_path):
     return StandInMachine(tmp_path / "root")
+
+
+@pytest.fixture
+def copy_folder():
+    """An empty folder for `checkpoints.copy_to`, on another file system than tmp_path."""
+    with memory_folder() as folder:
+        yield folder
 
 
 @pytest.fixture
