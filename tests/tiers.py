@@ -12,6 +12,9 @@ from tests.lab import missing_requirements
 PARTS = {
     "two-nodes": ["*/test_two_nodes.py*"],
     "walkthroughs": ["*/test_walkthroughs.py*"],
+    "scratch": ["*/test_vm_scratch.py*"],
+    "shared-folder": ["*/test_vm_shared*.py*"],
+    "buckets": ["*/test_bucket*.py*"],
     "vm": ["*/test_vm*.py*", "*/test_lab.py*"],
     "real-stack": ["*/test_real_stack.py*"],
     "gpu-stack": [

@@ -12,7 +12,7 @@ from .container import Container
 from .images import DEFAULT_RELEASE, USER
 from .node import generate_key
 from .requirements import missing_requirements
-from .vm import VirtualMachine
+from .vm import Hardware, VirtualMachine
 
 
 class Lab:
@@ -73,9 +73,9 @@ class Lab:
         node = self._register(Container, name, networks)
         return self._boot(node, release, preinstalled, training, pci, binds or {}, routing)
 
-    def vm(self, name, release=DEFAULT_RELEASE):
-        """Boot a virtual machine."""
-        return self._boot(self._register(VirtualMachine, name), release)
+    def vm(self, name, release=DEFAULT_RELEASE, networks=(), **hardware):
+        """Boot a virtual machine. The keywords are the fields of `Hardware`."""
+        return self._boot(self._register(VirtualMachine, name, networks, Hardware(**hardware)), release)
 
     def inventory(self, path, nodes, **all_vars):
         """Write an INI inventory of the nodes. The keywords add to [all:vars], or override it."""

@@ -25,7 +25,7 @@ def create_controller(namespace):
     commands = ["link set lo up"]
     for network in NETWORKS:
         commands += [
-            f"link add {network} address {_mac(network, CONTROLLER_NUMBER)} type bridge",
+            f"link add {network} address {mac(network, CONTROLLER_NUMBER)} type bridge",
             f"address add {address(network, CONTROLLER_NUMBER)}/24 dev {network}",
             f"link set {network} up",
         ]
@@ -37,7 +37,7 @@ def plug(controller, namespace, number, networks):
     run(["ip", "netns", "add", namespace])
     outer, inner = [], ["link set lo up"]
     for index, network in enumerate(networks):
-        peer = f"name eth{index} address {_mac(network, number)} netns {namespace}"
+        peer = f"name eth{index} address {mac(network, number)} netns {namespace}"
         outer += [
             f"link add {network}{number} type veth peer {peer}",
             f"link set {network}{number} master {network} up",
@@ -45,6 +45,17 @@ def plug(controller, namespace, number, networks):
         inner += [f"address add {address(network, number)}/24 dev eth{index}", f"link set eth{index} up"]
     _ip(controller, outer)
     _ip(namespace, [*inner, f"route add default via {address(networks[0], CONTROLLER_NUMBER)}"])
+
+
+def add_taps(controller, number, networks):
+    """A virtual machine's ends of the bridges. They last until the lab ends."""
+    commands = []
+    for network in networks:
+        commands += [
+            f"tuntap add {network}{number} mode tap",
+            f"link set {network}{number} master {network} up",
+        ]
+    _ip(controller, commands)
 
 
 def unplug(controller, namespace, number, networks):
@@ -75,7 +86,7 @@ def destroy(namespace):
         run(["ip", "netns", "delete", namespace])
 
 
-def _mac(network, number):
+def mac(network, number):
     """The same on every boot, so that no neighbour's ARP cache goes stale."""
     return "02:00:" + ":".join(f"{int(byte):02x}" for byte in address(network, number).split("."))
 

@@ -11,7 +11,7 @@ DATA_UUID = "6c0b7a52-3f1e-4d0a-9b57-1d2f8e4c7a10"
 DISK_SIZE = "4G"
 BOOTED = "lab: booted"
 # What the VM can install, from a repository on its own disk.
-INSTALLABLE_PACKAGES = "chrony"
+INSTALLABLE_PACKAGES = "chrony xfsprogs nfs-common nfs-kernel-server rclone"
 
 # Every module and every process that a boot does without saves time under emulation.
 BEFORE_KERNEL = """
