@@ -10,6 +10,7 @@ from hostprep.config.access import Access, Cidr
 from hostprep.config.catalog import Catalog
 from hostprep.config.health import Doctor, Monitoring
 from hostprep.config.stack import Containers, Driver
+from hostprep.config.storage import Storage
 from hostprep.config.values import (
     Count,
     Line,
@@ -59,23 +60,11 @@ def _not_root(user: str) -> str:
     return user
 
 
-def _read_ahead(size: int) -> int:
-    if size < 4096 or size % 4096:
-        raise ValueError(f"{size} bytes is not a multiple of 4 KiB; write it with a unit, like 2MiB")
-    return size
-
-
 PackageName = Annotated[
     Text, matching(r"[a-z0-9][a-z0-9.+-]*[a-z0-9+](:[a-z0-9]+)?", "a Debian package's name")
 ]
 SysctlName = Annotated[Text, AfterValidator(_sysctl_name)]
 SysctlValue = Annotated[Word, AfterValidator(_sysctl_value)]
-MountOptions = Annotated[
-    list[Literal["noatime", "ro"]],
-    OneOrMany,
-    BeforeValidator(lambda v: [word.strip() for word in v.split(",")] if isinstance(v, str) else v),
-    AfterValidator(lambda options: sorted(set(options))),
-]
 HostPattern = Annotated[Word, BeforeValidator(lambda v: ",".join(map(str, v)) if isinstance(v, list) else v)]
 NcclName = Annotated[Text, matching(r"NCCL_[A-Z0-9_]+", "an NCCL variable; others go in training.env")]
 PublicKey = Annotated[
@@ -115,17 +104,6 @@ class Kernel(Switchable):
     """The CPU frequency governor."""
     max_idle_latency_us: Annotated[Annotated[Count, Field(ge=1, le=1_000_000)] | None, OffAsNone] = None
     """Keep CPUs out of C-states that take longer than this to leave; 99 suits most servers."""
-
-
-class Storage(Switchable):
-    scheduler: Annotated[Literal["none", "mq-deadline", "kyber", "bfq"] | None, OffAsNone] = "none"
-    """The I/O scheduler of NVMe disks."""
-    read_ahead: Annotated[Annotated[Size, AfterValidator(_read_ahead)] | None, OffAsNone] = 2 * 2**20
-    """The least read-ahead of NVMe disks, and of RAID and LVM on them. A larger one stays."""
-    trim: bool = True
-    """Run `fstrim.timer`."""
-    mounts: Annotated[dict[NodePath, MountOptions], NoneAsEmpty] = {}
-    """`noatime` or `ro` for file systems in fstab, such as `{/data: noatime}`."""
 
 
 class Network(Switchable):

@@ -18,8 +18,8 @@ IMPAIRED = "impaired"
 # In Change.needs.
 REBOOT = "a reboot"
 
-# Services are switched off before their files go, and on after their files have come.
-_ON = {"enablement": "enabled", "unit": "active", "firewall": "active"}
+# Services and mounts are switched off before their files go, and on after their files have come.
+_ON = {"enablement": "enabled", "unit": "active", "firewall": "active", "mounted": "mounted"}
 
 
 def key(kind: str, name: str) -> str:

@@ -16,6 +16,7 @@ _LABELS = {
     "enablement": "{} at boot",
     "fstab": "{} in /etc/fstab",
     "mount": "{} mounted",
+    "fstab_entry": "{} in /etc/fstab",
     "block": "{} (hostprep's lines)",
     "firewall_rule": "ufw: {}",
     "package": "package {}",

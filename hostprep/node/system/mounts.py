@@ -1,5 +1,6 @@
 """The mount table."""
 
+import os
 import re
 from typing import TypedDict
 
@@ -34,3 +35,18 @@ def mounts(machine: Machine) -> dict[str, Mount]:
 def holding(table: dict[str, Mount], path: str) -> Mount | None:
     above = [point for point in table if point == "/" or f"{path}/".startswith(f"{point}/")]
     return table[max(above, key=len)] if above else None
+
+
+def first_data_in(machine: Machine, folder: str) -> str | None:
+    """Something under `folder` that a mount there would hide. Empty folders are nothing."""
+    if mounted := [point for point in mounts(machine) if point.startswith(f"{folder}/")]:
+        return mounted[0]
+    unread = [folder] if machine.exists(folder) else []
+    while unread:
+        current = unread.pop()
+        with os.scandir(machine.path(current)) as entries:
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    return f"{current}/{entry.name}"
+                unread.append(f"{current}/{entry.name}")
+    return None

@@ -10,7 +10,7 @@ from hostprep.config.schema import HostConfig, Training
 from hostprep.errors import UnreadableError
 from hostprep.node.probe.conflicts import login_only_settings
 from hostprep.node.probe.ssh import operator
-from hostprep.node.probe.storage import boot_mounts, folders, job_losses, lifetimes_in, mounts, real_path_in
+from hostprep.node.probe.storage import folders, job_losses, lifetimes_in, mounts, real_path_in
 from hostprep.node.probe.system import accounts, system
 from hostprep.node.system.ephemeral import is_runpod_volume
 from hostprep.node.system.mounts import holding
@@ -18,8 +18,9 @@ from hostprep.protocol import paths
 from hostprep.protocol.changes import Stage, key
 from hostprep.protocol.snapshot import NotReadError
 from hostprep.provision.host import Host, Part, overridden
-from hostprep.provision.resources import EVERYTHING, Item, Note, Resource, file, file_state, keys
+from hostprep.provision.resources import Item, Note, Resource, file, file_state, keys
 from hostprep.provision.topics.network import cluster_interface
+from hostprep.provision.topics.volumes import absent_volume
 from hostprep.wording import some_of
 
 _PROFILE = "/etc/profile.d/hostprep.sh"
@@ -59,15 +60,6 @@ def closed_door(host: Host, path: str, user: str) -> Iterator[Note]:
         if not is_let_in and user != "root":
             remedy = f"Run `sudo chmod o+x {shlex.quote(door['path'])}` there, or choose another folder."
             yield Note("warning", door["path"], f"{user} may not enter it to reach its folders", remedy)
-
-
-def absent_volume(host: Host, path: str) -> Note | None:
-    """What is written under a mount point before its volume arrives fills the root disk, then vanishes."""
-    for point in [*host.config.storage.mounts, *host.snapshot[boot_mounts]]:
-        if f"{path}/".startswith(f"{point}/") and point not in host.snapshot[mounts]:
-            reason = f"it belongs on {point}, where nothing is mounted"
-            return Note("error", path, reason, "Mount it, or choose another folder.", EVERYTHING)
-    return None
 
 
 def _folders(training: Training) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What keeps a job from starting on a node, and what is only worth a warning."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from hostprep.jobs.gpus import GpusUnusableError
@@ -20,7 +21,7 @@ from hostprep.protocol.paths import JobPaths
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
 from hostprep.provision.topics.network import NAME_THE_NETWORK
-from hostprep.provision.topics.training import absent_volume
+from hostprep.provision.topics.volumes import absent_volume
 
 DOCKER = "/usr/bin/docker"
 
@@ -42,7 +43,8 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     if deployment.job.settings.image and not host.snapshot.state("interpreter", DOCKER):
         remedy = "Set `containers: true` in hostprep.yaml, and run `hostprep apply`."
         yield Note("error", subject, "its image needs Docker, which this host lacks", remedy)
-    yield from filter(None, (absent_volume(host, path) for path in layout.folders))
+    absent = filter(None, (absent_volume(host, path) for path in layout.folders))
+    yield from (replace(note, kind="error") for note in absent)
     state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
     if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
         remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
