@@ -11,10 +11,12 @@ from hostprep.cli.exits import Exit, leave
 from hostprep.cli.options import Hosts, Json, Only, Yes, chosen_parts, on_hosts
 from hostprep.cli.terminal import confirmed, err, is_interactive, out, say
 from hostprep.errors import InputError
+from hostprep.wording import counted
 
 if TYPE_CHECKING:
     from hostprep.fleet.fleet import Fleet
     from hostprep.jobs.convergence import JobConvergence
+    from hostprep.provision.reports import HostReport
 
 Upgrade = Annotated[
     bool,
@@ -107,6 +109,12 @@ def plan(
     leave({report.status for report in reports if check or report.status != "pending"})
 
 
+def _question(reports: list["HostReport"], reboot: bool) -> str:
+    disks = sum(len(c.details.get("formats", ())) for report in reports for c in report.plan.changes)
+    further = [f"format {counted(disks, 'disk')}"] * bool(disks) + ["reboot where needed"] * reboot
+    return ", and ".join(["Apply these changes", *further]) + "?"
+
+
 @on_hosts
 def apply(
     hosts: Hosts,
@@ -125,6 +133,9 @@ def apply(
             "--pause-jobs", help="Have jobs save and stop for a driver change or reboot, then resume."
         ),
     ] = False,
+    may_format: Annotated[
+        bool, typer.Option("--format", help="Let storage.scratch format empty disks. This cannot be undone.")
+    ] = False,
     only: Only = None,
     as_json: Json = False,
 ) -> None:
@@ -138,7 +149,7 @@ def apply(
             "hostprep cannot wait for the machine that it runs on", "Reboot it yourself, then apply again."
         )
     with _fleet(hosts) as fleet:
-        work = _look(fleet, only, upgrade, reboot=reboot, pause_jobs=pause_jobs)
+        work = _look(fleet, only, upgrade, reboot=reboot, pause_jobs=pause_jobs, may_format=may_format)
         wait_for_busy_hosts(fleet, work.reports, work.look)
         reports = list(work.reports.values())
         work.require_secrets()
@@ -146,9 +157,7 @@ def apply(
         has_changes = any(report.plan.changes for report in reports)
         if has_changes and (not as_json or (is_interactive() and not yes)):
             print_plan(reports, err if as_json else out, with_diffs=is_interactive() and not yes)
-        if has_changes and not (
-            yes or confirmed(f"Apply these changes{', and reboot where needed' if reboot else ''}?")
-        ):
+        if has_changes and not (yes or confirmed(_question(reports, reboot))):
             say("Nothing was changed.", to=err)
             raise typer.Exit(Exit.PENDING)
         work.apply(serial)

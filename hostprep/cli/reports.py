@@ -101,7 +101,7 @@ def print_changes(changes: Sequence[Change], to: Console, with_diffs: bool) -> N
             for change in alike:
                 needs = f"  ({', '.join(describe.needs(change))})" if describe.needs(change) else ""
                 say(describe.one_line(change), (needs, "dim"), indent=4, to=to)
-                for line in _diff(change) if with_diffs else ():
+                for line in _diff(change) if with_diffs or kind == "volume" else ():
                     say((line, _DIFF_STYLES.get(line[0], "dim")), indent=6, to=to)
 
 

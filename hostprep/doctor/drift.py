@@ -57,7 +57,7 @@ def _verdict(plan: Plan, apply_command: str) -> Verdict:
         return Verdict("warn", summary, differences + _told(notes("unknown")), apply_command)
     if unknown := notes("unknown"):
         return Verdict("unknown", "could not be compared with the plan", _told(unknown), unknown[0].remedy)
-    if doubts := notes("reboot", "overridden", "warning"):
+    if doubts := notes("reboot", "waiting", "overridden", "warning"):
         return Verdict("warn", "as planned, with something to look at", _told(doubts), doubts[0].remedy)
     left_out = _told(notes("not_applicable", "held", "deferred"))
     if not plan.compared:

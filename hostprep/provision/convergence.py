@@ -45,9 +45,10 @@ class Convergence:
         is_apply: bool,
         reboot: bool = False,
         pause_jobs: bool = False,
+        may_format: bool = False,
     ) -> None:
         """Only an apply records its configuration on the hosts."""
-        self.intent = Intent(fleet.invocation.id, reboot, pause_jobs)
+        self.intent = Intent(fleet.invocation.id, reboot, pause_jobs, may_format)
         self.fleet = fleet
         self.parts = parts
         self.reports = {name: HostReport(name) for name in fleet.selected}

@@ -3,6 +3,7 @@
 import difflib
 import re
 
+from hostprep.node.system.scratch import is_array
 from hostprep.node.writer.applied import HIDDEN
 from hostprep.node.writer.kinds import published_ports
 from hostprep.node.writer.reloads import RELOADS
@@ -16,6 +17,7 @@ _LABELS = {
     "enablement": "{} at boot",
     "fstab": "{} in /etc/fstab",
     "mount": "{} mounted",
+    "volume": "{} volume",
     "fstab_entry": "{} in /etc/fstab",
     "block": "{} (hostprep's lines)",
     "firewall_rule": "ufw: {}",
@@ -39,6 +41,9 @@ def transition(change: Change) -> str:
     """ "current -> wanted"."""
     if change.kind == "dpkg":
         return "unfinished -> finished"
+    if change.kind == "volume":
+        layout = f" on RAID 0 of {len(change.after['disks'])} disks" if is_array(change.after) else ""
+        return f"{change.before or 'absent'} -> {change.after['filesystem']}{layout}"
     if change.kind in (*_TEXTS, "upload") and change.before and change.after:
         was, will = (_access(state) for state in (change.before, change.after))
         return f"{was} -> {will}" if was != will else "differs"
@@ -51,6 +56,8 @@ def one_line(change: Change) -> str:
 
 def diff(change: Change) -> list[str]:
     """The changed lines of a file, each starting with "+", "-" or a space."""
+    if change.kind == "volume":
+        return [f"-format {disk}" for disk in change.details["formats"]]
     if change.kind not in _TEXTS:
         return []
     before, after = (_text(state).splitlines() for state in (change.before, change.after))

@@ -21,6 +21,7 @@ from hostprep.provision.reports import HostReport
 from hostprep.provision.resources import Note, Plan
 from hostprep.provision.running_work import spare_running_work
 from hostprep.provision.source_conflicts import keep_sources_readable
+from hostprep.provision.topics import scratch
 from hostprep.wording import some_of
 
 # For --to: before the first run that the journal still has.
@@ -188,7 +189,7 @@ def plan_undo(host: Host, runs: Sequence[JournalRun], is_pruned: bool, amend: Am
 
 def _is_undone(entry: Entry) -> bool:
     change = Change(**entry["change"])
-    return change.kind in WRITABLE and not change.is_workload
+    return change.kind in WRITABLE and not change.is_workload and change.part != scratch.PART.name
 
 
 def _not_undone(changes: Sequence[Change]) -> list[Note]:
@@ -198,5 +199,10 @@ def _not_undone(changes: Sequence[Change]) -> list[Note]:
     kept = [
         ("packages", names("package"), "`apt-get remove` takes them away."),
         ("users", names("user"), "`userdel` takes a user away."),
+        (
+            "the scratch volume",
+            [f"it stays at {point}, with its data" for point in names("fstab_entry")],
+            "To be rid of it, unmount it and delete its line in /etc/fstab.",
+        ),
     ]
     return [Note("not_undone", what, ", ".join(found), how) for what, found, how in kept if found]

@@ -28,6 +28,7 @@ class Intent:
     run: str = ""
     reboot: bool = False
     pause_jobs: bool = False
+    format: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,10 @@ def _escaped(field: str) -> str:
     return "".join(f"\\{ord(char):03o}" if char in " \t\n\\" else char for char in field)
 
 
+def rows(machine: Machine) -> list[list[str]]:
+    return [text.split() for text in machine.lines(FSTAB) if not text.lstrip().startswith("#")]
+
+
 def _is_for(text: str, point: str) -> bool:
     fields = text.split()
     return len(fields) > 1 and not fields[0].startswith("#") and unescape(fields[1]).rstrip("/") == point

@@ -1,16 +1,21 @@
-"""NVMe queues, trimming and mount options. Nothing here formats, mounts or unmounts a disk."""
+"""NVMe queues, trimming and mount options."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 
 from hostprep.assets import render
 from hostprep.config.schema import HostConfig
-from hostprep.errors import UnsupportedError
-from hostprep.node.probe.storage import lifetimes_in, mounts, nvme_disks, real_path_in
+from hostprep.errors import UnreadableError, UnsupportedError
+from hostprep.node.probe.scratch import block_disks
+from hostprep.node.probe.storage import Disk, lifetimes_in, mounts, nvme_disks, real_path_in
 from hostprep.node.probe.system import system
 from hostprep.node.system.mounts import holding
 from hostprep.protocol.changes import key
 from hostprep.provision.host import Host, Part, overridden, service
 from hostprep.provision.resources import Item, Note, Resource, file, keys, unit_keys
+from hostprep.provision.topics import scratch
+from hostprep.provision.topics.scratch_disks import is_empty
 from hostprep.wording import size_text, some_of
 
 _RULES = "/etc/udev/rules.d/90-hostprep-nvme.rules"
@@ -125,27 +130,37 @@ def _written_under(host: Host, point: str) -> str | None:
 def _idle_disks(host: Host) -> Iterator[Note]:
     training = host.config.training
     # A container sees its host's disks but not its host's mounts.
-    if not training.enabled or host.snapshot[system]["container"]:
+    if not training.enabled or host.config.storage.scratch or host.snapshot[system]["container"]:
         return
     unused = [disk for disk in host.snapshot[nvme_disks] if disk["unused"]]
     erased = lifetimes_in(host.snapshot).found["disks"]
     if lasting := [disk for disk in unused if disk["name"] not in erased]:
-        unused, candidates, advice = lasting, [training.datasets, training.runs], f"{training.root}."
+        unused, candidates, point, caveat = lasting, [training.datasets, training.runs], training.root, ""
     else:
-        candidates = [training.datasets]
-        advice = f"{training.datasets}. A stop erases it, so keep checkpoints elsewhere."
+        candidates, point = [training.datasets], training.datasets
+        caveat = " A stop erases it, so keep checkpoints elsewhere."
     on_root = [path for path in candidates if _mount_point_of(host, path) == "/"]
     if on_root and unused:
         listed = some_of([f"{disk['name']} ({size_text(disk['size'])})" for disk in unused])
-        yield Note(
-            "warning",
-            "unused NVMe",
-            f"nothing is mounted from {listed}, while {on_root[0]} is on the root disk",
-            f"hostprep never formats a disk. Put a file system on it and mount it at {advice}",
-        )
+        reason = f"nothing is mounted from {listed}, while {on_root[0]} is on the root disk"
+        yield Note("warning", "unused NVMe", reason, _how_to_use(host, unused, point) + caveat)
+
+
+def _how_to_use(host: Host, unused: list[Disk], point: str) -> str:
+    names = [disk["name"] for disk in unused]
+    try:
+        read = [disk for disk in host.snapshot[block_disks] if disk["name"] in names]
+        if not any(map(is_empty, read)) and not any(disk["error"] for disk in read):
+            return f"hostprep formats only blank disks. Mount one at {point} yourself."
+    except UnreadableError:  # the next plan will tell
+        pass
+    written = point if re.fullmatch(r"[\w/.-]+", point) else json.dumps(point, ensure_ascii=False)
+    lines = f"storage: {{scratch: {{mount: {written}}}}}"
+    return f"To use the empty ones, add `{lines}` to hostprep.yaml, and run `hostprep apply --format`."
 
 
 PARTS = [
+    scratch.PART,
     Part("storage.nvme", lambda config: config.storage.enabled, _queue_reads, _queues, subject="NVMe tuning"),
     Part(
         "storage.trim",

@@ -11,6 +11,7 @@ from hostprep.node.writer.kinds import (
     repository,
     shared_files,
     units,
+    volume,
 )
 from hostprep.node.writer.kinds.base import Kind, Writable
 
@@ -24,6 +25,7 @@ WRITABLE: dict[str, Writable] = {
     "sysfs": kernel_values.Sysfs(),
     "fstab": mounts.FstabOptions(),
     "mount": mounts.LiveMount(),
+    "volume": volume.ScratchVolume(),
     "fstab_entry": mount_points.FstabEntry(),
     "mounted": mount_points.Mounted(),
     "enablement": units.Enablement(),

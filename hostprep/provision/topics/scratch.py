@@ -1,0 +1,202 @@
+"""The scratch volume. Nothing here unmounts or erases it."""
+
+import shlex
+import uuid
+from collections.abc import Iterator
+
+from hostprep.config.schema import HostConfig
+from hostprep.config.storage import Scratch
+from hostprep.errors import UnsupportedError
+from hostprep.node.probe.scratch import block_disks, scratch_points, scratch_volume
+from hostprep.node.probe.storage import mounts
+from hostprep.node.probe.system import system
+from hostprep.node.system import fstab, scratch
+from hostprep.node.system.block_devices import BlockDisk, has_signature, obstacle
+from hostprep.node.system.scratch import Volume
+from hostprep.protocol import paths
+from hostprep.protocol.changes import key
+from hostprep.provision.host import Host, Part
+from hostprep.provision.resources import EVERYTHING, CannotError, Item, Note, Resource, keys, package
+from hostprep.provision.topics.scratch_disks import choose, is_listed, named, not_added
+from hostprep.wording import size_text
+
+NAME = "scratch"
+_TOOLS = {"xfs": "xfsprogs", "ext4": "e2fsprogs"}
+# mkfs.xfs refuses less than 300 MiB, and RAID takes a little.
+_SMALLEST_XFS = 310 * 2**20
+
+
+def _reads(config: HostConfig) -> list[str]:
+    wanted = config.storage.scratch
+    assert wanted
+    at_point = [key(kind, wanted.mount) for kind in ("fstab_entry", "mounted", "scratch_point")]
+    packages = keys("package", "mdadm", *_TOOLS.values())
+    return [key("volume", NAME), *at_point, *keys("disk", *wanted.disks), *packages]
+
+
+def _wants(host: Host) -> Iterator[Item]:
+    wanted = host.config.storage.scratch
+    assert wanted
+    if host.snapshot[system]["container"]:
+        raise UnsupportedError("a container cannot format or mount its host's disks")
+    if other := _other_volume(host, wanted.mount):
+        yield other
+        return
+    _require_vacant(host, wanted.mount)
+    state = host.snapshot[scratch_volume]
+    record = state["record"]
+    if record and record["is_finished"] and state["is_present"]:
+        yield from _volume(host, wanted, record["volume"], "the empty disks, as one volume")
+        yield from not_added(host, wanted, record["volume"])
+    elif record and (members := _members(host, record["volume"], record["is_finished"])):
+        yield from _continued(host, wanted, record, members)
+    else:
+        yield from _new(host, wanted, record["volume"] if record else None)
+    yield from _unused_by_training(host, wanted.mount)
+
+
+def _other_volume(host: Host, point: str) -> Note | None:
+    """A file system of someone else's at the point stands for the scratch volume."""
+    state, mount = host.snapshot[scratch_volume], host.snapshot[mounts].get(point)
+    line = host.snapshot.state("fstab_entry", point)
+    if mount and point not in state["mounted_at"]:
+        reason = f"{mount['source']} is already mounted there, so no disk is formatted"
+        remedy = "For a volume of the empty disks beside it, choose another storage.scratch.mount."
+        return Note("held", point, reason, remedy, EVERYTHING)
+    if line and not mount and state["listed_at"] != point:
+        reason = f"/etc/fstab gives it to {line.split()[0]}, which is not mounted"
+        remedy = "Mount that, delete its line, or choose another storage.scratch.mount."
+        return Note("error", point, reason, remedy, EVERYTHING)
+    return None
+
+
+def _require_vacant(host: Host, point: str) -> None:
+    if (listed := host.snapshot[scratch_volume]["listed_at"]) not in (None, point):
+        raise CannotError(
+            f"it is at {listed}, and hostprep does not move it from under its users",
+            f"Set storage.scratch.mount back, or unmount {listed} and delete its line in /etc/fstab.",
+        )
+    if point in host.snapshot[mounts]:
+        return
+    found = host.snapshot[scratch_points][point]
+    if found["real_path"] != point:
+        raise CannotError(f"{point} is a link to {found['real_path']}", "Name a real folder as its `mount`.")
+    if found["data"]:
+        aside = shlex.join(["sudo", "mv", point, f"{point}.old"])
+        raise CannotError(
+            f"{point} holds data, such as {found['data']}, which a mount would hide",
+            f"Stop the jobs, run `{aside}` there, apply again, and move the data back.",
+        )
+
+
+def _members(host: Host, volume: Volume, is_finished: bool) -> list[BlockDisk]:
+    """Its disks, if it can still be had from them; none if nothing of it is left."""
+    own = scratch.uuid_on_disks(volume)
+    disks = [disk for disk in host.snapshot[block_disks] if disk["identity"] in volume["disks"]]
+    marked = [disk for disk in disks if has_signature(disk, own)]
+    usable = [disk for disk in (marked if is_finished else disks) if not obstacle(disk, own)]
+    if len(usable) == len(volume["disks"]):
+        return usable
+    if unread := [disk for disk in disks if disk["content"] is None]:
+        raise CannotError(f"its disk {named(unread[0])} cannot be read: {unread[0]['error']}")
+    if not marked:
+        return []
+    if busy := [disk for disk in marked if disk not in usable]:
+        raise CannotError(f"its disk {named(busy[0])} is not free: {obstacle(busy[0], own)}", "End that use.")
+    lost = [each for each in volume["disks"] if each not in [disk["identity"] for disk in usable]]
+    devices = " ".join(f"/dev/{disk['name']}" for disk in marked)
+    raise CannotError(
+        f"its RAID 0 has lost {'; '.join(map(scratch.disk_text, lost))}",
+        "Have that disk put back. To give up the data instead, stop the array with `mdadm --stop`, "
+        f"run `sudo wipefs --all {devices}` there, and apply with --format.",
+    )
+
+
+def _continued(host: Host, wanted: Scratch, record: scratch.Record, disks: list[BlockDisk]) -> Iterator[Item]:
+    volume = record["volume"]
+    own = scratch.uuid_on_disks(volume)
+    # The earlier --format does not cover bytes that someone may have written since.
+    is_covered = all(has_signature(d, own) or (d["content"] and d["content"]["is_zeroed"]) for d in disks)
+    if record["is_finished"]:
+        yield from _volume(host, wanted, volume, "its disks are there, and only have to be started")
+    elif withdrawn := [d for d in disks if wanted.disks and not is_listed(d, wanted)]:
+        raise CannotError(
+            f"its unfinished format takes {named(withdrawn[0])}, which storage.scratch.disks does not list",
+            f"List it, or delete {paths.SCRATCH} there to give that format up.",
+        )
+    elif is_covered or host.intent.format:
+        yield from _volume(host, wanted, volume, "finishes the format that an earlier run began", disks)
+    else:
+        yield _needs_flag(wanted, "its format was cut short, and goes on with", disks)
+
+
+def _new(host: Host, wanted: Scratch, earlier: Volume | None) -> Iterator[Item]:
+    disks, notes = choose(host, wanted, earlier)
+    yield from notes
+    if not disks:
+        remedy = (
+            "Name disks in storage.scratch.disks, or set `hostprep_storage: {scratch: false}` for this host."
+        )
+        gone = "its volume is gone, and " if earlier else ""
+        yield Note("error", wanted.mount, f"{gone}this host has no empty NVMe disk", remedy, EVERYTHING)
+        return
+    identities = [disk["identity"] for disk in disks]
+    if wanted.filesystem == "xfs" and (size := sum(each["size"] for each in identities)) < _SMALLEST_XFS:
+        raise CannotError(
+            f"{size_text(size)} is too small for XFS", "Set storage.scratch.filesystem to ext4."
+        )
+    if not host.intent.format:
+        gone = "its volume is gone with all that it held, and " if earlier and _was_finished(host) else ""
+        yield _needs_flag(wanted, f"{gone}a new {wanted.filesystem} volume would take", disks)
+        return
+    # The same in every plan of one format, and another for the next.
+    seed = [host.snapshot[system]["machine_id"], earlier and earlier["uuid"], identities]
+    new_uuid = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(seed)))
+    volume = Volume(uuid=new_uuid, filesystem=wanted.filesystem, disks=identities)
+    yield from _volume(host, wanted, volume, "formatting cannot be undone", disks)
+
+
+def _was_finished(host: Host) -> bool:
+    record = host.snapshot[scratch_volume]["record"]
+    return record is not None and record["is_finished"]
+
+
+def _needs_flag(wanted: Scratch, reason: str, disks: list[BlockDisk]) -> Note:
+    remedy = "`hostprep apply --format` formats them, which cannot be undone."
+    return Note("waiting", wanted.mount, f"{reason} {', '.join(map(named, disks))}", remedy, EVERYTHING)
+
+
+def _volume(
+    host: Host, wanted: Scratch, volume: Volume, why: str, to_format: list[BlockDisk] | None = None
+) -> Iterator[Item]:
+    yield package(_TOOLS[volume["filesystem"]], "for the scratch volume")
+    if scratch.is_array(volume):
+        yield package("mdadm", "for the scratch volume")
+    yield Resource("volume", NAME, volume, why, details={"formats": list(map(named, to_format or ()))})
+    needed = ["noatime", "nofail", scratch.MARK]
+    source, line = f"UUID={volume['uuid']}", host.snapshot.state("fstab_entry", wanted.mount)
+    fields = (line or "").split()
+    # Options that someone has added stay.
+    if not (fields[:1] == [source] and set(needed) <= set("".join(fields[3:4]).split(","))):
+        line = fstab.line(source, wanted.mount, volume["filesystem"], needed)
+    why = "mounted by its UUID; the boot goes on without it"
+    yield Resource("fstab_entry", wanted.mount, line, why, reloads=("systemd",))
+    yield Resource("mounted", wanted.mount, "mounted", why)
+
+
+def _unused_by_training(host: Host, point: str) -> Iterator[Note]:
+    training = host.config.training
+    folders = (training.datasets, training.runs, training.huggingface)
+    if training.enabled and not any(f"{folder}/".startswith(f"{point}/") for folder in folders):
+        remedy = f"Set training.root to {point}."
+        yield Note("warning", point, "none of the training folders is on this volume", remedy)
+
+
+PART = Part(
+    "storage.scratch",
+    lambda config: config.storage.enabled and config.storage.scratch is not None,
+    _reads,
+    _wants,
+    stays_when_off=True,
+    subject="the scratch volume",
+)
