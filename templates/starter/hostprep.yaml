@@ -11,7 +11,8 @@ kernel:
   # max_idle_latency_us: 99         # keeps CPUs out of deep sleep
 
 storage:
-  # mounts: {/data: noatime}
+  # scratch: {mount: /data}         # the empty NVMe disks as one volume; takes `apply --format`
+  # shared: {mount: /shared, server: node1}   # one folder for all nodes, over NFS
 
 network:
   # cluster_cidr: 10.0.0.0/24       # needed when the hosts share more than one private subnet

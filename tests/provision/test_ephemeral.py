@@ -124,7 +124,8 @@ def test_no_owner_is_asked_of_runpods_volume(machine):
 def test_an_unused_disk_that_a_stop_erases_is_offered_for_data_sets_alone(machine):
     give_disks(machine, azure.HPC)
     (note,) = machine.plan("storage.mounts").notes
-    assert note.remedy.endswith("at /data/datasets. A stop erases it, so keep checkpoints elsewhere.")
+    assert "`storage: {scratch: {mount: /data/datasets}}`" in note.remedy
+    assert note.remedy.endswith("A stop erases it, so keep checkpoints elsewhere.")
     assert machine.plan("storage.mounts", "training: {data_dir: /mnt/datasets}").notes == []
 
 

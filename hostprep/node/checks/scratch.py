@@ -5,16 +5,13 @@ from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Verdict
 from hostprep.node.probe.scratch import block_disks, scratch_volume
 from hostprep.node.system.scratch import disk_text
-from hostprep.protocol.snapshot import NotReadError, Snapshot
+from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted
 
 
 def is_mounted(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The scratch volume has all its disks, and is mounted."""
-    try:
-        state = snapshot[scratch_volume]
-    except NotReadError:
-        raise UnsupportedError("the snapshot is of a release without scratch volumes") from None
+    state = snapshot[scratch_volume]
     record, point = state["record"], state["listed_at"]
     if record and not record["is_finished"]:
         return Verdict("fail", "the scratch volume's format was cut short", [], "hostprep apply")

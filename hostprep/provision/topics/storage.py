@@ -150,7 +150,7 @@ def _how_to_use(host: Host, unused: list[Disk], point: str) -> str:
     names = [disk["name"] for disk in unused]
     try:
         read = [disk for disk in host.snapshot[block_disks] if disk["name"] in names]
-        if not any(map(is_empty, read)) and not any(disk["error"] for disk in read):
+        if read and all((disk["use"] or disk["content"]) and not is_empty(disk) for disk in read):
             return f"hostprep formats only blank disks. Mount one at {point} yourself."
     except UnreadableError:  # the next plan will tell
         pass
