@@ -32,7 +32,11 @@ def _unit_word(value: str) -> str:
 def _mount_units(paths: list[str]) -> list[str]:
     """The names that systemd has for mounts at or above these paths."""
     points = {at for path in map(PurePosixPath, paths) for at in (path, *path.parents) if at.name}
-    return sorted(f"{_unit_name(str(at).strip('/'))}.mount" for at in points)
+    return sorted(mount_unit(str(at)) for at in points)
+
+
+def mount_unit(point: str) -> str:
+    return f"{_unit_name(point.strip('/'))}.mount"
 
 
 def _unit_name(path: str) -> str:

@@ -25,6 +25,7 @@ from hostprep.provision.planner import plan_host, request_for
 from hostprep.provision.reports import HostReport
 from hostprep.provision.resources import Note, Plan
 from hostprep.provision.second_login import taken_back
+from hostprep.provision.topics.shared.place import clients_of
 from hostprep.wording import some_of
 
 # Some facts appear only after a change, such as a peer's new key or a repository's packages;
@@ -194,7 +195,7 @@ class Convergence:
         )
         # Failed hosts too, to learn how far they got.
         silent = {name for name, failure in self.fleet.failures.items() if failure.unreachable}
-        self.fleet.probe((paused | set(names)) - silent, self.request)
+        self.fleet.probe((paused | set(names) | clients_of(self.fleet, names)) - silent, self.request)
         self._plan()
         for name, plan in plans.items():
             report, changes = self.reports[name], plan.changes

@@ -8,6 +8,7 @@ from hostprep.config.schema import HostConfig
 from hostprep.errors import UnreadableError
 from hostprep.fleet.cluster import Cluster, find_cluster, remembered_cluster
 from hostprep.fleet.fleet import Fleet
+from hostprep.fleet.overview import Overview
 from hostprep.node.probe.conflicts import Conflict, conflicts
 from hostprep.node.probe.hardware import cpus, pci_gpus
 from hostprep.node.probe.records import applied, ledger
@@ -43,6 +44,7 @@ class Host:
     intent: Intent = field(default_factory=Intent)
     awaits: str = ""  # what has to come before a workload can start
     cannot_pause: str = ""  # why running work cannot be paused here, although the command line allows it
+    overview: Overview = field(default_factory=Overview)
 
     @property
     def has_peers(self) -> bool:
@@ -105,13 +107,25 @@ class Host:
 
 def hosts_of(fleet: Fleet, only_looking: bool = False) -> dict[str, Host]:
     """The selected hosts that have answered."""
-    cluster = find_cluster({name: t.config for name, t in fleet.inventory.hosts.items()}, fleet.snapshots)
+    configs = {name: listed.config for name, listed in fleet.inventory.hosts.items()}
+    cluster = find_cluster(configs, fleet.snapshots)
+    overview = Overview()
+    if not fleet.connection.is_local:
+        chosen = {name for name in fleet.selected if name not in fleet.failures}
+        overview = Overview(configs, dict(fleet.snapshots), chosen)
     hosts = {}
     for name in filter(fleet.snapshots.__contains__, fleet.selected):
         listed, snapshot = fleet.inventory.hosts[name], fleet.snapshots[name]
         known_as, peers = remembered_cluster(name, snapshot) if fleet.connection.is_local else (name, cluster)
         hosts[name] = Host(
-            known_as, listed.config, snapshot, peers, listed.is_local, listed.uses_password, only_looking
+            known_as,
+            listed.config,
+            snapshot,
+            peers,
+            listed.is_local,
+            listed.uses_password,
+            only_looking,
+            overview=overview,
         )
     return hosts
 

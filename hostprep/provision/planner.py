@@ -30,11 +30,24 @@ from hostprep.provision.topics import (
     training,
     upgrade,
 )
+from hostprep.provision.topics.shared import parts as shared
+from hostprep.provision.topics.shared.running_jobs import spare_jobs_in_shared_folder
 from hostprep.wording import some_of
 
 PARTS = [
     part
-    for topic in (packages, kernel, storage, network, training, access, driver, containers, monitoring)
+    for topic in (
+        packages,
+        kernel,
+        storage,
+        shared,
+        network,
+        training,
+        access,
+        driver,
+        containers,
+        monitoring,
+    )
     for part in topic.PARTS
 ]
 
@@ -66,6 +79,7 @@ def _plan(host: Host, parts: Sequence[Part]) -> Plan:
     if not all(part.is_workload for part in parts):
         finish_earlier_runs(host, plan)
     hold_what_cannot_be_confirmed(host, plan)
+    spare_jobs_in_shared_folder(host, plan)
     spare_running_work(host, plan)
     _defer_what_needs_the_driver(plan)
     return plan

@@ -49,6 +49,17 @@
   retries: "{{ apt_lock_retries }}"
   when: host_packages | length > 0
 
+# Not the modules, which would renumber an account that has been made since the plan. Status 9 says so.
+- name: Create the training user with the other nodes' ids
+  ansible.builtin.command:
+    argv: "{{ item }}"
+  register: account_step
+  changed_when: account_step.rc == 0
+  failed_when: account_step.rc not in [0, 9]
+  loop: "{{ new_users | selectattr('details') | map(attribute='details.commands') | flatten(levels=1) }}"
+  vars:
+    new_users: "{{ host_plan.changes | selectattr('kind', 'eq', 'user') }}"
+
 - name: Create the training user
   ansible.builtin.user:
     name: "{{ item.name }}"

@@ -40,10 +40,11 @@ UFW_FILES = {
 UFW_CHAINS = (
     "-P INPUT DROP\n-N ufw-user-input\n-A INPUT -j ufw-before-input\n-A ufw-before-input -j ufw-user-input\n"
 )
-# The sections that ask the real kernel, NVML or sshd whatever the root is.
+# The sections that ask the real kernel, NVML, sshd or the network whatever the root is.
 STAND_IN_SECTIONS = {
     "nvml": {"fault": {"code": 12, "message": "NVML Shared Library Not Found"}, "driver": None, "gpus": []},
     "addresses": [],
+    "nfs_unreached": {},
     "login": {"client": "198.51.100.9", "client_port": 50000, "server_port": 22},
     "last_login_method": None,
     "public_keys": {"host": None, "user": None},

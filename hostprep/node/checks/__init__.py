@@ -18,6 +18,7 @@ from hostprep.node.checks import (
     scratch,
     security_fixes,
     services,
+    shared,
     stack,
 )
 from hostprep.node.checks.check_policy import CheckPolicy
@@ -78,6 +79,7 @@ CHECKS: dict[str, Check] = {
     "disk.space": disks.free_space,
     "disk.nvme": disks.wear,
     "disk.scratch": scratch.is_mounted,
+    "disk.shared": shared.is_working,
     "disk.checkpoints": disks.checkpoints,
     "units.failed": services.no_failed_units,
     "jobs.failed": services.no_failed_jobs,

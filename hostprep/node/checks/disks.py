@@ -7,6 +7,7 @@ from dataclasses import replace
 from hostprep.errors import UnsupportedError
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Problem, Status, Verdict, worst_of
+from hostprep.node.checks.shared import is_in_shared_folder
 from hostprep.node.probe.host_health import Wear, nvme_wear
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.storage import Space, job_losses, lifetimes_in, mounts, space
@@ -92,7 +93,7 @@ def _worn(name: str, found: Wear, policy: CheckPolicy) -> Problem | None:
 
 
 def checkpoints(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
-    """No job saves only to a disk that a stop erases, or to slow storage: NFS, SMB or a mounted bucket."""
+    """No job saves only to a disk that a stop erases, or to slow storage other than `storage.shared`."""
     lifetimes = lifetimes_in(snapshot)
     losses = snapshot[job_losses] if lifetimes.found["mounts"] else {}
     if lost := [f"job {name}: {loss}" for name, loss in losses.items() if loss]:
@@ -104,7 +105,8 @@ def checkpoints(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     if not held:
         raise UnsupportedError("no job is installed")
     told = {at: f"{at}: {mount['fstype']}" for at, mount in held.items() if mount}
-    if slow := [told[at] for at, mount in held.items() if mount and _SLOW_STORAGE.fullmatch(mount["fstype"])]:
+    remote = [at for at, mount in held.items() if mount and _SLOW_STORAGE.fullmatch(mount["fstype"])]
+    if slow := [told[at] for at in remote if not is_in_shared_folder(snapshot, at)]:
         remedy = "Save to a local disk, and name this place in the job's checkpoints.copy_to."
         return Verdict("warn", "checkpoints go to slow network storage", slow, remedy)
     return Verdict("pass", "checkpoints do not go to slow storage", list(told.values()))

@@ -25,6 +25,7 @@ from hostprep.node.probe import (
     routes,
     scratch,
     security_fixes,
+    shared,
     ssh,
     stack,
     storage,
@@ -55,6 +56,7 @@ SECTIONS = _sections_of(
     apt_sources,
     storage,
     scratch,
+    shared,
     network,
     routes,
     boot_units,
@@ -77,12 +79,24 @@ def take_snapshot(
 
     states: dict[str, Reading] = {}
     for kind, pattern in map(split_key, dict.fromkeys(keys)):
-        if kind == "directory" and "error" in sections.get("folders", {}):
-            # Their file system hangs, and would take this process with it.
-            states[key(kind, pattern)] = sections["folders"]
+        if hang := _hang_under(sections, kind, pattern):
+            states[key(kind, pattern)] = hang
         elif kind in KINDS:
             states |= _states(machine, kind, pattern)
     return Snapshot(sections, states)
+
+
+def _hang_under(sections: dict[str, Reading], kind: str, path: str) -> Reading | None:
+    """The error of a file system that does not answer, and would take this process with it."""
+    if kind not in ("directory", "file", "interpreter"):
+        return None
+    folders = sections.get("folders", {})
+    if kind == "directory" and "error" in folders:
+        return folders
+    measured = sections.get("space", {}).get("value", {})
+    found = [each for point, each in measured.items() if f"{path}/".startswith(f"{point}/")]
+    found.append(folders.get("value", {}).get(path, {}))
+    return next(({"error": each["error"]} for each in found if "error" in each), None)
 
 
 def _states(machine: Machine, kind: str, pattern: str) -> dict[str, Reading]:

@@ -12,6 +12,7 @@ from typing import TypedDict
 from hostprep.errors import UnreadableError
 from hostprep.node.jobs.status import specs, statuses
 from hostprep.node.system import mounts as mount_table
+from hostprep.node.system import nfs, nfs_folders
 from hostprep.node.system.deadline import within
 from hostprep.node.system.ephemeral import Ephemeral, Lifetimes, survey
 from hostprep.node.system.machine import Machine, describe
@@ -19,6 +20,7 @@ from hostprep.protocol.job_spec import JobSpec, is_folder
 from hostprep.protocol.snapshot import NotReadError, ProbeRequest, Snapshot, section
 
 DEADLINE = 5.0
+_WRITERS_DEADLINE = 15.0
 _STORAGE = re.compile(
     r"ext[234]|xfs|btrfs|zfs|f2fs|bcachefs|nfs4?|cifs|lustre|beegfs|ceph|gpfs|wekafs|virtiofs"
 )
@@ -35,7 +37,14 @@ def boot_mounts(machine: Machine, request: ProbeRequest) -> list[str]:
     entries = [line.split() for line in machine.lines(mount_table.FSTAB) if not line.lstrip().startswith("#")]
     at_boot = [each for each in entries if len(each) > 2 and "noauto" not in "".join(each[3:4]).split(",")]
     points = [mount_table.unescape(entry[1]).rstrip("/") for entry in at_boot]
-    return [point for point in points if point.startswith("/") and not machine.path(point).is_symlink()]
+    table = mount_table.mounts(machine)
+
+    def is_link(point: str) -> bool:
+        # Looking at a mount whose server is dead would never end.
+        is_remote = nfs.is_nfs(mount_table.holding(table, point))
+        return not (point in table or is_remote) and machine.path(point).is_symlink()
+
+    return [point for point in points if point.startswith("/") and not is_link(point)]
 
 
 @section
@@ -125,7 +134,12 @@ class PrivateParent(TypedDict):
     gid: int | None  # the group that may pass, if one may
 
 
-class Folder(TypedDict):
+class _OnNfs(TypedDict, total=False):
+    error: str  # its file system does not answer
+    writers: list[str]  # of root and the requested users, those who may write in it, or make it
+
+
+class Folder(_OnNfs):
     real_path: str
     empty: bool
     private_parents: list[PrivateParent]
@@ -133,10 +147,39 @@ class Folder(TypedDict):
 
 @section
 def folders(machine: Machine, request: ProbeRequest) -> dict[str, Folder]:
-    def look() -> dict[str, Folder]:
-        return {path: _folder(machine, path) for path in request.names("directory") if path.startswith("/")}
+    """Each NFS mount is asked apart, so that a dead server costs only the folders on it."""
+    table, by_mount = mount_table.mounts(machine), dict[str | None, list[str]]()
+    for path in dict.fromkeys(path for path in request.names("directory") if path.startswith("/")):
+        mount = mount_table.holding(table, path)
+        by_mount.setdefault(mount["path"] if mount and nfs.is_nfs(mount) else None, []).append(path)
 
-    return within(DEADLINE, "the training folders' file system", look)
+    def look(paths: list[str]) -> dict[str, Folder]:
+        return {path: _folder(machine, path) for path in paths}
+
+    found = within(DEADLINE, "the training folders' file system", partial(look, by_mount.pop(None, [])))
+    for point, paths in by_mount.items():
+        try:
+            found |= within(DEADLINE, str(point), partial(look, paths))
+            asked = partial(_writers, machine, paths, ["root", *request.names("user")])
+            for path, writers in within(_WRITERS_DEADLINE, str(point), asked).items():
+                found[path]["writers"] = writers
+        except UnreadableError as error:
+            found |= {
+                at: Folder(real_path=at, empty=False, private_parents=[], error=error.message) for at in paths
+            }
+    return found
+
+
+def _writers(machine: Machine, paths: list[str], users: list[str]) -> dict[str, list[str]]:
+    nearest = {
+        path: next(str(at) for at in (path, *PurePosixPath(path).parents) if machine.exists(str(at)))
+        for path in paths
+    }
+    writers = {
+        folder: [user for user in dict.fromkeys(users) if nfs_folders.may_write(machine, folder, user)]
+        for folder in set(nearest.values())
+    }
+    return {path: writers[folder] for path, folder in nearest.items()}
 
 
 def _real_path(machine: Machine, path: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hostprep.node.system import store
 from hostprep.node.system.machine import Machine
-from hostprep.node.writer.kinds import units
+from hostprep.node.writer.kinds import shared_mount, units
 from hostprep.node.writer.kinds.firewall import FIREWALLS
 
 NODE_EXPORTER, DCGM_EXPORTER = "prometheus-node-exporter.service", "nvidia-dcgm-exporter.service"
@@ -67,6 +67,9 @@ def _sshd(machine: Machine) -> None:
 # In the order in which they run. The names are stored in ledgers and journals.
 RELOADS = {
     "systemd": Reload("systemd reload", _systemd),
+    "shared folder": Reload("a new mount of the shared folder", shared_mount.renew),
+    "nfs-server": Reload("the NFS server's restart", shared_mount.restart_server),
+    "exports": Reload("exports reload", shared_mount.export),
     "logind": Reload("logind reload", _logind),
     "fail2ban": Reload("fail2ban restart", _fail2ban),
     "docker": Reload("Docker restart", _docker),

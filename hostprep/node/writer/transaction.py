@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from hostprep.errors import HostprepError
-from hostprep.node.system import files
+from hostprep.node.system import files, nfs_folders
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer import journal
 from hostprep.node.writer.journal import Entry, Journal
@@ -32,7 +32,8 @@ def sweep_drafts(machine: Machine) -> None:
     run = journal.last_run(machine)
     if run and run["entries"] and run["outcome"] != "done":
         change = Change(**run["entries"][-1]["change"])
-        if change.kind in WRITABLE and (path := WRITABLE[change.kind].path(change.name)):
+        path = WRITABLE[change.kind].path(change.name) if change.kind in WRITABLE else None
+        if path and not nfs_folders.is_on_nfs(machine, path):  # its server may be dead
             files.sweep(machine, path)
 
 

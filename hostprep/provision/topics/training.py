@@ -20,6 +20,7 @@ from hostprep.protocol.snapshot import NotReadError
 from hostprep.provision.host import Host, Part, overridden
 from hostprep.provision.resources import Item, Note, Resource, file, file_state, keys
 from hostprep.provision.topics.network import cluster_interface
+from hostprep.provision.topics.shared.ids import coming_ids, commands_to_create, ids_on
 from hostprep.provision.topics.volumes import absent_volume
 from hostprep.wording import some_of
 
@@ -31,12 +32,18 @@ _SSH_CLIENT = "/etc/ssh/ssh_config.d/hostprep.conf"
 _KNOWN_HOSTS = "/etc/hostprep/peer_known_hosts"
 
 
-def user_resource(name: str) -> Resource:
-    return Resource("user", name, "present", "jobs run as a user without sudo")
+def user_resource(host: Host, name: str) -> Resource:
+    why, commands = "jobs run as a user without sudo", commands_to_create(host, name)
+    if commands and (ids := coming_ids(host, name)):
+        why += f", with {ids} for the shared folder"
+    return Resource("user", name, "present", why, details={"commands": commands} if commands else {})
 
 
 def folder_for(host: Host, path: str, user: str, why: str) -> Item:
     """A folder of the user's, unless it is already somebody else's."""
+    found = host.snapshot[folders].get(path)
+    if found and "error" in found:
+        return Note("unknown", path, found["error"], keeps=(key("directory", path),))
     now = host.snapshot.state("directory", path)
     mount = holding(host.snapshot[mounts], real_path_in(host.snapshot, path))
     if mount and is_runpod_volume(mount):
@@ -44,6 +51,16 @@ def folder_for(host: Host, path: str, user: str, why: str) -> Item:
             "not_applicable", path, "RunPod's volume keeps no owners, so this folder is left to its user"
         )
     is_vacant = now is None or (now["owner"] == "root" and host.snapshot[folders][path]["empty"])
+    writers = found.get("writers") if found else None
+    if writers is not None and user not in host.snapshot[accounts]:
+        return Note("deferred", path, f"it is on NFS, and is made once {user} exists")
+    if mount and writers is not None and (now is None or now["owner"] != user):
+        if now and user in writers:
+            return Note(
+                "chosen", path, f"it stays {now['owner']}'s, and the NFS server lets {user} write there"
+            )
+        if is_vacant and not {"root", user} & set(writers):
+            return _refused_by_server(host, path, user, mount["source"])
     if not (is_vacant or now["owner"] == user or key("directory", path) in host.owned):
         remedy = f"Make sure that {user} may write there, or choose another folder."
         return Note("warning", path, f"it already belongs to {now['owner']}, and stays so", remedy)
@@ -51,6 +68,12 @@ def folder_for(host: Host, path: str, user: str, why: str) -> Item:
     return Resource(
         "directory", path, {"mode": now["mode"] if now else "0755", "owner": user, "group": group}, why
     )
+
+
+def _refused_by_server(host: Host, path: str, user: str, export: str) -> Note:
+    ids = ids_on(host.snapshot, user)
+    reason = f"{export} lets neither root nor {user} write there"
+    return Note("error", path, reason, f"Make this folder on that server, and give it to {ids or user}.")
 
 
 def closed_door(host: Host, path: str, user: str) -> Iterator[Note]:
@@ -72,7 +95,7 @@ def _folders(training: Training) -> dict[str, str]:
 
 def _user(host: Host) -> Iterator[Item]:
     training = host.config.training
-    yield user_resource(training.user)
+    yield user_resource(host, training.user)
     account = host.snapshot[accounts].get(training.user)
     if powerful := sorted(
         {"sudo", "admin", "wheel", "docker", "lxd"} & set(account["groups"] if account else ())

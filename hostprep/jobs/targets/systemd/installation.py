@@ -38,7 +38,7 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     program = program_path(deployment.program)
 
     if layout.user == training.user or deployment.inherits_user_on(host):
-        yield user_resource(layout.user)
+        yield user_resource(host, layout.user)
     yield package("python3-psutil", "the supervisor keeps track of a job's processes with it")
     yield _private_folder(host, deployment, layout.workdir, "the job's working folder")
     if layout.output_dir.startswith(f"{training.runs}/") and layout.user == training.user:

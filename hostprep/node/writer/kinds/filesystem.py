@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from hostprep.errors import HostprepError
-from hostprep.node.system import files
+from hostprep.node.system import files, nfs_folders
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer.kinds.base import NamedByPath
 from hostprep.protocol.changes import State
@@ -55,6 +55,8 @@ class Directory(NamedByPath):
     def write(self, machine: Machine, name: str, state: State) -> None:
         if state is None:
             files.remove_folder_if_empty(machine, name)
+        elif nfs_folders.is_on_nfs(machine, name):
+            nfs_folders.write_folder(machine, name, _access(state))
         else:
             files.write_folder(machine, name, _access(state))
 

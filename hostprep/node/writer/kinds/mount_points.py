@@ -4,10 +4,11 @@ import os
 from functools import partial
 
 from hostprep.errors import HostprepError
-from hostprep.node.system import files, fstab
+from hostprep.node.system import files, fstab, nfs
 from hostprep.node.system.deadline import within
 from hostprep.node.system.machine import Machine
 from hostprep.node.system.mounts import FSTAB, first_data_in, mounts
+from hostprep.node.writer.kinds import shared_mount
 from hostprep.node.writer.kinds.base import Writable
 from hostprep.protocol.changes import State
 
@@ -28,16 +29,27 @@ class FstabEntry(Writable):
 
 
 class Mounted(Writable):
-    """Named by mount point. State: "mounted", as its line in fstab says, or None."""
+    """Named by mount point. State: "mounted", as its line in fstab or hostprep's unit says, or None."""
 
     def read(self, machine: Machine, name: str) -> State:
         return "mounted" if name in mounts(machine) else None
 
     def write(self, machine: Machine, name: str, state: State) -> None:
+        unit = nfs.our_units(machine).get(name)
+        if state is None and (unit or nfs.is_nfs(mounts(machine).get(name))):
+            shared_mount.detach(machine, name)
+            return
         if state is None:
             machine.output("umount", "--", name, timeout=_TIMEOUT)
             return
+        if unit:
+            shared_mount.stop_retrying(machine, unit)
+        if name in mounts(machine):
+            return
         _clear(machine, name)
+        if unit:
+            shared_mount.attach(machine, unit)
+            return
         machine.output("mount", "--target", name, timeout=_TIMEOUT)
         # `nofail` makes mount succeed without its device.
         if name not in mounts(machine):

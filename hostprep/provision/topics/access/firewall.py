@@ -6,7 +6,9 @@ from functools import partial
 
 from hostprep.errors import UnsupportedError
 from hostprep.node.probe.network import firewall_rules, listeners
+from hostprep.node.probe.shared import nfs_use
 from hostprep.node.probe.ssh import login, may_filter_packets, sshd
+from hostprep.node.system import nfs
 from hostprep.node.writer.kinds.firewall import ANYWHERE, DEFAULTS, OURS, THEIRS, Rule, TheirRule
 from hostprep.protocol.changes import IMPAIRED, key
 from hostprep.provision.host import Host, Part
@@ -14,6 +16,7 @@ from hostprep.provision.resources import EVERYTHING, Item, Note, Resource, keys,
 from hostprep.provision.topics import monitoring
 from hostprep.provision.topics.access import published_ports, ufw_effects
 from hostprep.provision.topics.network import NAME_THE_NETWORK
+from hostprep.provision.topics.shared.place import shared_in
 
 _POLICY = f"{DEFAULTS}:DEFAULT_INPUT_POLICY"
 _IPV6 = f"{DEFAULTS}:IPV6"
@@ -168,6 +171,9 @@ def _warnings(host: Host, rules: list[Rule], is_open_now: bool) -> Iterator[Note
     yield from published_ports.cut_off(host, partial(loses_access, is_open=are_containers_open))
     published = [at for ports in published_ports.by_container(host).values() for at in ports]
     spared = _NOT_CUT_OFF | {(at["protocol"], at["port"]) for at in published}
+    if (shared := shared_in(host.config)) and shared.server == host.name:
+        use = host.snapshot[nfs_use]
+        spared |= {("tcp", nfs.PORT)} if use and not use["their_exports"] else set()  # it is for the peers
     for listener in listening:
         where = listener["protocol"], listener["port"]
         is_open = are_containers_open if listener["process"] in ("docker-proxy", "dockerd") else is_open_now

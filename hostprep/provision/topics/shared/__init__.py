@@ -1,0 +1,1 @@
+"""The folder that all nodes share over NFS. This file imports nothing, since other topics import `place`."""

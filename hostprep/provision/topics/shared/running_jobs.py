@@ -1,0 +1,54 @@
+"""The shared folder is not taken from under a job that works in it."""
+
+from hostprep.errors import HostprepError
+from hostprep.node.probe.records import jobs
+from hostprep.node.probe.storage import space
+from hostprep.node.system import nfs
+from hostprep.protocol.changes import Change
+from hostprep.provision.host import Host
+from hostprep.provision.resources import Note, Plan
+from hostprep.provision.topics.shared.place import is_under
+from hostprep.wording import some_of
+
+
+def _points_taken_by(change: Change) -> set[str]:
+    if change.kind == "mounted" and change.after is None:
+        return {change.name}
+    if change.kind != "file" or not change.before:
+        return set()
+    before, after = ((state or {"content": ""})["content"] for state in (change.before, change.after))
+    if change.name == nfs.EXPORTS:
+        return nfs.exports_in(before).keys() - nfs.exports_in(after).keys()
+    was, will = nfs.unit_in(change.name, before), nfs.unit_in(change.name, after)
+    return {was.point} if was and was != will else set()
+
+
+def spare_jobs_in_shared_folder(host: Host, plan: Plan) -> None:
+    """A folder that has stopped answering is of no more use to them."""
+    ours = [change for change in plan.changes if change.part.startswith("storage.shared.")]
+    points = {point for change in ours for point in _points_taken_by(change)}
+    if not points:
+        return
+    try:
+        points -= {point for point, found in host.snapshot[space].items() if "error" in found}
+        running = {
+            name: job for name, job in host.snapshot.get(jobs, {}).items() if job["state"] == "running"
+        }
+    except HostprepError:
+        return
+    users = [
+        name
+        for name, job in running.items()
+        for folders in [(job["output_dir"] or "", *job.get("folders", ()))]
+        if any(is_under(folder, point) for folder in folders for point in points)
+    ]
+    if users:
+        plan.changes = [change for change in plan.changes if change not in ours]
+        plan.forget = [key for key in plan.forget if not _is_ours(host, key)]
+        reason = f"job {some_of(users, 3)} saves there, and would lose it"
+        remedy = "Stop the job, and repeat this."
+        plan.notes.append(Note("waiting", some_of(sorted(points)), reason, remedy, topic="storage"))
+
+
+def _is_ours(host: Host, key: str) -> bool:
+    return key in host.owned and host.owned[key]["part"].startswith("storage.shared.")
