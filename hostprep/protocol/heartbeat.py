@@ -28,6 +28,7 @@ class StageLog:
     record: dict[str, Any]
     saves: bool  # without being asked to stop
     is_sealed: bool = False
+    is_shared: bool = True  # whether all nodes see that folder
     has_trained: bool = False
     has_ended: bool = False
     trained_weights: list[str] = field(default_factory=list)  # digests, once it has ended

@@ -3,6 +3,8 @@
 import pickle
 import secrets
 import time
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,7 @@ import torch
 T = TypeVar("T")
 
 _LONGEST_POLL_SECONDS = 0.1
+_MOST_UNREAD = 8  # messages from one rank to another, which the store holds in memory
 
 
 def _is_distributed() -> bool:
@@ -33,6 +36,8 @@ class StoreRanks:
         self._store: Any = torch.distributed.distributed_c10d._get_default_store() if self.size > 1 else None
         self._topic = topic
         self._round = 0
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
 
     @classmethod
     def with_new_topic(cls, device: Any) -> "StoreRanks":
@@ -49,11 +54,29 @@ class StoreRanks:
         self._round += 1
         keys = [f"{self._topic}/{self._round}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], pickle.dumps(value))
-        # A blocking wait would hold the store's one connection against the other threads, NCCL's among them.
-        pause = 0.001
-        while not self._store.check(keys):
-            time.sleep(pause)
-            pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+        _wait_until(lambda: self._store.check(keys))
         values = [pickle.loads(self._store.get(key)) for key in keys]
         self._store.delete_key(f"{self._topic}/{self._round - 1}/{self.rank}")  # whoever is here has read it
         return values
+
+    def send(self, receiver: int, data: bytes) -> None:
+        self._sent[receiver] += 1
+        link, number = f"{self._topic}/{self.rank}-to-{receiver}", self._sent[receiver]
+        _wait_until(lambda: not self._store.check([f"{link}/{number - _MOST_UNREAD}"]))
+        self._store.set(f"{link}/{number}", data)
+
+    def receive(self, sender: int) -> bytes:
+        self._received[sender] += 1
+        key = f"{self._topic}/{sender}-to-{self.rank}/{self._received[sender]}"
+        _wait_until(lambda: self._store.check([key]))
+        data: bytes = self._store.get(key)
+        self._store.delete_key(key)
+        return data
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    """A blocking wait would hold the store's one connection against the other threads, NCCL's among them."""
+    pause = 0.001
+    while not condition():
+        time.sleep(pause)
+        pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)

@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from hostprep.errors import RefusalError
+from hostprep.protocol.manifest import list_files
 from hostprep.protocol.resource_locks import ResourceLocks, TakenError, folder_key
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.disk_space import DiskSpace
 from hostprep.runtime.checkpoints.finalizer import Finalizer
 from hostprep.runtime.checkpoints.folder import Checkpoints
+from hostprep.runtime.checkpoints.resume import named_ranks
 from hostprep.runtime.checkpoints.save_interval import SaveTimer, Speedometer
 from hostprep.runtime.ranks import StoreRanks, sum_over_ranks
 from hostprep.runtime.reporter import this_rank
+from hostprep.runtime.run import lineage
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.stage import RunStage
 from hostprep.runtime.run.weights import Weights, trained_bytes
@@ -43,6 +46,7 @@ class Session:
         reporter.channel.sign_out_the_dead()
         self.saved_step: int | None = None
         self.is_stopping = False
+        self.lacks_random_state = False  # of some rank, in the checkpoint that is resumed
         self._framework = framework
         self._device = device = framework.device
         self._heartbeat = reporter.heartbeat
@@ -106,12 +110,7 @@ class Session:
         say, folder = self.reporter.say, self.checkpoints.folder
         if not self.checkpoints.is_shared:
             self._framework.save_on_each_node(self.checkpoints)
-            say(f"the nodes do not share {folder}, so each keeps its own part of a checkpoint")
-            if not self._copies:
-                say(
-                    "WARNING: one lost node loses the run, since the nodes share no folder. "
-                    "Set checkpoints.copy_to, or use shared storage."
-                )
+            say(f"the nodes do not share {folder}, so each saves its checkpoints on its own disk")
         steps = self.stage.open(saves=self._framework.saves or bool(self.config.job.save_every))
         self._finalizer.work_for(self.checkpoints.owner)
         self._heartbeat.stage_key = self.stage.key
@@ -122,6 +121,7 @@ class Session:
         self.saved_step, self._to_keep, self._step_is_finite = step, set(steps), sealed.is_finite
         self._steps_without_loss = int(not (sealed.progress or {}).get("has_loss", sealed.is_finite))
         say(f"resuming from {path}")
+        self._look_for_random_states(path)
         if sealed.world_size == self._ranks.size:
             return path
         say(f"{sealed.world_size} rank(s) saved it, and {self._ranks.size} go on")
@@ -194,18 +194,39 @@ class Session:
             digests = Weights(self._framework).digests({*record.loaded, *record.inherited})
             progress = progress | {
                 "weights": digests,
+                lineage.KEY: self.stage.launches,
                 "is_for_stop": self.is_stopping,
                 "has_loss": not self._steps_without_loss,
             }
             self._step_is_finite = self._step_is_finite and self._weights_are_finite()
-            self._finalizer.seal(
-                step, is_finite=self._step_is_finite, record=record.stored(), progress=progress
-            )
+            self._warn_if_split(step)
+            facts = {"is_finite": self._step_is_finite, "record": record.stored(), "progress": progress}
+            self._finalizer.seal(step, is_split=self._framework.layout.is_split, **facts)
             self._timer.saved(self._save_began)
         # A request that came during the save need not wait for another step.
         if self.is_stopping or sum_over_ranks([self._stop.is_pending()], self._device)[0]:
             self._settle()
             self.reporter.end("stopped")
+
+    def _look_for_random_states(self, checkpoint: Path) -> None:
+        names = self.checkpoints.by_leader(lambda: list_files(checkpoint))
+        found = self._ranks.gather(self._framework.layout.has_random_state(names, self._ranks.rank))
+        if lacking := [rank for rank, has_it in enumerate(found) if not has_it]:
+            self.lacks_random_state = True
+            self.reporter.say(
+                f"the checkpoint lacks the random state of {named_ranks(lacking)}, so the random numbers "
+                "differ from those of an undisturbed run"
+            )
+
+    def _warn_if_split(self, step: int) -> None:
+        checkpoints = self.checkpoints
+        if checkpoints.is_shared or self._copies or not checkpoints.is_leader:
+            return
+        if self._framework.layout.is_split(list_files(checkpoints.path(step))):
+            self.reporter.warn_once(
+                "one lost node loses the run, since each has only its own shards of a checkpoint. "
+                "Set checkpoints.copy_to, or use shared storage."
+            )
 
     def _is_last(self, step: int) -> bool:
         return self._heartbeat.max_steps is not None and step >= self._heartbeat.max_steps

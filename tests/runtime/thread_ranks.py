@@ -1,6 +1,7 @@
 """Threads as ranks, and small files as their checkpoints."""
 
 import json
+import queue
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,15 @@ from tests.runtime.configs import runtime_config
 
 
 class ThreadRanks:
-    def __init__(self, rank, values, barrier):
+    def __init__(self, rank, values, barrier, links):
         self.rank, self.size = rank, len(values)
-        self._values, self._barrier = values, barrier
+        self._values, self._barrier, self._links = values, barrier, links
+
+    def send(self, receiver, data):
+        self._links[self.rank][receiver].put(data, timeout=60)
+
+    def receive(self, sender):
+        return self._links[sender][self.rank].get(timeout=60)
 
     def gather(self, value):
         self._values[self.rank] = value
@@ -29,10 +36,11 @@ class ThreadRanks:
 def on_ranks(folders, work):
     """Run `work` on one rank for each entry of `folders`; all must come to the same result."""
     values, barrier = [None] * len(folders), threading.Barrier(len(folders), timeout=60)
+    links = [[queue.Queue(2) for _ in folders] for _ in folders]
     with ThreadPoolExecutor(len(folders)) as pool:
         futures = [
             pool.submit(
-                lambda rank: work(Checkpoints(folders[rank], ThreadRanks(rank, values, barrier))), rank
+                lambda rank: work(Checkpoints(folders[rank], ThreadRanks(rank, values, barrier, links))), rank
             )
             for rank in range(len(folders))
         ]
@@ -67,12 +75,13 @@ def write_checkpoint(folder, step, ranks=(0, 1), deepspeed=False):
     return path
 
 
-def save(folders, step, seal=True, deepspeed=False):
+def save(folders, step, seal=True, deepspeed=False, **facts):
+    """Without `is_split` among the facts, each node has only its own ranks' files."""
     on_ranks(folders, lambda checkpoints: checkpoints.begin_save(step))
     for folder in set(folders):
         write_checkpoint(folder, step, [rank for rank, own in enumerate(folders) if own == folder], deepspeed)
     if seal:
-        on_ranks(folders, lambda checkpoints: checkpoints.seal(step).save_id)
+        on_ranks(folders, lambda checkpoints: checkpoints.seal(step, **facts).save_id)
 
 
 def choose(folders, copy_to=None, from_step=None, had_one=False):

@@ -1,6 +1,7 @@
 """A Python that has imported torch and transformers already, so that a launch takes one second and not ten.
 
 `warm_python.py serve SOCKET` forks a child for each `warm_python.py SOCKET SCRIPT ARGS...`, one at a time.
+With WARM_SIDE_BY_SIDE set, the next caller need not wait, as ranks must not.
 The child has the caller's folder, variables and output, and ends with it. Modules named after SOCKET are
 imported in place of transformers.
 """
@@ -74,6 +75,11 @@ def serve(address, modules):
         request, outputs, _, _ = socket.recv_fds(caller, 2**20, 2)
         while not request.endswith(b"\n"):
             request += caller.recv(2**20)
+        is_beside = "WARM_SIDE_BY_SIDE" in json.loads(request)[1]
+        if is_beside and os.fork():
+            for descriptor in (*outputs, caller.detach()):
+                os.close(descriptor)
+            continue
         if (pid := os.fork()) == 0:
             listener.close()
             os.setpgid(0, 0)  # the supervisor cannot find what it forks, such as ranks
@@ -90,6 +96,8 @@ def serve(address, modules):
         with caller:
             if not select.select([caller], [], [], 0)[0]:
                 caller.send(str(os.waitstatus_to_exitcode(ended[1])).encode())
+        if is_beside:
+            os._exit(0)
 
 
 if __name__ == "__main__":

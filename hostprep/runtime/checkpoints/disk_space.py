@@ -39,12 +39,12 @@ class DiskSpace:
         if (free := free_bytes(checkpoints.folder)) is None or free >= 2 * needed:
             return ""
         where = "" if checkpoints.is_shared else f" on the node of rank {checkpoints.ranks.rank}"
-        told = f"{checkpoints.folder}{where} has {_size(free)} free, and a save takes {_size(needed)}"
+        told = f"{checkpoints.folder}{where} has {megabytes(free)} free, and a save takes {megabytes(needed)}"
         if free >= needed and not self._has_warned:
             self._has_warned = True
             this_rank().say(f"WARNING: there is room for only one more checkpoint: {told}")
         return "" if free >= needed else f"the disk is full: {told}"
 
 
-def _size(size: int) -> str:
+def megabytes(size: float) -> str:
     return f"{size / 1e6:,.1f} MB"

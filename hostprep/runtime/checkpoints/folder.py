@@ -11,7 +11,7 @@ import copy
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,11 +22,14 @@ from hostprep.errors import RefusalError
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import saving_mark, steps_in
 from hostprep.protocol.manifest import Fingerprint, Manifest
-from hostprep.runtime.checkpoints import late_files
+from hostprep.runtime.checkpoints import late_files, small_files
+from hostprep.runtime.checkpoints.transfer import Links
 
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.5
+# In a manifest's `progress`: files of the same save that only other nodes have.
+ELSEWHERE = "elsewhere"
 
 
 class Ranks(Protocol):
@@ -73,6 +76,11 @@ class Checkpoints:
     @property
     def is_shared(self) -> bool:
         return len(self.sharers) == self.ranks.size
+
+    @property
+    def links(self) -> Links:
+        """Ranks on several nodes have them."""
+        return cast(Links, self.ranks)
 
     def through(self, ranks: Ranks) -> Checkpoints:
         """The same folder, for a thread that talks to the other ranks by itself."""
@@ -128,7 +136,13 @@ class Checkpoints:
         if self.is_leader:
             sync(self.folder)
 
-    def seal(self, step: int, world_size: int | None = None, **facts: Any) -> Manifest:
+    def seal(
+        self,
+        step: int,
+        world_size: int | None = None,
+        is_split: Callable[[Iterable[str]], bool] = lambda _: True,
+        **facts: Any,
+    ) -> Manifest:
         """Returns once it is sealed on every node. `world_size` is for one that other ranks have saved."""
         checkpoint = self.path(step)
 
@@ -144,9 +158,14 @@ class Checkpoints:
         save_id = self.ranks.gather(uuid.uuid4().hex)[0]  # and by now every rank has saved
         # NFS may not list another node's new files yet, so all sharers' listings are joined.
         sizes = self._join(manifest.list_files(checkpoint))
+        ranks = list(range(world_size)) if world_size else self.sharers
+        if not self.is_shared and not any(self.ranks.gather(is_split(sizes))):
+            completed = self._complete(checkpoint, sizes)
+            sizes, ranks = completed.sizes, completed.ranks
+            if completed.elsewhere:
+                facts["progress"] = {**facts.get("progress", {}), ELSEWHERE: completed.elsewhere}
         found = self._join(self._own_share(sizes, sync_and_read))
         files = {name: file for name, file in found.items() if file}
-        ranks = list(range(world_size)) if world_size else self.sharers
         sealed = Manifest(step, world_size or self.ranks.size, 1, files, ranks, save_id, **facts)
         # Without a record it is nobody's, until it has been compared and adopted.
         sealed = self.owner.label(sealed) if sealed.record else replace(sealed, train_call=self.owner.stage)
@@ -158,11 +177,11 @@ class Checkpoints:
     def adopt(self, step: int, record: dict[str, Any]) -> None:
         """Make a sealed checkpoint this run's, under these settings."""
 
-        def rewrite() -> None:
-            sealed = self.owner.label(manifest.read_manifest(self.path(step)))
-            manifest.write_manifest(self.path(step), replace(sealed, record=record))
+        self.amend(step, lambda sealed: replace(self.owner.label(sealed), record=record))
 
-        self.by_leader(rewrite)
+    def amend(self, step: int, change: Callable[[Manifest], Manifest]) -> None:
+        path = self.path(step)
+        self.by_leader(lambda: manifest.write_manifest(path, change(manifest.read_manifest(path))))
 
     def damage(self, step: int, files: dict[str, Fingerprint]) -> str | None:
         sizes = {name: expected.size for name, expected in files.items()}
@@ -185,6 +204,11 @@ class Checkpoints:
                 shutil.rmtree(self.path(step), ignore_errors=True)
 
         self.by_leader(delete)
+
+    def _complete(self, checkpoint: Path, sizes: dict[str, int]) -> small_files.Completed:
+        parts = self.from_leaders([small_files.Part(self.sharers, sizes)])
+        own = [part.ranks for part in parts].index(self.sharers)
+        return self.by_leader(lambda: small_files.exchange(parts, own, checkpoint, self.links))
 
     def _find_sharers(self) -> list[int]:
         """The ranks that see this same folder, found by whose files show up in it."""

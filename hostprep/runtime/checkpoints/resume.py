@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -11,8 +11,10 @@ from typing import Protocol
 from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, is_unfinished, set_aside, steps_in
 from hostprep.protocol.manifest import Manifest, read_manifest
-from hostprep.runtime.checkpoints.copies import Copies
-from hostprep.runtime.checkpoints.folder import Checkpoints
+from hostprep.runtime.checkpoints.copies import Copies, Parts
+from hostprep.runtime.checkpoints.disk_space import megabytes
+from hostprep.runtime.checkpoints.folder import ELSEWHERE, Checkpoints
+from hostprep.runtime.checkpoints.peers import Peers
 
 _START_OVER = "To begin again at step 0, restart the job with --from-step 0."
 
@@ -22,6 +24,11 @@ class CheckpointLayout(Protocol):
 
     def is_sharded(self, names: Iterable[str]) -> bool:
         """Whether another number of ranks needs the files of all that saved it."""
+
+    def is_split(self, names: Iterable[str]) -> bool:
+        """Whether a node's part with these files may hold only some of the weights or the optimizer."""
+
+    def has_random_state(self, names: Collection[str], rank: int) -> bool: ...
 
     def saved_world_size(self, checkpoint: Path) -> int | None: ...
 
@@ -35,6 +42,17 @@ class _Verdict:
     unfinished: bool = False
     lacks_shards: bool = False
     save_id: str | None = None  # None without a manifest
+    is_whole: bool = False  # any node can go on from this part alone
+    seeded: frozenset[int] = field(default_factory=frozenset)  # the ranks whose random state it has
+    # Of a good part that is not whole, the ranks whose shards are not in it. Of all parts, those in none.
+    other_shards: frozenset[int] = field(default_factory=frozenset)
+
+
+def named_ranks(ranks: Collection[int]) -> str:
+    first, last = min(ranks), max(ranks)
+    if last - first + 1 == len(ranks) > 2:
+        return f"ranks {first} to {last}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, sorted(ranks)))}"
 
 
 class Resumption:
@@ -46,7 +64,13 @@ class Resumption:
         copies: Copies | None,
         layout: CheckpointLayout,
         say: Callable[[str], None],
+        hosts: Sequence[str] = (),
     ) -> None:
+        """`hosts` has the name of each rank's node."""
+        self._hosts = hosts
+        self._peers = Peers(checkpoints, self._node(checkpoints.ranks.rank))
+        self._leaders = checkpoints.from_leaders([checkpoints.ranks.rank])
+        self._sealed: Manifest | None = None  # this node's, of the step that was verified last
         self._layout = layout
         self._checkpoints = checkpoints
         self._copies = copies
@@ -62,24 +86,28 @@ class Resumption:
                 self._unreachable = refusal
 
     def newest(self, had_one: bool = False) -> int | None:
-        """The newest step that is good on every node, or None to begin at 0. Newer ones are set aside."""
+        """The newest step that every node has or can get, or None to begin at 0. Newer ones are set aside."""
         rejected: dict[int, _Verdict] = {}
         for step in sorted(self._local | self._copied, reverse=True):
             verdict = self._obtain(step)
             if verdict.problem is None:
                 self._set_aside({step: str(verdict.problem) for step, verdict in rejected.items()})
+                self._peers.drop_draft()
                 return step
             if verdict.lacks_shards:
                 raise self._unreachable or self._shards_refusal(step, verdict)
             rejected[step] = verdict
         if self._unreachable:
             raise self._unreachable
+        for step, verdict in rejected.items():
+            if verdict.other_shards and not verdict.unfinished:
+                raise self._lost_shards_refusal(step, verdict)
         if had_one or not all(verdict.unfinished for verdict in rejected.values()):
             # An emptied folder would have the next start begin at step 0.
             problems = "; ".join(f"checkpoint-{step}: {each.problem}" for step, each in rejected.items())
             raise RefusalError(
                 f"no checkpoint in {self._folder} is usable ({problems or 'those that it had are gone'}). "
-                f"Mount or restore them. {_START_OVER}",
+                f"{self._way_back} {_START_OVER}",
                 "no-checkpoint",
             )
         self._set_aside({step: str(verdict.problem) for step, verdict in rejected.items()})
@@ -100,23 +128,30 @@ class Resumption:
             copies.in_turns(partial(copies.set_aside_after, step))
         later = sorted((found for found in self._local if found > step), reverse=True)
         self._set_aside(dict.fromkeys(later, f"the job goes back to step {step}"))
+        self._peers.drop_draft()
         return step or None
 
     def bring_back(self, step: int) -> None:
-        """An earlier checkpoint that will be needed, if some node lacks it and the copy has it."""
+        """An earlier checkpoint that will be needed, if some node lacks it and another or the copy has it."""
         is_lacking = not all(self._checkpoints.ranks.gather(self._checkpoints.path(step).is_dir()))
-        if is_lacking and step in self._copied:
+        if is_lacking and step in self._local | self._copied:
             self._obtain(step)
 
     def _obtain(self, step: int) -> _Verdict:
         verdicts = self._verdicts(step)
         if step in self._copied and any(verdict.problem for verdict in verdicts):
             verdicts = self._restore(step, verdicts)
+        if senders := self._senders(verdicts):
+            verdicts = self._fetch(step, verdicts, senders)
         for rank, verdict in enumerate(verdicts):
             if verdict.problem is not None:
-                where = "" if self._checkpoints.is_shared else f" on the node of rank {rank}"
+                where = "" if self._checkpoints.is_shared else f" on {self._node(rank)}"
                 unfinished = step not in self._copied and any(each.unfinished for each in verdicts)
-                return replace(verdict, problem=verdict.problem + where, unfinished=unfinished)
+                others = [each.other_shards for each in verdicts if each.other_shards]
+                lost = frozenset.intersection(*others) if others else frozenset()
+                return replace(
+                    verdict, problem=verdict.problem + where, unfinished=unfinished, other_shards=lost
+                )
         save_ids = {verdict.save_id for verdict in verdicts}
         if len(save_ids - {None}) > 1:
             return _Verdict("the nodes hold parts of different saves")
@@ -129,7 +164,14 @@ class Resumption:
         copies, ranks = self._copies, self._checkpoints.ranks
         assert copies is not None
         problem = verdicts[ranks.rank].problem
-        parts = copies.by_leader(lambda: copies.parts_for(step, self._needed_ranks) if problem else {})
+        saves = {verdict.save_id for verdict in verdicts if verdict.is_whole}
+
+        def find() -> Parts:
+            parts = copies.parts_for(step, self._wanted_ranks) or copies.parts_for(step, self._needed_ranks)
+            # Another save of the same step is from a launch that was lost.
+            return parts if not saves or all(part.save_id in saves for part in parts.values()) else {}
+
+        parts = copies.by_leader(lambda: find() if problem else {})
         if not all(ranks.gather(bool(parts or not problem))):
             return verdicts
         is_restoring = parts and self._checkpoints.is_leader
@@ -145,13 +187,52 @@ class Resumption:
             self._say(f"restored checkpoint-{step} from {copies.where} (here, {problem})")
         return self._verdicts(step)
 
+    def _senders(self, verdicts: list[_Verdict]) -> dict[int, int]:
+        """By receiver. A node at another rank than before also takes the part that has its random states."""
+        whole = [rank for rank in self._leaders if verdicts[rank].is_whole]
+        if self._checkpoints.is_shared or len({verdicts[rank].save_id for rank in whole}) != 1:
+            return {}
+        senders: dict[int, int] = {}
+        for sharers in self._checkpoints.from_leaders([self._checkpoints.sharers]):
+            own, busy = verdicts[sharers[0]], list(senders.values())
+            seeded = {rank: len(verdicts[rank].seeded.intersection(sharers)) for rank in whole}
+            best = max(whole, key=lambda rank: (seeded[rank], -busy.count(rank)))
+            if own.problem or (own.is_whole and seeded[best] > seeded[sharers[0]]):
+                senders[sharers[0]] = best
+        return senders
+
+    def _fetch(self, step: int, verdicts: list[_Verdict], senders: dict[int, int]) -> list[_Verdict]:
+        rank = self._checkpoints.ranks.rank
+        manifests = self._checkpoints.ranks.gather(self._sealed if rank in senders.values() else None)
+        for receiver, sender in senders.items():
+            sealed, why = manifests[sender], verdicts[receiver].problem or "it is other ranks' part"
+            assert sealed is not None
+            self._say(
+                f"sending checkpoint-{step} ({megabytes(sealed.size)}) from {self._node(sender)} to "
+                f"{self._node(receiver)} (there, {why})"
+            )
+            if elsewhere := (sealed.progress or {}).get(ELSEWHERE):
+                self._say(f"WARNING: it comes without {', '.join(elsewhere)}, which other nodes saved")
+        self._peers.fetch(step, senders, manifests[senders[rank]] if rank in senders else None)
+        # Both ends have verified it, so it is not read a third time.
+        leaders = self._checkpoints.ranks.gather(self._checkpoints.sharers[0])
+        return [verdicts[senders.get(leader, leader)] for leader in leaders]
+
     def _verdicts(self, step: int) -> list[_Verdict]:
         checkpoints = self._checkpoints
         # Sharers divide the files of one manifest, so all go by what the first of them found.
         found = checkpoints.by_leader(lambda: self._inspect(step))
         damage = checkpoints.damage(step, found.files if isinstance(found, Manifest) else {})
-        own = found if isinstance(found, _Verdict) else _Verdict(damage, save_id=found.save_id)
-        return checkpoints.ranks.gather(own)
+        if isinstance(found, _Verdict):
+            return checkpoints.ranks.gather(found)
+        self._sealed = found
+        is_whole = not damage and self._is_whole(found)
+        ranks = range(checkpoints.ranks.size) if checkpoints.is_leader and not checkpoints.is_shared else ()
+        seeded = frozenset(rank for rank in ranks if self._layout.has_random_state(found.files, rank))
+        others = frozenset(() if damage or is_whole else range(found.world_size)).difference(found.ranks)
+        return checkpoints.ranks.gather(
+            _Verdict(damage, save_id=found.save_id, is_whole=is_whole, seeded=seeded, other_shards=others)
+        )
 
     def _inspect(self, step: int) -> Manifest | _Verdict:
         path = self._checkpoints.path(step)
@@ -168,15 +249,30 @@ class Resumption:
         except ValueError as error:
             return _Verdict(str(error))
         if lacking := sorted(set(self._needed_ranks(manifest)) - set(manifest.ranks)):
-            named = f"{'ranks' if len(lacking) > 1 else 'rank'} {', '.join(map(str, lacking))}"
-            return _Verdict(f"the files of {named} of {manifest.world_size} are missing", lacks_shards=True)
+            problem = f"the files of {named_ranks(lacking)} of {manifest.world_size} are missing"
+            return _Verdict(problem, lacks_shards=True)
         return manifest
 
+    def _is_whole(self, manifest: Manifest) -> bool:
+        return len(manifest.ranks) == manifest.world_size or not self._layout.is_split(manifest.files)
+
     def _needed_ranks(self, manifest: Manifest) -> Collection[int]:
+        return self._wanted_ranks(manifest) if self._layout.is_split(manifest.files) else ()
+
+    def _wanted_ranks(self, manifest: Manifest) -> Collection[int]:
         if manifest.world_size == self._checkpoints.ranks.size:
             return self._checkpoints.sharers
         # Shards are cut anew from all of them. Without shards, any node's part is the whole state.
-        return range(manifest.world_size) if self._layout.is_sharded(manifest.files) else ()
+        return range(manifest.world_size) if self._layout.is_split(manifest.files) else ()
+
+    def _node(self, rank: int) -> str:
+        return self._hosts[rank] if self._hosts else f"the node of rank {rank}"
+
+    @property
+    def _way_back(self) -> str:
+        if self._checkpoints.is_shared:
+            return "Mount or restore them."
+        return "Mount or restore them, or put a node that has one back into the job."
 
     def _world_size_of_unsealed(self, step: int) -> int | None:
         checkpoints = self._checkpoints
@@ -188,6 +284,15 @@ class Resumption:
             f"rank(s): {verdict.problem}. Run the job on the nodes that saved it, in the same order; with "
             "checkpoints.copy_to or a shared folder it can then move.",
             "world-size-changed",
+        )
+
+    def _lost_shards_refusal(self, step: int, verdict: _Verdict) -> RefusalError:
+        return RefusalError(
+            f"checkpoint-{step} of {self._folder} is sharded, and no node has a good part with the shards of "
+            f"{named_ranks(verdict.other_shards)} ({verdict.problem}). Nothing has been moved. Bring back "
+            f"the node that saved that part, or put its checkpoint-{step} into that folder from its disk or "
+            "from a copy. Only if the part is gone for good, restart the job with --from-step 0.",
+            "no-checkpoint",
         )
 
     def _set_aside(self, reasons: dict[int, str]) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import uuid
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
 from hostprep.runtime.reporter import this_rank
-from hostprep.runtime.run import stage_folders
+from hostprep.runtime.run import lineage, stage_folders
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.record import GLOBAL_BATCH, LENGTH, NEW_RUN, SCRIPT_SEED, RunRecord, StageSetup
 from hostprep.runtime.run.stage_folders import FoundCheckpoint
@@ -29,15 +30,15 @@ class Identity:
         self,
         checkpoints: Checkpoints,
         copies: Copies | None,
-        configs: list[RuntimeConfig],
+        config: RuntimeConfig,
         earlier: list[StageLog],
+        hosts: list[str],
     ) -> None:
-        """`earlier` are the stages that this launch has begun so far."""
+        """`earlier` are the stages that this launch has begun so far, and `hosts` the ranks' nodes."""
         self._checkpoints = checkpoints
         self._copies = copies
-        self._config = configs[0]
-        # A node that has been replaced knows nothing of the run.
-        self._state = next((each.state for each in configs if each.state.run_ids), configs[0].state)
+        self._config, self._state = config, config.state
+        self._host = hosts[checkpoints.ranks.rank] if hosts else ""
         self._earlier = [stage for stage in earlier if stage.folder == str(checkpoints.folder)]
         self._found: list[FoundCheckpoint] = []
         self.run_ids = list(earlier[-1].run_ids if earlier else self._state.run_ids)
@@ -48,6 +49,7 @@ class Identity:
         checkpoints = self._checkpoints
         self._found = self._look(framework)
         run_id = self._choose_run()
+        self._set_aside(self._abandoned(), "the run went on from an earlier step while their node was away")
         number = self._choose_stage(setup)
         checkpoints.by_leader(partial(stage_folders.switch_to, checkpoints.folder, number))
         checkpoints.owner = Owner(number, run_id, self._config.job.name, self._config.start.id)
@@ -59,6 +61,9 @@ class Identity:
     def newest_with_record(self, number: int) -> Manifest | None:
         with_record = [sealed for sealed in self._manifests(number) if sealed and sealed.record]
         return max(with_record, key=lambda sealed: sealed.step, default=None)
+
+    def launches(self, number: int) -> list[lineage.Launch]:
+        return lineage.latest(filter(None, self._manifests(number)))
 
     def has_only_diverged(self, number: int) -> bool:
         return all(sealed and not sealed.is_finite for sealed in self._manifests(number))
@@ -75,7 +80,7 @@ class Identity:
 
     def _look(self, framework: Framework) -> list[FoundCheckpoint]:
         checkpoints, copies = self._checkpoints, self._copies
-        found = checkpoints.by_leader(partial(stage_folders.found_in, checkpoints.folder))
+        found = checkpoints.by_leader(self._found_here)
         if copies:
             try:
                 copies.in_turns(partial(copies.migrate, framework.saved_here))
@@ -87,6 +92,17 @@ class Identity:
                 if not any(checkpoints.ranks.gather(bool(own))):
                     raise
         return checkpoints.from_leaders(found)
+
+    def _found_here(self) -> list[FoundCheckpoint]:
+        return [replace(each, host=self._host) for each in stage_folders.found_in(self._checkpoints.folder)]
+
+    def _abandoned(self) -> list[FoundCheckpoint]:
+        held: dict[int, dict[str, list[Manifest]]] = {}  # by stage and node
+        for each in self._found:
+            if each.manifest and not each.is_copy:
+                held.setdefault(each.stage, {}).setdefault(each.host, []).append(each.manifest)
+        saves = {save_id for nodes in held.values() for save_id in lineage.abandoned(list(nodes.values()))}
+        return [each for each in self._found if each.manifest and each.manifest.save_id in saves - {""}]
 
     def _choose_run(self) -> str:
         found, config = self._found, self._config
@@ -103,7 +119,9 @@ class Identity:
             is_only_run = len({each.run_id for each in others}) == 1
             is_same_job = not self.run_ids and is_only_run and newest.manifest.job == config.job.name
             if not (is_same_job or config.accepts_changes):
-                raise self._foreign(newest, newest.manifest.job, has_own=own is not None)
+                raise self._foreign(
+                    newest, newest.manifest.job, [each for each in found if each.run_id == own]
+                )
             if own is None:
                 self.run_ids.append(own := newest.run_id)
             self._set_aside([each for each in others if each.run_id != own], "they are another run's")
@@ -111,9 +129,14 @@ class Identity:
             self.run_ids = [self._checkpoints.ranks.gather(uuid.uuid4().hex[:12])[0]]
         return own or self.run_ids[0]
 
-    def _foreign(self, found: FoundCheckpoint, job: str, has_own: bool) -> RefusalError:
+    def _foreign(self, found: FoundCheckpoint, job: str, own: list[FoundCheckpoint]) -> RefusalError:
         where = f"{found.path} in {self._config.job.copy_to}" if found.is_copy else found.path
-        outcome = "set that aside and go on from its own" if has_own else "go on from that checkpoint"
+        where += f" on {found.host}" if found.host else ""
+        outcome = "go on from that checkpoint"
+        if own:
+            newest = max(own, key=lambda each: (each.stage, each.step))
+            outcome = "set that aside and go on from its own"
+            outcome += f" (checkpoint-{newest.step} on {newest.host})" if newest.host else ""
         return RefusalError(
             f"{where} belongs to run {found.run_id} of job {job}, which is not this one. "
             f"Give this job another folder or name, or restart it with --accept-changes to {outcome}, "
@@ -127,7 +150,7 @@ class Identity:
             return
 
         def move() -> None:
-            for each in stage_folders.found_in(folder):
+            for each in self._found_here():
                 if each in unwanted:
                     move_aside(Path(each.path), folder)
 

@@ -15,11 +15,11 @@ from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import STAGES, stage_key
 from hostprep.protocol.heartbeat import StageLog
 from hostprep.protocol.manifest import Manifest, read_manifest
-from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints
 from hostprep.runtime.checkpoints.resume import Resumption
 from hostprep.runtime.reporter import this_rank
+from hostprep.runtime.run import knowledge, lineage
 from hostprep.runtime.run.data_summary import DataSummary, likeness
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.identity import Identity
@@ -45,15 +45,23 @@ class RunStage:
         self.saved_record = RunRecord()  # that of the checkpoint which is resumed
         self.changes: list[Difference] = []  # from that, which the user has accepted
         self.is_accepting = False
+        self.launches: list[lineage.Launch] = []  # that have led here, this one the last
         self._framework = framework
         self._checkpoints = checkpoints
         self._copies = copies
         self._reporter = reporter = this_rank()
         self._ranks = ranks = checkpoints.ranks
-        self._configs: list[RuntimeConfig] = ranks.gather(reporter.channel.runtime_config())
+        own = reporter.channel.runtime_config()
+        configs = ranks.gather(own)
+        self._hosts = [] if checkpoints.is_shared else [each.job.hosts[each.job.rank] for each in configs]
         self._earlier: list[StageLog] = ranks.gather(reporter.channel.stages())[0]
-        self._identity = Identity(checkpoints, copies, self._configs, self._earlier)
-        self._known = next((each.state.stages for each in self._configs if each.state.stages), {})
+        launched = checkpoints.by_leader(lambda: knowledge.last_launches(checkpoints.folder))
+        self._configs = knowledge.best_informed(configs, ranks.gather(launched))
+        if not checkpoints.is_shared:
+            self._configs = [knowledge.as_seen_here(each, own.job) for each in self._configs]
+            self._earlier = [knowledge.logged_here(stage, configs[0].job, own.job) for stage in self._earlier]
+        self._identity = Identity(checkpoints, copies, self._configs[0], self._earlier, self._hosts)
+        self._known = self._configs[0].state.stages
 
     @property
     def record(self) -> RunRecord:
@@ -92,13 +100,14 @@ class RunStage:
         self.key = stage_key(checkpoints.folder, owner.stage)
         if owner.stage > 1:
             say(f"this is stage {owner.stage} in {checkpoints.folder}; the others have moved to {STAGES}")
-        resumption = Resumption(checkpoints, self._copies, framework.layout, say)
+        resumption = Resumption(checkpoints, self._copies, framework.layout, say, self._hosts)
         step = self._choose(resumption)
+        self._note_launch(step)
         if step is not None:
             self._hold_against(checkpoints.path(step))
         run_ids, stored = self._identity.run_ids, self.record.stored()
         self._log = StageLog(self.key, str(checkpoints.folder), owner.stage, run_ids, stored, saves)
-        self._log.is_sealed = step is not None
+        self._log.is_sealed, self._log.is_shared = step is not None, checkpoints.is_shared
         if retried := self._identity.retried:
             self._log = replace(self._log, name=retried.name, has_trained=retried.has_trained)
         self._write_log()
@@ -170,7 +179,7 @@ class RunStage:
 
     def _choose(self, resumption: Resumption) -> int | None:
         configs, rewound = self._configs, self._reporter.heartbeat.rewound
-        last = next((each.last_stage for each in configs if each.last_stage), None)
+        last = configs[0].last_stage
         # Once one node has forgotten the request, all had carried it out.
         step = configs[0].state.from_step if len({each.state.from_step for each in configs}) == 1 else None
         if not (last == self.key or (last is None and not self._earlier)):
@@ -187,6 +196,13 @@ class RunStage:
         if chosen is None and state is None and last and not self._earlier:
             self._require_same_folder(last)
         return chosen
+
+    def _note_launch(self, step: int | None) -> None:
+        before = self._identity.launches(self._checkpoints.owner.stage)
+        self.launches = launches = self._ranks.gather(lineage.extended(before, step or 0))[0]
+        if step and self.key in self._reporter.heartbeat.rewound:
+            # A node that is away may return before the next save, with the steps that were just given up.
+            self._checkpoints.amend(step, lambda sealed: lineage.marked(sealed, launches))
 
     def _must_begin_again(self) -> bool:
         """Holds the launch against the newest record, before anything is fetched or set aside."""

@@ -27,6 +27,7 @@ class FoundCheckpoint:
     manifest: Manifest | None
     path: str
     is_copy: bool = False
+    host: str = ""  # that has it, where the nodes share no folder
 
     @property
     def run_id(self) -> str:

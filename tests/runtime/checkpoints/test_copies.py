@@ -93,8 +93,8 @@ def test_a_copy_that_was_cut_short_does_not_count_and_is_made_again(tmp_path, pl
 
 def test_parts_of_two_saves_of_one_step_are_never_mixed(tmp_path, separate, place):
     for step in (4, 8):
-        save_and_copy(separate, place, step)
-    save(separate, 8)
+        save_and_copy(separate, place, step, deepspeed=True)
+    save(separate, 8, deepspeed=True)
     shutil.rmtree(tmp_path / "b")
     step, said = choose(separate, place)
     assert (step, "parts of different saves" in said) == (4, True)

@@ -151,8 +151,8 @@ def test_a_manifest_from_a_newer_release_is_refused_rather_than_set_aside(tmp_pa
 
 
 def test_nodes_without_a_shared_folder_fall_back_together(tmp_path, separate):
-    save(separate, 4)
-    save(separate, 8)
+    save(separate, 4, deepspeed=True)
+    save(separate, 8, deepspeed=True)
     (tmp_path / "b" / "checkpoint-8" / "rng_state_3.pth").unlink()
     step, said = choose(separate)
     assert step == 4
@@ -161,11 +161,12 @@ def test_nodes_without_a_shared_folder_fall_back_together(tmp_path, separate):
 
 
 def test_a_node_that_lost_its_folder_does_not_send_the_others_back_to_zero(tmp_path, separate):
-    save(separate, 4)
+    save(separate, 4, deepspeed=True)
     shutil.rmtree(tmp_path / "b")
-    with pytest.raises(RefusalError, match="it is missing on the node of rank 2"):
+    told = r"shards of ranks 2, 3 \(it is missing on the node of rank 2\).*Bring back.*a copy.*--from-step 0"
+    with pytest.raises(RefusalError, match=told):
         choose(separate)
-    assert steps_in(tmp_path / "a") == [4]
+    assert (steps_in(tmp_path / "a"), list((tmp_path / "b").glob("*checkpoint*"))) == ([4], [])
 
 
 @pytest.mark.parametrize(

@@ -88,11 +88,13 @@ def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:
     output_dir, copy_to = layout.output_dir, copy_target(settings, layout.workdir)
     is_local, lifetimes = is_on_own_disk(host, output_dir), lifetimes_in(host.snapshot)
     real = partial(real_path_in, host.snapshot)
+    # Under DDP, hostprep resumes from whichever node is left.
+    needs_each_node = settings.nodes > 1 and (deployment.job.uses_deepspeed or settings.resume)
     if lifetimes.found["mounts"] and (
         loss := lifetimes.job_loss(real(output_dir), copy_to and real(copy_to))
     ):
         yield Note("warning", deployment.subject, f"{output_dir} is on {loss}", lifetimes.job_remedy)
-    elif is_local and settings.nodes > 1 and not (settings.command or settings.checkpoints.copy_to):
+    elif is_local and needs_each_node and not (settings.command or settings.checkpoints.copy_to):
         reason = f"one lost node loses the run, since {output_dir} is on this host's own disk"
         yield Note(
             "warning", f"job {settings.name}", reason, "Set checkpoints.copy_to, or use shared storage."

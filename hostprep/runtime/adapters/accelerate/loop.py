@@ -29,6 +29,7 @@ from hostprep.runtime.adapters.accelerate.sampler_state import SamplerState
 from hostprep.runtime.adapters.bitsandbytes import unmark_loaded_state
 from hostprep.runtime.adapters.torch import random_state
 from hostprep.runtime.adapters.torch.hyperparameters import Hyperparameters, optimizer_class
+from hostprep.runtime.adapters.torch.new_streams import NewStreams
 from hostprep.runtime.adapters.transformers import structure
 from hostprep.runtime.checkpoints.copies import ReadFile
 from hostprep.runtime.reporter import this_rank
@@ -181,8 +182,10 @@ class Loop:
         if path := session.resume():
             self._position = _read_position(path)
             self._sampler_state.load(self.step)
+            streams = NewStreams(session, accelerator.device)
             with loadable_state():
                 accelerator.load_state(str(path))
+            streams.seed()
             accelerator.step = 0  # it counts batches towards a step, whose size may have changed
             for optimizer in accelerator._optimizers:
                 unmark_loaded_state(optimizer)

@@ -73,14 +73,16 @@ class SamplerState:
             self._saved = {}
 
     def save(self, step: int, is_within_epoch: bool) -> None:
-        """Ranks whose state is that of the folder's first rank write nothing."""
+        """Ranks whose state is that of the first file, in any node's folder, write nothing."""
         if self._sampler is None:
             return
         checkpoints, ranks = self._session.checkpoints, self._session.checkpoints.ranks
         state = self._saved or (self._at_draw if is_within_epoch else self._own.capture())
         data = json.dumps({"version": _VERSION, "world_size": ranks.size, "state": state}).encode()
         checksums, first = ranks.gather(zlib.crc32(data)), checkpoints.sharers[0]
-        if ranks.rank == first or checksums[ranks.rank] != checksums[first]:
+        # Nodes that share no folder give each other these files, so the first may be any node's.
+        firsts = set(ranks.gather(first))
+        if ranks.rank == first or any(checksums[ranks.rank] != checksums[rank] for rank in firsts):
             (checkpoints.path(step) / _FILE_NAME.format(ranks.rank)).write_bytes(data)
 
     @contextlib.contextmanager

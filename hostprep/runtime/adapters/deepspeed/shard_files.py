@@ -10,6 +10,12 @@ def shard_holders(names: Iterable[str]) -> set[int]:
     return {int(match[1]) for match in found if match}
 
 
+def is_split(names: Iterable[str]) -> bool:
+    """Whether ranks saved different things: shards of ZeRO, experts, slices of tensors or pipeline stages."""
+    pattern = re.compile(r"(zero_pp_rank_|expp_rank_|mp_rank_(?!00)|layer_\d+)[^/]*_states\.pt$")
+    return any(map(pattern.search, names))
+
+
 def needed_files(names: list[str], ranks: list[int]) -> list[str]:
     """Patterns of those that these ranks load. There are none if DeepSpeed did not save it."""
     if not any(name.startswith("global_step") for name in names):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from hostprep.errors import RefusalError
 from hostprep.protocol.manifest import list_files
-from hostprep.runtime.adapters.deepspeed.shard_files import shard_holders
+from hostprep.runtime.adapters.deepspeed import shard_files
 
 MODEL = "model.ckpt"  # as Lightning writes it; a folder under a strategy that shards
 BEST = "best.ckpt"  # the script's best file, if that is new and not the same as MODEL
@@ -36,7 +36,15 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 def is_sharded(names: Iterable[str]) -> bool:
     """torch's distributed checkpoints do not count, since any number of ranks loads them as they are."""
-    return bool(shard_holders(names))
+    return bool(shard_files.shard_holders(names))
+
+
+def is_split(names: Iterable[str]) -> bool:
+    return shard_files.is_split(names)
+
+
+def has_random_state(names: Collection[str], rank: int) -> bool:
+    return RANK.format(rank) in names
 
 
 def saved_world_size(checkpoint: Path) -> int | None:

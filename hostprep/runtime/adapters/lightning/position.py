@@ -24,6 +24,7 @@ from hostprep.runtime.adapters.lightning import (
 )
 from hostprep.runtime.adapters.lightning.data_order import INEXACT_WARNING, DataOrder
 from hostprep.runtime.adapters.lightning.hooks import replaced
+from hostprep.runtime.adapters.torch.new_streams import NewStreams
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.record import SHAPE_OF_OPTIMIZER, TRAINED
 from hostprep.runtime.run.weights import Weights
@@ -68,6 +69,7 @@ class SavedPosition:
         self._loop = trainer.fit_loop
         resumed, ranks = session.stage.resumed, session.checkpoints.ranks
         assert resumed is not None
+        self._streams = NewStreams(session, framework.device)
         self._has_same_ranks = resumed.world_size == ranks.size
         self._folder = folder = session.checkpoints.path(resumed.step)
         own = folder / layout.RANK.format(ranks.rank)
@@ -184,6 +186,7 @@ class SavedPosition:
             pruning.restore_masked_values(trainer.lightning_module, saved["masks"], saved["masked_values"])
             pruning.restore_initial_weights(trainer, saved["initial_weights"])
         rank_state.restore(trainer, saved["state"], not self._session.stage.has_changed(TRAINED))
+        self._streams.seed()
 
 
 def _forget_restart(loop: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import transformers.trainer
 from transformers.trainer_callback import TrainerState
 
+from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.runtime.adapters.accelerate.loadable import loadable_state
 from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.adapters.transformers.position import TrainerPosition
@@ -73,6 +74,11 @@ def _amended_state(
         if Path(json_path).parent == start:
             found = min(state.train_batch_size or stated, stated) if keeps_found_size else stated
             state.train_batch_size = batch_size or found
+            # The node that saved it may have its output folder elsewhere.
+            if best := step_of(Path(state.best_model_checkpoint or "")):
+                own = session.checkpoints.path(best)
+                if own.is_dir() and own != Path(state.best_model_checkpoint).resolve():
+                    state.best_model_checkpoint = str(own)
             position.state_loaded(state)
         return state
 

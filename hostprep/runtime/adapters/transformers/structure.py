@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from hostprep.protocol.manifest import list_files
-from hostprep.runtime.adapters.deepspeed.shard_files import needed_files, shard_holders
+from hostprep.runtime.adapters.deepspeed import shard_files
 from hostprep.runtime.checkpoints.file_formats import is_whole
 
 STATE_FILE = "trainer_state.json"
@@ -23,7 +23,17 @@ def saved_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def is_sharded(names: Iterable[str]) -> bool:
-    return bool(shard_holders(names))
+    return bool(shard_files.shard_holders(names))
+
+
+def is_split(names: Iterable[str]) -> bool:
+    return shard_files.is_split(names)
+
+
+def has_random_state(names: Collection[str], rank: int) -> bool:
+    """As Trainer names it, or accelerate for a Loop."""
+    choices = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]
+    return any(name in names for name in choices) or (rank == 0 and "rng_state.pth" in names)
 
 
 def has_optimizer_state(names: Iterable[str]) -> bool:
@@ -36,7 +46,7 @@ def saved_world_size(checkpoint: Path) -> int | None:
     seeded = {int(match[1]) for name in names if (match := re.fullmatch(r"rng_state_(\d+)\.pth", name))}
     if seeded:
         # A single process leaves the number out, so there were at least two.
-        return max(1, *seeded, *shard_holders(names)) + 1
+        return max(1, *seeded, *shard_files.shard_holders(names)) + 1
     return 1 if "rng_state.pth" in names else None
 
 
@@ -59,7 +69,7 @@ def structural_problem(checkpoint: Path, step: int, ranks: list[int]) -> str | N
 
 def _needed(names: list[str], ranks: list[int]) -> list[tuple[str, ...]]:
     """Each entry lists patterns of which one must match."""
-    of_deepspeed: list[tuple[str, ...]] = [(pattern,) for pattern in needed_files(names, ranks)]
+    of_deepspeed: list[tuple[str, ...]] = [(pattern,) for pattern in shard_files.needed_files(names, ranks)]
     state = of_deepspeed or [_WEIGHTS, _OPTIMIZER, ("scheduler.pt",)]
     return [(STATE_FILE,), *state, *((f"rng_state_{rank}.pth", "rng_state.pth") for rank in ranks)]
 

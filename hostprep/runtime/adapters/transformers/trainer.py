@@ -1,5 +1,6 @@
 """The hook around transformers.Trainer.train(): checks the launch and decides where to resume."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from transformers.trainer_callback import CallbackHandler
 from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import STAGES, step_of, steps_in
 from hostprep.runtime.adapters.compatibility import Methods, mismatch, warn_if_untested
-from hostprep.runtime.adapters.patching import patch
+from hostprep.runtime.adapters.patching import overridden, patch
+from hostprep.runtime.adapters.torch.new_streams import NewStreams
 from hostprep.runtime.adapters.torch.random_state import seed_setting
 from hostprep.runtime.adapters.transformers.callback import HostprepCallback
 from hostprep.runtime.adapters.transformers.epoch_position import METHODS, EpochPosition
@@ -58,15 +60,23 @@ def _train(
             with _session_for(self) as session:
                 start = _starting_point(session, resume_from_checkpoint)
                 by_epoch = all(hasattr(self, name) for name in METHODS)
-                position = (EpochPosition if by_epoch else SingleLoopPosition)(self, session, start)
-                with (
-                    loading(self, session, position, start, batch_size),
-                    HostprepCallback(self, session, position).attached(),
-                ):
-                    return original(self, start, trial, *more, **named)
+                with _with_new_streams(self, session):
+                    position = (EpochPosition if by_epoch else SingleLoopPosition)(self, session, start)
+                    with (
+                        loading(self, session, position, start, batch_size),
+                        HostprepCallback(self, session, position).attached(),
+                    ):
+                        return original(self, start, trial, *more, **named)
         except SmallerBatchError as smaller:
             batch_size = smaller.size
             this_rank().say(f"out of memory; going on from the last checkpoint with batches of {batch_size}")
+
+
+def _with_new_streams(trainer: Any, session: Session) -> "contextlib.AbstractContextManager[None]":
+    if not session.lacks_random_state:
+        return contextlib.nullcontext()
+    streams = NewStreams(session, trainer.args.device)
+    return overridden(trainer, _load_rng_state=lambda _: streams.seed())
 
 
 def _note_script_seed(original: Any, self: Any, *positional: Any, **named: Any) -> None:
