@@ -9,6 +9,7 @@ from typing import Any
 from hostprep.errors import HostprepError
 from hostprep.node.checks.metrics import publish
 from hostprep.node.jobs import outputs, removal
+from hostprep.node.jobs.mounting import mount_all
 from hostprep.node.jobs.status import status, statuses
 from hostprep.node.jobs.units import log, pause, stop
 from hostprep.node.probe.collect import take_snapshot
@@ -100,11 +101,14 @@ def _supervise(name: str) -> int:
 
 
 def main() -> None:
-    """`supervise NAME`, `metrics` or `guard`, as the units call them."""
+    """`supervise NAME`, `mount UNIT...`, `metrics` or `guard`, as the units call them."""
     try:
         if sys.argv[1] == "supervise":
             sys.exit(_supervise(sys.argv[2]))
-        (publish if sys.argv[1] == "metrics" else guard.watch)(Machine())
+        if sys.argv[1] == "mount":
+            mount_all(Machine(), sys.argv[2:])
+        else:
+            (publish if sys.argv[1] == "metrics" else guard.watch)(Machine())
     except HostprepError as error:
         print(f"hostprep: {error.message}. {error.remedy}", file=sys.stderr)
         sys.exit(EXIT_GAVE_UP)

@@ -51,6 +51,9 @@ class Channel:
         for path in (self._heartbeat, self._stop_request, self._saved, self._sigterm):
             path.unlink(missing_ok=True)
 
+    def forget_heartbeat(self) -> None:
+        self._heartbeat.unlink(missing_ok=True)
+
     def runtime_config(self) -> RuntimeConfig:
         fields = json.loads(self._config.read_bytes())
         return RuntimeConfig(JobSpec(**fields["job"]), JobState(**fields["state"]), fields["has_links"])

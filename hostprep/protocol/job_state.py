@@ -68,6 +68,7 @@ class JobState(Progress):
     step_seconds: float = 0  # spent on steps that have not been lost
     sealed_seconds: float = 0  # the part of those that a checkpoint holds
     folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
+    is_folder_shared: bool = True  # by all nodes, in the last stage that trained
     from_step: int | None = None  # until the ranks have gone back to it
     stale: list[str] = field(default_factory=list)  # later stages that are yet to begin again
     sound_step: int | None = None
@@ -82,6 +83,7 @@ class JobState(Progress):
     is_scanned: bool = False  # whether the next two hold the last attempt's files
     saved: list[str] = field(default_factory=list)  # besides logs and checkpoints
     unprotected: list[str] = field(default_factory=list)  # those that a relaunch would overwrite
+    lost: list[str] = field(default_factory=list)  # weights of the script's own, gone with a volume's content
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -2,11 +2,14 @@
 
 import contextlib
 import fcntl
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor import processes, systemd
+from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.launcher import ColdLauncher
 from hostprep.node.supervisor.lifecycle import Lifecycle
 from hostprep.node.supervisor.member_host import MemberHost
@@ -15,7 +18,11 @@ from hostprep.node.supervisor.rendezvous import OneNodeBackend
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.tcp import TcpBackend
+from hostprep.node.supervisor.volume_watch import VolumeWatch
 from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec, Start
+from hostprep.protocol.job_state import End
+
+_GUARD_SECONDS = 0.25
 
 
 def supervise(spec: JobSpec, start_token: str) -> int:
@@ -28,9 +35,16 @@ def supervise(spec: JobSpec, start_token: str) -> int:
     with only_supervisor(spec), host.stop.on_signals():
         host.watchdog.start()
         store = StateStore(spec, host.clock)
-        Safeguards(spec, store).recover()
+        host.volumes = VolumeWatch(host.machine, spec, store.state)
+        safeguards, outage = Safeguards(spec, store), host.volumes.look()
+        safeguards.recover_state()
+        if not outage:
+            safeguards.recover_folders()
         is_forced = start_token != store.state.start_token and Start.of(start_token).force
         runs = store.start(start_token, systemd.boot_id())
+        if outage:
+            store.show_outage(outage)
+            safeguards.put_off_recovery()
         store.save()
         systemd.notify("READY=1")
         if not runs:
@@ -38,9 +52,27 @@ def supervise(spec: JobSpec, start_token: str) -> int:
             return 0
         backend = TcpBackend(spec) if spec.peer_port and len(spec.hosts) > 1 else OneNodeBackend()
         with systemd.keeping_awake(spec.name), contextlib.closing(host.locks):
-            phase, why = Lifecycle(host, store, backend).run(is_forced)
+            phase, why = _guarded(Lifecycle(host, store, backend, safeguards if outage else None), is_forced)
         say(f"{spec.name} {why.as_ending(phase)}")
         return EXIT_GAVE_UP if phase == "failed" else 0
+
+
+def _guarded(lifecycle: Lifecycle, is_forced: bool) -> tuple[End, Failure]:
+    """The main thread alone hears signals, so it leaves the job's folders to another: they may block."""
+    ended: Future[tuple[End, Failure]] = Future()
+
+    def run() -> None:
+        try:
+            ended.set_result(lifecycle.run(is_forced))
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not ended.done():
+        if given_up := lifecycle.guard.serve():
+            return given_up
+        wait([ended], _GUARD_SECONDS)
+    return ended.result()
 
 
 @contextlib.contextmanager

@@ -24,6 +24,8 @@ _LEFTOVER_GRACE_SECONDS = 5
 _LOOK_AROUND_SECONDS = 2
 # An error that a script got over long before its end is not why it ended.
 _RECENT_SECONDS = 300
+# An NFS server that has restarted opens no file for its grace period, which is 90 s by default.
+_RECOVERY_SECONDS = 180
 
 
 class Attempt:
@@ -48,6 +50,8 @@ class Attempt:
         self._next_look = self._last_read = self._before_last_step = 0.0
         self._wall_before_last_step = 0.0
         self._stop_deadline: float | None = None
+        self._last_beat = host.clock.monotonic()
+        self.outage: Failure | None = None  # that answers for how it ended
         self._own_saves = OwnSaveWait(self._channel, host.launcher, host.clock)
 
     def run(self, safeguards: Safeguards | None) -> Ending:
@@ -63,6 +67,8 @@ class Attempt:
         try:
             self._pids = launcher.pids()
             self._watch()
+            volumes = self._host.volumes
+            self.outage = volumes.look() or self._rendezvous.outage_elsewhere() or self._recent_outage()
         finally:
             self.survivors = launcher.sweep()
             output = relay.finish()
@@ -136,7 +142,11 @@ class Attempt:
 
     def _keep_waiting(self) -> bool:
         self._tick()
-        if self._safeguards:
+        outage = self._host.volumes.outage
+        if outage and outage.is_unmounted:  # the ranks would write to the disk below
+            self._interruption = self._host.volumes.failure
+            return False
+        if self._safeguards and not outage:
             self._safeguards.serve()
         self._read_heartbeat()
         self._store.refresh()
@@ -146,7 +156,7 @@ class Attempt:
             self._look_around()
         if self._heartbeat is not None and self._heartbeat.stage in ("stopped", "refused"):
             return False
-        if hang := self._hangs.overdue(self._heartbeat, self._has_runtime, self._relay.last_heard):
+        if hang := self._hang():
             self._rendezvous.publish(failure=hang)
         failure = hang or self._rendezvous.interruption(self._hangs.quiet_seconds, self._stop.made)
         # Nodes without a save of their own leave a stop sooner.
@@ -159,6 +169,19 @@ class Attempt:
                 say("killing the job" + ("" if self._stop.at_once else ", which did not stop in time"))
                 return False
         return True
+
+    def _hang(self) -> Failure | None:
+        hang = self._hangs.overdue(self._heartbeat, self._has_runtime, self._relay.last_heard)
+        if self._recent_outage() or (hang and self._host.volumes.look()):
+            self._hangs.excuse()
+            return None
+        return hang
+
+    def _recent_outage(self) -> Failure | None:
+        """One that the ranks have not yet shown to be over."""
+        since = max(self._last_beat, self._clock.monotonic() - _RECOVERY_SECONDS)
+        missed = self._host.volumes.last_missed
+        return missed[1] if missed and missed[0] > since else None
 
     def _interrupt(self, failure: Failure) -> None:
         self._interruption = failure
@@ -188,6 +211,8 @@ class Attempt:
             if heartbeat.step != (last and last.step):
                 self._before_last_step = self._last_read
                 self._wall_before_last_step = self._clock.wall() - (began - self._last_read)
+            if heartbeat.beats != (last and last.beats):
+                self._last_beat = began
             for name in ("refusal", "copy_problem"):
                 setattr(heartbeat, name, masked(getattr(heartbeat, name), self._secrets.values()))
             self._heartbeat = heartbeat

@@ -27,11 +27,15 @@ class HangWatch:
     def __init__(self, deadlines: Mapping[str, int | None], clock: Clock) -> None:
         self._deadlines, self._clock = deadlines, clock
         self._progress: tuple[object, ...] = ()
-        self._since = clock.monotonic()
+        self._since = self._excused = clock.monotonic()
 
     @property
     def quiet_seconds(self) -> float:
         return self._clock.monotonic() - self._since
+
+    def excuse(self) -> None:
+        """The time up to now does not count against a deadline."""
+        self._excused = self._clock.monotonic()
 
     def overdue(self, heartbeat: Heartbeat | None, has_runtime: bool, last_output: float) -> Failure | None:
         activity = (heartbeat and heartbeat.activity) or ("start" if has_runtime else "silence")
@@ -42,7 +46,7 @@ class HangWatch:
         if activity in ("start", "silence") or (heartbeat and heartbeat.stage == "looping"):
             self._since = max(self._since, last_output)
         deadline = self._deadlines.get(activity)
-        if deadline and self.quiet_seconds > deadline:
+        if deadline and self._clock.monotonic() - max(self._since, self._excused) > deadline:
             words, key = _WORDS[activity]
             return Failure("hang", f"it hung {words} for {deadline} s (deadlines.{key})")
         return None

@@ -15,6 +15,7 @@ from hostprep.node.supervisor.attempt import Attempt
 from hostprep.node.supervisor.ending import Ending
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Failure
 from hostprep.node.supervisor.member_host import MemberHost
+from hostprep.node.supervisor.outage_guard import OutageGuard
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
@@ -45,33 +46,42 @@ class _EndError(Exception):
     is_own: bool = True  # news that no other member tells
 
 
+@dataclass
+class _OutageError(Exception):
+    """A volume is away, and may come back empty, so the job gets ready anew."""
+
+    why: Failure
+
+
 class Lifecycle:
-    def __init__(self, host: MemberHost, store: StateStore, backend: Backend) -> None:
+    def __init__(
+        self, host: MemberHost, store: StateStore, backend: Backend, unrecovered: Safeguards | None = None
+    ) -> None:
+        """`unrecovered` could not yet look at the job's folders, since a volume was away."""
         self._host, self._spec, self._stop, self._clock = host, host.spec, host.stop, host.clock
         self._store, self._state = store, store.state
         self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role
         # A follower leaves the files, the log and the webhook to its controller.
         follows = self._role == "follower"
-        self._safeguards = None if follows else Safeguards(host.spec, store)
+        self._safeguards = None if follows else unrecovered or Safeguards(host.spec, store)
+        self._was_away = unrecovered is not None
+        self._rendezvous.outage = lambda: host.volumes.failure
+        self.guard = OutageGuard(host, store, self._rendezvous)
         self._say: Callable[[str], None] = (lambda _: None) if follows else say
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
         self._side_work = SideWork(host.spec, store, host.stop, follows)
-        self._has_launched = False
+        self._has_launched = self._has_locks = False
         self._survivors: set[int] = set()
+        self._outage: Failure | None = None  # that answers for the end of the last launch
         self._phase_after_stop: End | None = None
         self._told_of: str | None = None  # the cause of the wait that the webhook knows of
 
     def run(self, is_forced: bool = False, unpaid: Failure | None = None) -> tuple[End, Failure]:
         """`unpaid` ended the last attempt along with its supervisor, and has spent no retry yet."""
-        try:
-            self._run_attempts(is_forced, unpaid)
-        except _EndError as error:
-            end = error
-        except (HostprepError, OSError) as error:
-            end = _EndError("failed", Failure.of_refusal(error))
+        end = self._run_to_end(is_forced, unpaid)
         if end.phase != "finished":
             self._rendezvous.leave(end.phase, end.why)
-        if self._has_launched:
+        if self._has_launched and not self._host.volumes.look():
             self._side_work.settle(self._tick, end.phase == "finished", is_last=True)
         self._store.note(end.why)
         if end.phase in ("finished", "failed") and end.is_own:
@@ -83,6 +93,20 @@ class Lifecycle:
             self._rendezvous.leave(end.phase, end.why)
         return end.phase, end.why
 
+    def _run_to_end(self, is_forced: bool, unpaid: Failure | None) -> _EndError:
+        while True:
+            try:
+                self._run_attempts(is_forced and not self._has_launched, unpaid)
+            except _EndError as error:
+                return error
+            except _OutageError as error:
+                self._rendezvous.end_attempt(error.why)
+            except (HostprepError, OSError) as error:
+                if not (outage := self._host.volumes.look()):
+                    return _EndError("failed", Failure.of_refusal(error))
+                self._rendezvous.end_attempt(outage)
+            self._was_away, unpaid = True, None
+
     def _run_attempts(self, is_forced: bool, unpaid: Failure | None) -> NoReturn:
         state = self._state
         last = Failure(state.cause, state.reason)
@@ -91,6 +115,7 @@ class Lifecycle:
         self._survivors = self._host.launcher.sweep_orphans()
         if self._store.out_of_retries():
             raise _EndError("failed", policy.exhausted(last, state.failures_in_a_row))
+        self._recover_volumes()
         if unpaid:
             self._carry_out(policy.decide(self._spec, state, unpaid))
         elif is_forced:
@@ -109,15 +134,37 @@ class Lifecycle:
             failure = self._attempt()
             self._rendezvous.end_attempt(failure)
             self._carry_out(self._decide(failure))
+            if failure.cause == "volume" or self._was_away:
+                raise _OutageError(failure)
             self._require_safe_launch()
 
+    def _recover_volumes(self) -> None:
+        self._wait_for_volumes()
+        if self._was_away and self._safeguards:
+            self._safeguards.recover_folders(was_away=True)
+        if self._state.cause == "volume":
+            self._store.note(NO_FAILURE)
+        self._was_away = False
+
+    def _wait_for_volumes(self) -> None:
+        """No option leaves this out. The guard tells of it."""
+        volumes = self._host.volumes
+        while volumes.look():
+            self._was_away = True
+            while volumes.outage:
+                self._idle()
+
+    def _require_volumes(self) -> None:
+        if outage := self._host.volumes.look():
+            raise _OutageError(outage)
+
     def _require_safe_launch(self) -> None:
+        self._require_volumes()
         if self._safeguards and (obstacle := self._safeguards.obstacle()):
             raise _EndError("failed", obstacle)
 
-    def _prepare(self) -> None:
+    def _take_locks(self) -> None:
         spec, host = self._spec, self._host
-        host.gpus = devices.find(host.machine, spec.gpus, dict(os.environ) | spec.env)
         resources = {folder_key(f"output of node {spec.rank}", spec.output_dir): spec.output_dir}
         resources |= {f"gpu/{gpu.label}": f"GPU {gpu.label}" for gpu in host.gpus}
         for key, what in resources.items() if self._role == "peer" else ():  # Ray shares them out itself
@@ -126,6 +173,13 @@ class Lifecycle:
             except TakenError as taken:
                 remedy = "Stop it, or give this job another output_dir or other CUDA_VISIBLE_DEVICES."
                 raise _EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
+        self._has_locks = True
+
+    def _prepare(self) -> None:
+        spec, host = self._spec, self._host
+        host.gpus = devices.find(host.machine, spec.gpus, dict(os.environ) | spec.env)
+        if not self._has_locks:
+            self._take_locks()
         self._require_safe_launch()  # before an empty output folder is made in their place
         if not Start.of(self._state.start_token).force:
             requirements.require(host.machine, spec.requires, spec.gpus, spec.output_dir)
@@ -142,7 +196,7 @@ class Lifecycle:
             ending = self._launch(replace(spec, command=spec.setup, deadlines={}, pin=False, runtime=False))
             self._heed_ends()
             if failure := ending.setup_failure():
-                raise _EndError("failed", failure)
+                raise _OutageError(self._outage) if self._outage else _EndError("failed", failure)
 
     def _build_operators(self) -> None:
         """Beforehand and once, so that no rank compiles while the others wait under a timeout."""
@@ -161,27 +215,36 @@ class Lifecycle:
         self._heed_ends()
 
     def _launch(self, spec: JobSpec, safeguards: Safeguards | None = None) -> Ending:
+        self._require_volumes()
         attempt = Attempt(spec, self._host, self._store, self._rendezvous, self._tick)
         ending = attempt.run(safeguards)
-        self._survivors = attempt.survivors
+        self._survivors, self._outage = attempt.survivors, attempt.outage
         if self._survivors:
             say(f"WARNING: {self._unkillable().summary}")
         return ending
 
     def _meet_peers(self) -> None:
         rendezvous, resumer = self._rendezvous, self._side_work.resumer
-        self._wait_for_peers(lambda: rendezvous.awaited_for_controller(even_as_peer=bool(resumer)))
+        self._wait_to_launch(lambda: rendezvous.awaited_for_controller(even_as_peer=bool(resumer)))
         self._host.get_ready(self._state)
         self._side_work.make_offer(rendezvous, self._idle)
         checkpoint = Path(self._state.checkpoint or "no checkpoint").name
         self._rendezvous.publish(checkpoint=checkpoint)
-        self._wait_for_peers(self._rendezvous.awaited_for_launch)
+        self._wait_to_launch(self._rendezvous.awaited_for_launch)
         self._side_work.agree(rendezvous, self._idle)
         if not resumer and self._role == "peer" and (others := self._rendezvous.checkpoints()):
             told = ", ".join(f"{host} has {found}" for host, found in others.items())
             say(f"all {len(others) + 1} nodes are ready; this one has {checkpoint}, {told}")
         self._told_of = None
         self._store.enter("running", NO_FAILURE)
+
+    def _wait_to_launch(self, awaited: Callable[[], str | None]) -> None:
+        def with_volumes() -> str | None:
+            if outage := self._host.volumes.failure:
+                raise _OutageError(outage)
+            return awaited()
+
+        self._wait_for_peers(with_volumes)
 
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
@@ -190,8 +253,15 @@ class Lifecycle:
         is_cut_short = bool(ending.status) or ending.stage != "trained"
         is_stopped = self._stop.made and ending.stage != "refused" and is_cut_short
         failure = ASKED_TO_STOP if is_stopped else ending.failure()
+        if failure and self._outage and not is_stopped:
+            failure = self._outage
         if self._role == "controller":
             self._wait_for_followers(failure)
+        if is_stopped and (outage := self._host.volumes.failure):
+            raise self._stopped(f", and {outage.reason}{self._store.what_a_stop_kept()}")
+        self._wait_for_volumes()
+        if self._safeguards and self._was_away:
+            self._safeguards.note_losses(was_away=True)
         self._side_work.settle(self._tick, has_finished=False, is_last=False)
         if self._safeguards:
             self._safeguards.after_launch(is_complete=not failure)
@@ -201,6 +271,7 @@ class Lifecycle:
         if failure := failure or self._wait_for_peers(self._rendezvous.awaited_for_finish):
             return failure
         self._state.failures_in_a_row = self._state.repairs_in_a_row = 0
+        self._wait_for_volumes()  # for the last copies
         raise _EndError("finished", NO_FAILURE, is_own=self._spec.rank == 0)
 
     def _wait_for_followers(self, failure: Failure | None) -> None:
@@ -316,7 +387,8 @@ class Lifecycle:
     def _tick(self) -> None:
         self._clock.sleep(_TICK_SECONDS)
         self._host.watchdog.alive()
-        self._side_work.serve()
+        if not self._host.volumes.outage:
+            self._side_work.serve()
         if self._stop.made:
             self._acknowledge_stop()
         if self._state.phase == "running":

@@ -5,6 +5,7 @@ from hostprep.node.supervisor import devices, systemd, workspace
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.launcher import Launcher
 from hostprep.node.supervisor.signals import StopRequest
+from hostprep.node.supervisor.volume_watch import Volumes
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
@@ -22,6 +23,7 @@ class MemberHost:
         self.stop = StopRequest()
         self.watchdog = systemd.Watchdog(self.clock)
         self.locks = ResourceLocks(spec.name)
+        self.volumes = Volumes()
 
     def obstacles(self, last_cause: str) -> list[preflight.Obstacle]:
         self.machine = Machine()  # readings are kept for as long as it is the same one

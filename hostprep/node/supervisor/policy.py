@@ -15,8 +15,8 @@ from hostprep.wording import counted, some_of
 
 # The first pause, which doubles with each failure in a row, and the longest. Less than a second is none.
 _PAUSES = {"retry": (0.5, 60), "repair": (15, 900)}
-# No step was lost, or another node answers for it.
-_FREE = ("signalled", "peer")
+# No step was lost, or another node or a volume answers for it.
+_FREE = ("signalled", "peer", "volume")
 
 
 @dataclass(frozen=True)

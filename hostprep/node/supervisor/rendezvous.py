@@ -4,7 +4,7 @@ import math
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
@@ -119,6 +119,8 @@ class Rendezvous:
         self._since: dict[str, float] = {}  # when a condition was first seen in that launch
         self._changed = threading.Event()
         self._is_open = False
+        # Asked at each exchange, since the thread that publishes may be blocked on that volume.
+        self.outage: Callable[[], Failure | None] = lambda: None
 
     def open(self) -> str | None:
         """Begin to exchange states. Returns what keeps this member from serving the others."""
@@ -200,6 +202,14 @@ class Rendezvous:
             return Failure("hang", reason)
         return None
 
+    def outage_elsewhere(self) -> Failure | None:
+        """A member of this attempt waits for a volume, and so the ranks here wait for that member's."""
+        for rank, member in self._members().items() if self._own.stage == "launched" else ():
+            is_waiting = self._is(rank, "launched") and member.failure.cause == "volume"
+            if is_waiting and member.attempt_id in self._launch:
+                return Failure("peer", f"waiting for {self._names[rank]}, where {member.failure.reason}")
+        return None
+
     def let_peers_dump_stacks(self) -> None:
         """Killing the ranks here would wake theirs from where they hang."""
         if self._peers:
@@ -257,7 +267,9 @@ class Rendezvous:
 
     def _exchange(self) -> bool:
         try:
-            view = self._backend.exchange(self._own)
+            own, outage = self._own, self.outage()
+            has_left = own.stage in ENDED
+            view = self._backend.exchange(replace(own, failure=outage) if outage and not has_left else own)
             self._view, self._no_answer = replace(view, received=self._clock.monotonic()), ""
         except OSError as error:
             self._no_answer = error.strerror or str(error) or type(error).__name__

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from hostprep.node.supervisor import policy, saves
+from hostprep.node.supervisor import policy, saves, workspace
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.links import CheckpointLinks
 from hostprep.node.supervisor.output import say
@@ -13,10 +13,11 @@ from hostprep.node.supervisor.package_list import PackageList
 from hostprep.node.supervisor.results import RunResults
 from hostprep.node.supervisor.saves import Period
 from hostprep.node.supervisor.state_store import StateStore
+from hostprep.protocol import paths
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, steps_in
 from hostprep.protocol.job_spec import JobSpec, Start
-from hostprep.protocol.job_state import ACTIVE, RESUME_TEXTS
+from hostprep.protocol.job_state import ACTIVE, RESUME_TEXTS, JobState
 from hostprep.protocol.resume_pattern import ResumePattern, is_store
 from hostprep.wording import some_of
 
@@ -31,7 +32,6 @@ class Safeguards:
     def __init__(self, spec: JobSpec, store: StateStore) -> None:
         self._spec = spec
         self._store = store
-        self._state = store.state
         self._channel = Channel(Path(spec.state_dir))
         self._links = CheckpointLinks(spec, store.state.folders)
         self._starting_until = math.inf
@@ -42,22 +42,55 @@ class Safeguards:
         )
         self._last_step = self._state.step  # of the launch before
         self._has_run_to_its_end = False  # although the job is refused
+        self._unscanned_until: float | None = None
+
+    @property
+    def _state(self) -> JobState:
+        return self._store.state
 
     def recover(self) -> None:
         """Whatever a supervisor that was killed left undone. Call it before the start rules."""
-        state, output = self._state, Path(self._spec.output_dir)
-        # Any folder but the default one may hold the user's own files.
-        if state.began is None and output.name == self._spec.name and any(saves.files_in(output)):
-            state.began = 0  # an earlier run's, which this state knows nothing of
-        if state.is_scanned or not state.boot_id:
-            self._links.restore_all()
-        else:
+        self.recover_state()
+        self.recover_folders()
+
+    def recover_state(self) -> None:
+        """The part that needs no volume."""
+        state = self._state
+        if state.boot_id and not state.is_scanned:
             self._store.absorb_stages(self._channel.stages())
             if state.phase in ACTIVE and (heartbeat := self._channel.receive()):
                 self._store.absorb(heartbeat)
-            self.after_launch(math.inf if state.phase in ACTIVE else state.updated + 1)
+            self._unscanned_until = math.inf if state.phase in ACTIVE else state.updated + 1
+
+    def put_off_recovery(self) -> None:
+        """After the start rules, where a volume is away. A later supervisor must still find it undone."""
+        self._state.is_scanned = self._unscanned_until is None
+        self._store.save()
+        self._channel.forget_heartbeat()
+
+    def recover_folders(self, was_away: bool = False) -> None:
+        state, output = self._state, Path(self._spec.output_dir)
+        self.note_losses(was_away)
+        # Any folder but the default one may hold the user's own files.
+        if state.began is None and output.name == self._spec.name and any(saves.files_in(output)):
+            state.began = 0  # an earlier run's, which this state knows nothing of
+        if self._unscanned_until is None:
+            self._links.restore_all()
+        else:
+            self.after_launch(self._unscanned_until)
             self._store.save()
         self._channel.clear()
+
+    def note_losses(self, was_away: bool) -> None:
+        """A volume that has come back empty must not pass for a fresh start."""
+        state, is_emptied = self._state, workspace.is_emptied(self._spec)
+        if is_emptied:
+            say(f"WARNING: {self._spec.workdir} is empty, so what the job had written on that disk is gone")
+        known = [*map(Path, state.saved), *(path for _, path in self._channel.saves())]
+        weights = list(dict.fromkeys(str(path) for path in known if saves.is_weights(path)))
+        is_same_run = state.output_dir == self._spec.output_dir
+        if (is_emptied or was_away) and is_same_run and weights and _are_gone(weights):
+            state.lost = weights[:_MOST_REMEMBERED]
 
     def obstacle(self) -> Failure | None:
         state = self._state
@@ -75,7 +108,7 @@ class Safeguards:
                 )
         elif failure := policy.cannot_resume(self._spec, state):
             return failure
-        return self._lost_checkpoints()
+        return self._lost_checkpoints() or self._lost_saves()
 
     def prepare(self) -> None:
         """Once the output folder is there."""
@@ -100,7 +133,7 @@ class Safeguards:
         """The channel has just been opened, and its time is the launch's."""
         state = self._state
         state.began = self._channel.opened_at() if state.began is None else state.began
-        state.is_scanned = False
+        state.is_scanned, state.lost, self._unscanned_until = False, [], math.inf
         self._began_at = (state.step, state.checkpoint) if self._spec.resume_checkpoints else None
         self._store.save()
         self._store.clock.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
@@ -125,7 +158,7 @@ class Safeguards:
 
     def after_launch(self, ended: float = math.inf, is_complete: bool = False) -> None:
         spec, state, channel = self._spec, self._state, self._channel
-        stages = channel.stages()
+        stages, self._unscanned_until = channel.stages(), None
         self._links.restore_all()
         self._packages.write()
         # `job remove` keeps nothing but the state.
@@ -228,6 +261,8 @@ class Safeguards:
         """It must not begin again at step 0 because a volume is not mounted."""
         if self._state.checkpoint is None or self._spec.copy_to:
             return None
+        if len(self._spec.hosts) > 1 and not (self._state.is_folder_shared or self._spec.resume_checkpoints):
+            return None  # another node may have them, and the ranks refuse if none does
         folder = Path(self._state.checkpoint).parent
         has_any = not all(is_unfinished(folder, step) for step in steps_in(folder))
         if has_any or any(folder.glob(f"{STAGES}/*/checkpoint-*")):
@@ -237,3 +272,19 @@ class Safeguards:
             f"{self._state.checkpoint} was sealed earlier, but {folder} now holds no checkpoint",
             "Mount or restore that folder. To begin again at step 0, restart the job with --from-step 0.",
         )
+
+    def _lost_saves(self) -> Failure | None:
+        state = self._state
+        if state.checkpoint or not state.lost or not _are_gone(state.lost):
+            return None
+        return Failure(
+            "no-checkpoint",
+            f"the job had saved {some_of(state.lost)}, and that volume has come back empty",
+            "Restore those files. To begin again at step 0, restart the job with --from-step 0.",
+        )
+
+
+def _are_gone(files: list[str]) -> bool:
+    """With all beside them, since a script may rename or replace what it has saved."""
+    beside = (found for file in files for found in saves.files_in(Path(file).parent))
+    return all(found.name == paths.ENVIRONMENT_LOCK for found in beside)

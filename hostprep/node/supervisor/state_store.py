@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from hostprep.protocol import job_state
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.heartbeat import Heartbeat, StageLog
 from hostprep.protocol.job_spec import JobSpec, Start
-from hostprep.protocol.job_state import ACTIVE, TRANSITIONS, JobState, Phase, Restart, StageState
+from hostprep.protocol.job_state import ACTIVE, TRANSITIONS, End, JobState, Phase, Restart, StageState
 from hostprep.protocol.progress import PROGRESS_FIELDS
 from hostprep.protocol.resume_pattern import is_store
 from hostprep.protocol.runtime_config import RuntimeConfig
@@ -25,9 +26,9 @@ _MOST_LOSSES = 120
 # What a new start of the same run goes on with.
 _OF_THE_RUN = (
     *(name for name in PROGRESS_FIELDS if name not in ("copy_problem", "seconds_per_step")),
-    *("losses", "folders"),
+    *("losses", "folders", "is_folder_shared"),
     *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume", "saved_step"),
-    *("began", "ended", "saved", "unprotected"),
+    *("began", "ended", "saved", "unprotected", "lost"),
     *("wall_seconds", "step_seconds", "sealed_seconds"),
 )
 
@@ -38,7 +39,9 @@ class StateStore:
         self._path = Path(spec.state_dir, job_state.FILE_NAME)
         self._saved: JobState | None = None
         self._next_refresh = 0.0
-        self._unwritable = False
+        self._unwritable = self._is_closed = False
+        self.outage: Failure | None = None
+        self._writing = threading.RLock()
         self._warned: set[str] = set()
         self._earlier_seconds: float | None = None  # of the steps before this launch
         if self._path.exists():
@@ -145,6 +148,7 @@ class StateStore:
             now = StageState(record=stage.record, is_sealed=stage.is_sealed, has_ended=has_ended)
             state.stages, state.run_ids = state.stages | {stage.key: now}, stage.run_ids
             state.folders = list(dict.fromkeys([*state.folders, stage.folder]))
+            state.is_folder_shared = stage.is_shared
             state.resume = "hostprep" if stage.saves else state.resume
 
     def absorb(self, heartbeat: Heartbeat) -> None:
@@ -194,13 +198,36 @@ class StateStore:
             return f"; steps {lost[0]} to {lost[-1]} were not saved"
         return f"; saved at step {self.state.step}" if self.state.step else ""
 
+    def show_outage(self, why: Failure | None) -> None:
+        """From any thread. It stands in front of the phase and the reason for as long as it lasts."""
+        self.outage = why
+        self.save()
+
+    def as_shown(self) -> JobState:
+        state, why = self.state, self.outage
+        if why is None or state.phase not in ACTIVE:
+            return state
+        return replace(state, phase="waiting", cause=why.cause, reason=why.reason, remedy=why.remedy)
+
+    def close(self, phase: End, why: Failure) -> None:
+        """From any thread. Nothing is stored after it."""
+        with self._writing:
+            if self.state.phase in ACTIVE:
+                self.enter(phase, why)
+            self._is_closed = True
+
     def save(self) -> None:
+        with self._writing:
+            if not self._is_closed:
+                self._write()
+
+    def _write(self) -> None:
         state, now = self.state, self.clock.wall()
         state.wall_seconds += max(now - state.updated, 0) if self._counts_time else 0
         state.updated, self._counts_time = now, state.phase in (*ACTIVE, "interrupted")
         self._next_refresh = self.clock.monotonic() + _REFRESH_SECONDS
         try:
-            replace_on_any_disk(self._path, state.dumps().encode())
+            replace_on_any_disk(self._path, self.as_shown().dumps().encode())
         except OSError as error:
             # A full system disk must not end a run whose checkpoints go elsewhere.
             if self._saved is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -24,13 +24,24 @@ if TYPE_CHECKING:
 _OWN_IMPORT = re.compile(rb"from hostprep(\.runtime)?\b")
 _RUNTIME = "runtime"
 _EXTENSIONS = "torch-extensions"
+_LISTING, _SETUP_DONE = "code.json", "setup-done.json"
 _SUPERVISOR_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC")
+
+
+def is_emptied(spec: JobSpec) -> bool:
+    """Whether the working folder has lost all that was unpacked into it."""
+    workdir = Path(spec.workdir)
+    if spec.code_archive is None or not Path(spec.state_dir, _LISTING).exists():
+        return False
+    return not (os.path.isdir(workdir) and any(workdir.iterdir()))
 
 
 def prepare(spec: JobSpec) -> None:
     state_dir = Path(spec.state_dir)
+    if is_emptied(spec):  # and so has lost what the set-up made there
+        (state_dir / _SETUP_DONE).unlink(missing_ok=True)
     if spec.code_archive is not None:
-        unpack(Path(spec.code_archive), Path(spec.workdir), state_dir / "code.json")
+        unpack(Path(spec.code_archive), Path(spec.workdir), state_dir / _LISTING)
     if spec.image is None and shutil.which(spec.python) is None:
         raise HostprepError(
             f"the interpreter {spec.python} is missing or cannot be run by this user",

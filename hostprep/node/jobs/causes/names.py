@@ -288,6 +288,7 @@ OBSERVED = [
     Cause("shutdown", "retry", "the machine shut down", "It goes on at the next boot."),
     Cause("peer", "retry", "another node ended its attempt or fell silent", "See that node's status."),
     Cause("signalled", "retry", "a rank or another node was told to stop", "All ranks saved first."),
+    Cause("volume", "retry", "a volume is not mounted or does not answer", "The job waits for it."),
     Cause("unhealthy", "repair", "a health check fails", "Run `hostprep doctor`."),
     Cause("unkillable", "repair", "a process cannot be killed", "See dmesg, and reboot."),
     Cause("copy-unreachable", "repair", "the copies cannot be read", "Check checkpoints.copy_to."),
