@@ -66,9 +66,9 @@ def _in_the_way(
     active = [host for host, job in installed.items() if job["state"] in ACTIVE]
     if command == "restart" or not set(nodes) <= set(active):
         return active
-    # Ranks that wait for disk space hold steps that are not saved.
-    held = [job for job in installed.values() if job["state"] == "waiting" and job["cause"] != "disk-full"]
-    return active if force and held else []
+    # Ranks that wait for disk space or a volume hold steps that are not saved.
+    causes = {job["cause"] for job in installed.values() if job["state"] == "waiting"}
+    return active if force and causes - {"disk-full"} and "volume" not in causes else []
 
 
 def _require_unfinished(job: Job, installed: dict[str, JobStatus], asked: Start) -> None:

@@ -11,7 +11,8 @@ from hostprep.jobs.folder import left_behind
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.placement import job_parts, with_places
 from hostprep.jobs.targets.systemd.deployment import Deployment
-from hostprep.jobs.targets.systemd.starting import job_part
+from hostprep.jobs.targets.systemd.starting import STARTED_JOBS, job_part
+from hostprep.jobs.targets.systemd.volumes import restoring_part
 from hostprep.protocol.requests import LeaveRequest
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.provision.convergence import Convergence
@@ -87,6 +88,9 @@ class JobConvergence(Convergence):
 
     def _plan_hosts(self, names: list[str]) -> None:
         hosts, parts = self._hosts, [*self.parts, *job_parts(self.fleet, self.deployments)]
+        if STARTED_JOBS in self.parts:
+            installed = {job for name in names for job in pausing.jobs_on(hosts[name].snapshot)}
+            parts += map(restoring_part, sorted(installed))
         self._plan_each({name: hosts[name] for name in names}, parts)
         # Then what a host's plan owes to the other nodes of its jobs.
         known = (self.reports, self.fleet.snapshots)

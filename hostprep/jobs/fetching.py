@@ -52,7 +52,8 @@ def fetch(
     _require_own_folder(target, name)
     found = {host: installed[name] for host, installed in control.statuses(fleet, name).items()}
     in_order = sorted(found, key=lambda host: [*found[host]["hosts"], host].index(host))
-    if any(host in fleet.failures for job in found.values() for host in job["hosts"]):
+    partial = [job for job in found.values() if not _has_everything(job, step)]
+    if any(host in fleet.failures for job in partial for host in job["hosts"]):
         return {}  # another node's file would stand in for one of that node's
     fetched = {
         host: Fetched(target, is_checkpoint=step is not None, hint=_hint(found[host])) for host in in_order
@@ -74,6 +75,12 @@ def fetch(
         if job["has_outputs"]:
             _fetch_further_results(fleet, name, fetched)
     return fetched
+
+
+def _has_everything(job: JobStatus, step: int | None) -> bool:
+    """Whether what is asked for lies in a folder that all its nodes share."""
+    is_inside = all(PurePosixPath(each).is_relative_to(str(job["output_dir"])) for each in job["folders"])
+    return job["is_output_shared"] and is_inside and (step is not None or not job["has_outputs"])
 
 
 def _fetch_further_results(fleet: Fleet, name: str, fetched: dict[str, Fetched]) -> None:

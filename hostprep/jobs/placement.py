@@ -16,8 +16,10 @@ from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import NodeGpus
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.location import JobLocation
-from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment, configured_place
+from hostprep.jobs.shared_output import is_shared_at_first, other_writers, with_shared_folder
+from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment
 from hostprep.jobs.targets.systemd.starting import job_part
+from hostprep.jobs.targets.systemd.volumes import missing_volumes
 from hostprep.node.probe.records import environment_locks
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.job_state import ACTIVE
@@ -54,15 +56,31 @@ def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
     for deployment in deployments:
         nodes, found = nodes_of(fleet, deployment), JobLocation.seen_by(fleet, deployment.name)
         settled = _settled(fleet, with_places(fleet, deployment), nodes)
+        hosts = _answered(fleet, nodes)
         complete = replace(
             settled,
             locks=_locks(fleet, nodes),
-            remarks=[*settled.remarks, *_out_of_reach(fleet, deployment, nodes, found)],
+            remarks=[
+                *settled.remarks,
+                *_out_of_reach(fleet, deployment, nodes, found),
+                *other_writers(fleet, settled, hosts),
+            ],
+            unready={host.name: _volumes_missed_by_others(host, settled) for host in hosts},
             key_holder=_key_holder(deployment, nodes, found),
             held=_why_held(deployment, nodes, found),
         )
         parts.append(job_part(complete, nodes, list(_running_elsewhere(deployment, nodes, found))))
     return parts
+
+
+def _answered(fleet: Fleet, nodes: list[str]) -> list[Host]:
+    return [host for host in hosts_of(fleet).values() if host.name in nodes]
+
+
+def _volumes_missed_by_others(host: Host, deployment: Deployment) -> list[Note]:
+    with suppress(HostprepError):  # its own plan tells of that
+        return list(missing_volumes(host, deployment, is_for_others=True))
+    return []
 
 
 def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
@@ -71,8 +89,11 @@ def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
     # With --local, the host goes by the name that an inventory once gave it.
     listed_as = dict.fromkeys(nodes, fleet.selected[0]) if fleet.connection.is_local else {}
 
-    def configured(host: str) -> Place:
-        return configured_place(deployment.name, fleet.inventory.hosts[listed_as.get(host, host)].config)
+    hosts = _answered(fleet, nodes)
+    deployment = with_shared_folder(fleet, deployment, hosts)
+
+    def configured(host: str, is_shared: bool = False) -> Place:
+        return deployment.new_place(fleet.inventory.hosts[listed_as.get(host, host)].config, is_shared)
 
     kept: dict[str, Place] = {}
     for record in found.members or found.records.values():
@@ -87,12 +108,14 @@ def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
         if record.status is None and _is_free_for(user, place["workdir"], snapshot):
             place["user"] = user
     if not kept:
-        return deployment
+        is_shared = is_shared_at_first(deployment, hosts)
+        return replace(deployment, places={host: configured(host, is_shared) for host in nodes})
     first = next(iter(kept))
 
     def joining(host: str) -> Place:
         # Where the configuration still agrees with the job, the inventory may give each host its own folders.
-        return configured(host) if kept[first] == configured(first) else kept[first]
+        agreeing = (is_shared for is_shared in (False, True) if kept[first] == configured(first, is_shared))
+        return next((configured(host, is_shared) for is_shared in agreeing), kept[first])
 
     return replace(deployment, places={host: kept.get(host) or joining(host) for host in nodes})
 
@@ -106,8 +129,7 @@ def _is_free_for(user: str, folder: str, snapshot: Snapshot) -> bool:
 
 def _settled(fleet: Fleet, deployment: Deployment, nodes: list[str]) -> Deployment:
     """Once for all its nodes, which must agree."""
-    job, subject, hosts = deployment.job, deployment.subject, hosts_of(fleet)
-    seen = [host for host in hosts.values() if host.name in nodes]
+    job, subject, seen = deployment.job, deployment.subject, _answered(fleet, nodes)
     if not seen:
         return deployment
 

@@ -12,6 +12,7 @@ from hostprep.node.jobs import outputs, removal
 from hostprep.node.jobs.mounting import mount_all
 from hostprep.node.jobs.status import status, statuses
 from hostprep.node.jobs.units import log, pause, stop
+from hostprep.node.jobs.volumes import require_volumes
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.reach import reach
 from hostprep.node.system.machine import Machine, error_record
@@ -76,6 +77,8 @@ def _answer_about_job(machine: Machine, request: JobRequest | LogRequest | Files
     (name,) = found
     if request["action"] == "logs":
         return {name: log(machine, name, request["lines"], request["cursor"])}
+    if request["action"] in ("checkpoints", "files", "outputs"):
+        require_volumes(machine, filter(None, [found[name]["output_dir"], *found[name]["folders"]]))
     if request["action"] == "checkpoints":
         return {name: outputs.checkpoints(machine, name, found[name])}
     if request["action"] == "files":

@@ -99,6 +99,8 @@ def _defer_what_needs_the_driver(plan: Plan) -> None:
 def _what_workloads_await(host: Host, plan: Plan) -> str:
     if any(map(replaces_the_stack, plan.changes)):
         return "the GPU stack's packages"
+    if points := [change.name for change in plan.changes if change.kind == "mounted" and change.after]:
+        return f"the mount of {some_of(points)}"
     reboots = [note for note in plan.notes if note.kind == "reboot"]
     if any(host.intent.reboot or note.gpus_wait_for_it for note in reboots):
         return "the reboot"

@@ -16,6 +16,8 @@ TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 WHEELHOUSE = "/opt/wheelhouse"
 VENV = "/opt/venv"
+DRIVE_LABEL = "lab-venv"
+DRIVE_SIZE = "2G"
 PIP_CONF = f"[global]\nno-index = true\nfind-links = {WHEELHOUSE}\ndisable-pip-version-check = true\n"
 
 
@@ -59,6 +61,22 @@ python3 -m compileall -qq -j0 {VENV}/lib || true
         run_in(layers, script, binds={wheels: WHEELHOUSE, folder: VENV})
 
     return cached(f"{release}-venv", (wheels.name, script), build)
+
+
+def drive(release):
+    """The same environment as a disk image, for a virtual machine's `drives`."""
+    source = environment(release)
+
+    def build(folder):
+        options = ["-q", "-t", "ext4", "-O", "^has_journal", "-L", DRIVE_LABEL]
+        run([*MORTAL, "mke2fs", *options, "-d", source, folder / "disk", DRIVE_SIZE], timeout=BUILD_TIMEOUT)
+
+    return cached(f"{release}-venv-drive", (source.name, DRIVE_LABEL, DRIVE_SIZE), build) / "disk"
+
+
+def mount_drive(vm):
+    """Now and at every boot."""
+    vm.run(f"echo 'LABEL={DRIVE_LABEL} {VENV} ext4 ro 0 0' >> /etc/fstab && mkdir {VENV} && mount {VENV}")
 
 
 def _target_options(image):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import cast
 
 from hostprep.errors import HostprepError
+from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer.kinds.filesystem import WholeFile
@@ -69,6 +70,7 @@ def status(machine: Machine, name: str) -> JobStatus:
         "place": place,
         "has_peer_key": bool(spec and spec.peer_key_file) and machine.exists(job.peer_key),
         "output_dir": spec.output_dir if spec else None,
+        "is_output_shared": spec is not None and is_shared(machine, spec.output_dir),
         "gpus": spec.gpus if spec else [],
         "cause": (told.cause or None) if is_told else None,
         "reason": reason,

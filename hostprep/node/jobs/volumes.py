@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from hostprep.errors import HostprepError
+from hostprep.node.system import nfs
 from hostprep.node.system.declared_mounts import DeclaredMount, declared_mounts
 from hostprep.node.system.machine import Machine
 from hostprep.node.system.mounts import holding, mounts, unescape
@@ -92,17 +93,18 @@ class VolumeCheck:
         return self.outage()
 
     def _look(self) -> None:
-        for self._folder in self._folders:
-            self._outage = self._follow(self._folder, set())
+        for folder in self._folders:
+            self._folder = folder
+            self._outage = self._follow(folder, set())
             if self._outage:
                 return
-        for self._folder in self._own:
-            self._touching, path = self._folder, self._machine.path(self._folder)
+        for folder in self._own:
+            self._folder, self._touching, path = folder, folder, self._machine.path(folder)
             nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
             if nearest != path and not os.access(nearest, os.W_OK):
-                reason = f"its folder {self._folder} is gone, as after a volume has come back empty"
+                reason = f"its folder {folder} is gone, as after a volume has come back empty"
                 remedy = "`hostprep job start JOBFILE` puts the job's files back."
-                self._outage = Outage(self._folder, self._folder, reason, remedy)
+                self._outage = Outage(folder, folder, reason, remedy)
                 return
 
     def _follow(self, path: str, visited: set[str]) -> Outage | None:
@@ -180,6 +182,15 @@ def _server_bytes(machine: Machine, point: str) -> list[str]:
         elif is_its and words[:1] == ["bytes:"]:
             return words[5:7]
     return []
+
+
+def is_shared(machine: Machine, folder: str) -> bool:
+    """Whether it lies on NFS, or in what hostprep exports from here. It does not touch the folder."""
+    with suppress(PermissionError):
+        exports = nfs.exports_in(machine.text(nfs.EXPORTS) or "")
+        if any(PurePosixPath(folder).is_relative_to(export) for export in exports):
+            return True
+    return nfs.is_nfs(holding(mounts(machine), folder))
 
 
 def require_volumes(machine: Machine, folders: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from hostprep.node.jobs.status import specs, statuses
 from hostprep.node.system import mounts as mount_table
 from hostprep.node.system import nfs, nfs_folders
 from hostprep.node.system.deadline import within
+from hostprep.node.system.declared_mounts import declared_mounts
 from hostprep.node.system.ephemeral import Ephemeral, Lifetimes, survey
 from hostprep.node.system.machine import Machine, describe
 from hostprep.protocol.job_spec import JobSpec, is_folder
@@ -37,6 +38,10 @@ def boot_mounts(machine: Machine, request: ProbeRequest) -> list[str]:
     entries = [line.split() for line in machine.lines(mount_table.FSTAB) if not line.lstrip().startswith("#")]
     at_boot = [each for each in entries if len(each) > 2 and "noauto" not in "".join(each[3:4]).split(",")]
     points = [mount_table.unescape(entry[1]).rstrip("/") for entry in at_boot]
+    return _without_links(machine, points)
+
+
+def _without_links(machine: Machine, points: list[str]) -> list[str]:
     table = mount_table.mounts(machine)
 
     def is_link(point: str) -> bool:
@@ -45,6 +50,12 @@ def boot_mounts(machine: Machine, request: ProbeRequest) -> list[str]:
         return not (point in table or is_remote) and machine.path(point).is_symlink()
 
     return [point for point in points if point.startswith("/") and not is_link(point)]
+
+
+@section
+def mount_points(machine: Machine, request: ProbeRequest) -> list[str]:
+    """All that a job waits for: those of fstab, `noauto` or not, and of mount units."""
+    return _without_links(machine, list(declared_mounts(machine)))
 
 
 @section

@@ -12,6 +12,7 @@ from hostprep.node.jobs.causes.names import SYMPTOMS
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.supervisor import devices, policy
 from hostprep.node.supervisor.attempt import Attempt
+from hostprep.node.supervisor.copying.copier import Copier, Waits
 from hostprep.node.supervisor.ending import Ending
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Failure
 from hostprep.node.supervisor.member_host import MemberHost
@@ -69,7 +70,9 @@ class Lifecycle:
         self.guard = OutageGuard(host, store, self._rendezvous)
         self._say: Callable[[str], None] = (lambda _: None) if follows else say
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
-        self._side_work = SideWork(host.spec, store, host.stop, follows)
+        waits = Waits(self._tick, self._idle, self._show_waiting, self._wait_for_peers)
+        self._copier = Copier(host, store, backend, self._rendezvous, waits)
+        self._side_work = SideWork(host.spec, store, host.stop, self._copier)
         self._has_launched = self._has_locks = False
         self._survivors: set[int] = set()
         self._outage: Failure | None = None  # that answers for the end of the last launch
@@ -113,15 +116,18 @@ class Lifecycle:
         self._rendezvous.publish(failure=last)
         self._rendezvous.open()
         self._survivors = self._host.launcher.sweep_orphans()
-        if self._store.out_of_retries():
+        if self._store.out_of_retries() and state.results_copied is not False:
             raise _EndError("failed", policy.exhausted(last, state.failures_in_a_row))
         self._recover_volumes()
+        if self._copier.is_owed():
+            self._rendezvous.end_attempt(self._finish())
         if unpaid:
             self._carry_out(policy.decide(self._spec, state, unpaid))
         elif is_forced:
             say("not waiting for the health checks, as asked")
         else:
             self._wait_for_preflight()
+        self._copier.require_other_disk()
         self._prepare()
         self._say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
         while True:
@@ -225,12 +231,14 @@ class Lifecycle:
 
     def _meet_peers(self) -> None:
         rendezvous, resumer = self._rendezvous, self._side_work.resumer
+        self._copier.before_meeting()
         self._wait_to_launch(lambda: rendezvous.awaited_for_controller(even_as_peer=bool(resumer)))
         self._host.get_ready(self._state)
         self._side_work.make_offer(rendezvous, self._idle)
         checkpoint = Path(self._state.checkpoint or "no checkpoint").name
         self._rendezvous.publish(checkpoint=checkpoint)
         self._wait_to_launch(self._rendezvous.awaited_for_launch)
+        self._copier.after_meeting()
         self._side_work.agree(rendezvous, self._idle)
         if not resumer and self._role == "peer" and (others := self._rendezvous.checkpoints()):
             told = ", ".join(f"{host} has {found}" for host, found in others.items())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hostprep.node.supervisor import policy, saves, workspace
 from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.folder_claim import FolderClaim
 from hostprep.node.supervisor.links import CheckpointLinks
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.package_list import PackageList
@@ -36,6 +37,7 @@ class Safeguards:
         self._links = CheckpointLinks(spec, store.state.folders)
         self._starting_until = math.inf
         self._packages = PackageList(spec)
+        self._claim = FolderClaim(spec)
         self._announced = ""
         self._began_at: tuple[int | None, str | None] | None = (
             None  # until a script's own loop has got further
@@ -70,6 +72,8 @@ class Safeguards:
 
     def recover_folders(self, was_away: bool = False) -> None:
         state, output = self._state, Path(self._spec.output_dir)
+        if self._claim.later_hosts(state.start_token):
+            return  # other nodes are at work there
         self.note_losses(was_away)
         # Any folder but the default one may hold the user's own files.
         if state.began is None and output.name == self._spec.name and any(saves.files_in(output)):
@@ -94,6 +98,9 @@ class Safeguards:
 
     def obstacle(self) -> Failure | None:
         state = self._state
+        if hosts := self._claim.later_hosts(state.start_token):
+            reason = f"a later start has moved the job to {some_of(hosts)}, with {self._spec.output_dir}"
+            return Failure("taken", reason, "`hostprep job remove --limit` takes it off this node.")
         if state.from_step == 0:
             return None
         if state.checkpoint and is_store(Path(state.checkpoint).parent) and not self._spec.resume_checkpoints:
@@ -112,6 +119,7 @@ class Safeguards:
 
     def prepare(self) -> None:
         """Once the output folder is there."""
+        self._claim.make(self._state.start_token)
         if self._state.from_step == 0:
             self._results().set_aside()
             self._channel.forget_own_saves()

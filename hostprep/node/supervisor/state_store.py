@@ -29,7 +29,7 @@ _OF_THE_RUN = (
     *("losses", "folders", "is_folder_shared"),
     *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume", "saved_step"),
     *("began", "ended", "saved", "unprotected", "lost"),
-    *("wall_seconds", "step_seconds", "sealed_seconds"),
+    *("wall_seconds", "step_seconds", "sealed_seconds", "results_id"),
 )
 
 

@@ -40,6 +40,9 @@ class Deployment:
     places: Mapping[str, Place] = field(default_factory=dict)  # by host, for a job that has run before
     key_holder: str | None = None  # a node that is not started anew, whose key the others need
     held: Note | None = None  # why a node that lacks the job is not to start it
+    shared: str | None = None  # the folder that all its nodes share
+    shared_runs: str | None = None  # in that, unless the configuration or the job's user rules it out
+    unready: Mapping[str, Sequence[Note]] = field(default_factory=dict)  # by node, the volumes that it lacks
 
     @property
     def name(self) -> str:
@@ -56,6 +59,12 @@ class Deployment:
 
     def place_on(self, host: Host) -> Place:
         return self.places.get(host.name) or configured_place(self.name, host.config)
+
+    def new_place(self, config: HostConfig, is_shared: bool) -> Place:
+        place = configured_place(self.name, config)
+        if is_shared and self.shared_runs:
+            place["runs_dir"] = self.shared_runs
+        return place
 
     def layout_on(self, host: Host) -> "NodeLayout":
         return NodeLayout.of(self.job, self.place_on(host))

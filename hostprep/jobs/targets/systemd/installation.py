@@ -7,6 +7,7 @@ from dataclasses import replace
 from hostprep.assets import render
 from hostprep.jobs.launch.spec import Placement, job_spec
 from hostprep.jobs.targets.systemd.deployment import Deployment, gpus_on, is_on_own_disk
+from hostprep.jobs.targets.systemd.volumes import needed_paths
 from hostprep.node.probe.storage import real_path_in
 from hostprep.protocol import paths
 from hostprep.protocol.changes import key
@@ -104,7 +105,9 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         "hostprep-job.service.j2",
         name=deployment.name,
         layout=layout,
-        folders=[*layout.folders, *(real_path_in(host.snapshot, path) for path in layout.folders)],
+        folders=[
+            at for path in needed_paths(host, deployment) for at in (path, real_path_in(host.snapshot, path))
+        ],
         program=program,
         training=training,
         environment_file=paths.JOB_VARIABLES,

@@ -1,7 +1,6 @@
 """What keeps a job from starting on a node, and what is only worth a warning."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from hostprep.jobs.gpus import GpusUnusableError
@@ -9,7 +8,6 @@ from hostprep.jobs.launch.spec import copy_target, gpus_taken
 from hostprep.jobs.targets.systemd.deployment import (
     Deployment,
     NodeLayout,
-    configured_place,
     gpus_on,
     is_on_own_disk,
 )
@@ -21,7 +19,7 @@ from hostprep.protocol.paths import JobPaths
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
 from hostprep.provision.topics.network import NAME_THE_NETWORK
-from hostprep.provision.topics.volumes import absent_volume
+from hostprep.provision.topics.shared.place import is_under
 
 DOCKER = "/usr/bin/docker"
 
@@ -43,8 +41,6 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     if deployment.job.settings.image and not host.snapshot.state("interpreter", DOCKER):
         remedy = "Set `containers: true` in hostprep.yaml, and run `hostprep apply`."
         yield Note("error", subject, "its image needs Docker, which this host lacks", remedy)
-    absent = filter(None, (absent_volume(host, path) for path in layout.folders))
-    yield from (replace(note, kind="error") for note in absent)
     state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
     if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
         remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
@@ -71,14 +67,24 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
 
 def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:
     kept = deployment.layout_on(host)
-    configured = NodeLayout.of(deployment.job, configured_place(deployment.name, host.config))
+    # A job that has shrunk to one node stays in the shared folder, although nothing was configured anew.
+    is_shared = (
+        deployment.job.settings.nodes > 1 or deployment.place_on(host)["runs_dir"] == deployment.shared_runs
+    )
+    configured = NodeLayout.of(deployment.job, deployment.new_place(host.config, is_shared))
     pairs = {
         "working folder": (kept.workdir, configured.workdir),
         "output folder": (kept.output_dir, configured.output_dir),
         "user": (kept.user, configured.user),
     }
     if told := [f"{what} {old} (not {new})" for what, (old, new) in pairs.items() if old != new]:
-        reason = f"the configuration has changed since its first start, and it keeps its {', '.join(told)}"
+        is_local = kept == NodeLayout.of(deployment.job, deployment.new_place(host.config, is_shared=False))
+        why = (
+            "it began outside the shared folder"
+            if is_local
+            else "the configuration has changed since its first start"
+        )
+        reason = f"{why}, and it keeps its {', '.join(told)}"
         remedy = "To move its output, set `output_dir` in the job file. A job of another name begins afresh."
         yield Note("warning", deployment.subject, reason, remedy)
 
@@ -86,7 +92,9 @@ def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:
 def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:
     settings, layout = deployment.job.settings, deployment.layout_on(host)
     output_dir, copy_to = layout.output_dir, copy_target(settings, layout.workdir)
-    is_local, lifetimes = is_on_own_disk(host, output_dir), lifetimes_in(host.snapshot)
+    # The server has the shared folder on its own disk, and the plan says that it must not be lost.
+    is_shared = deployment.shared is not None and is_under(output_dir, deployment.shared)
+    is_local, lifetimes = is_on_own_disk(host, output_dir) and not is_shared, lifetimes_in(host.snapshot)
     real = partial(real_path_in, host.snapshot)
     # Under DDP, hostprep resumes from whichever node is left.
     needs_each_node = settings.nodes > 1 and (deployment.job.uses_deepspeed or settings.resume)
@@ -97,5 +105,5 @@ def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:
     elif is_local and needs_each_node and not (settings.command or settings.checkpoints.copy_to):
         reason = f"one lost node loses the run, since {output_dir} is on this host's own disk"
         yield Note(
-            "warning", f"job {settings.name}", reason, "Set checkpoints.copy_to, or use shared storage."
+            "warning", f"job {settings.name}", reason, "Set checkpoints.copy_to, or use storage.shared."
         )

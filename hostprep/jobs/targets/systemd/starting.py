@@ -16,6 +16,7 @@ from hostprep.jobs.targets.systemd.deployment import (
 )
 from hostprep.jobs.targets.systemd.installation import RCLONES, installation
 from hostprep.jobs.targets.systemd.obstacles import DOCKER, kept_place, obstacles_on, warnings_on
+from hostprep.jobs.targets.systemd.volumes import lost_folders, missing_volumes, waits_for_volume
 from hostprep.node.probe.records import jobs, removed_jobs
 from hostprep.node.probe.system import system
 from hostprep.protocol import paths
@@ -27,6 +28,7 @@ from hostprep.provision.environments import ENVIRONMENT_READS
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import Item, Note, Resource, file, keys, program_path, running, unit_keys
 from hostprep.provision.topics.driver.present import is_working, loaded_version
+from hostprep.provision.topics.shared.place import shared_in
 
 
 def _as_started(host: Host) -> Iterator[Item]:
@@ -61,8 +63,13 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
             for place in places
             for name in _reads_of(config, deployment, NodeLayout.of(deployment.job, place))
         )
+        shared = shared_in(config)
+        shared_runs = deployment.shared_runs or (shared and f"{shared.mount}/runs")
         return [
             *dict.fromkeys(of_places),
+            *keys("directory", f"{config.training.runs}/{deployment.name}", config.training.datasets),
+            *keys("directory", config.training.huggingface),
+            *([key("directory", f"{shared_runs}/{deployment.name}")] if shared_runs else []),
             *keys("package", "python3-psutil", "rclone"),
             *keys("directory", paths.PROGRAMS, job.folder, job.state_dir, config.training.runs),
             *keys("upload", job.code, program_path(deployment.program)),
@@ -121,6 +128,8 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[N
         yield from _left_running(host, deployment, nodes, state)
     elif host.awaits:
         yield Note("deferred", subject, f"it starts after {host.awaits}")
+    elif missing := _missing_volumes(host, deployment):
+        yield from missing
     elif obstacles := [*elsewhere, *obstacles_on(host, deployment, nodes)]:
         yield from obstacles
     else:
@@ -135,16 +144,24 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[N
         yield from running(job.unit, "runs the job, and resumes it after a reboot", stage="start")
 
 
+def _missing_volumes(host: Host, deployment: Deployment) -> list[Note]:
+    others = [note for name, notes in deployment.unready.items() if name != host.name for note in notes]
+    return list(missing_volumes(host, deployment)) or others[:1]
+
+
 def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: str) -> Iterator[Item]:
-    job = JobPaths(deployment.name)
-    if obstacles := list(obstacles_on(host, deployment, nodes)):
+    job, lacks_volume = JobPaths(deployment.name), waits_for_volume(host.snapshot[jobs].get(deployment.name))
+    if obstacles := list(missing_volumes(host, deployment)) or list(obstacles_on(host, deployment, nodes)):
         # A restart has to know before it stops the job, and so has a start that forces a waiting one.
-        if deployment.command == "restart" or (state == "waiting" and Start.of(deployment.token).force):
+        is_forced = state == "waiting" and Start.of(deployment.token).force
+        if deployment.command == "restart" or is_forced or (lacks_volume and deployment.command == "start"):
             yield from obstacles
         return
-    wanted = {
-        item.key: item.state for item in installation(host, deployment, nodes) if isinstance(item, Resource)
-    }
+    resources = [item for item in installation(host, deployment, nodes) if isinstance(item, Resource)]
+    if lacks_volume:
+        folders = [resource for resource in resources if resource.kind == "directory"]
+        yield from lost_folders(host, folders, deployment.layout_on(host).workdir)
+    wanted = {resource.key: resource.state for resource in resources}
     spec, code = key("file", job.spec), key("upload", job.code)
     deployed_spec = host.owned[spec]["written"] if spec in host.owned else None
     if wanted[code] != host.snapshot.state_of(code) or _meaning(wanted[spec]) != _meaning(deployed_spec):

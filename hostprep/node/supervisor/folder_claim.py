@@ -1,0 +1,43 @@
+"""Keeps a node that was replaced while it was down out of the job's shared output folder.
+
+A lock would not do: closing one on NFS hangs with the server, and a stop must not.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from hostprep.atomic import replace_file
+from hostprep.node.jobs.volumes import is_shared
+from hostprep.node.system.machine import Machine
+from hostprep.protocol.job_spec import JobSpec
+
+
+class FolderClaim:
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        # Beside the folder, which many scripts want to find empty.
+        output = Path(spec.output_dir)
+        self._claim = output.with_name(f".hostprep-{output.name}.hosts") if output.name else output
+        self._claimed_for = Path(spec.state_dir, "claimed")
+
+    def make(self, token: str) -> None:
+        """Once for each start by a user, which outranks every earlier one."""
+        spec = self._spec
+        if spec.code_archive and is_shared(Machine(), spec.output_dir) and not self._is_made(token):
+            with suppress(OSError):  # the parent is somebody else's
+                claim = json.dumps({"version": 1, "hosts": spec.hosts}).encode()
+                if not (self._claim.exists() and self._claim.read_bytes() == claim):
+                    replace_file(self._claim, claim)
+                self._claimed_for.write_text(token)
+
+    def later_hosts(self, token: str) -> list[str]:
+        """Those to which a later start has given the folder, if this node is not among them."""
+        with suppress(OSError, ValueError, KeyError):
+            if self._is_made(token):
+                hosts: list[str] = json.loads(self._claim.read_bytes())["hosts"]
+                return [] if self._spec.hosts[self._spec.rank] in hosts else hosts
+        return []
+
+    def _is_made(self, token: str) -> bool:
+        return self._claimed_for.exists() and self._claimed_for.read_text() == token
