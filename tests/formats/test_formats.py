@@ -9,6 +9,7 @@ from hostprep.bench.results_file import read_run
 from hostprep.errors import HostprepError, RefusalError
 from hostprep.fleet.saved import read_snapshot
 from hostprep.node.supervisor import supervise
+from hostprep.node.system import scratch
 from hostprep.node.writer import applied, journal, steps
 from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol import paths
@@ -39,6 +40,11 @@ FORMATS = {
         {"mode": "0755", "owner": "trainer", "group": "trainer"},
     ),
     "applied.json": (paths.APPLIED, lambda machine, _: applied.load(machine)["controllers"], ["10.77.1.1"]),
+    "scratch.json": (
+        paths.SCRATCH,
+        lambda machine, _: [disk["serial"] for disk in scratch.load(machine)["volume"]["disks"]],
+        ["lab1", "lab2"],
+    ),
     "snapshot.json": ("/node1.json", lambda _, path: read_snapshot(path)["host"]["name"], "node1"),
     "plan.json": ("/hosts/node1.json", lambda _, path: plan_in(path).names("file")[0], LIMITS),
     "job.json": (
