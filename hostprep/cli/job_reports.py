@@ -46,7 +46,8 @@ def report_statuses(statuses: Statuses, failures: dict[str, HostFailure], as_jso
     alike: dict[tuple[str, str, str, str | None], list[str]] = {}
     for host, installed in statuses.items():
         for name, job in installed.items():
-            alike.setdefault((name, job["state"], job["reason"], job["copy_problem"]), []).append(host)
+            of_the_copy = job["copy_problem"] or job["copy_warning"]
+            alike.setdefault((name, job["state"], job["reason"], of_the_copy), []).append(host)
     for (name, *_), hosts in alike.items():
         _print_status(name, hosts, statuses[hosts[0]][name])
     print_failures(failures, out)
@@ -93,8 +94,8 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
         yield "resume", (RESUME_TEXTS[job["resume"]], "yellow" if job["resume"] == "no" else "")
     if job["checkpoint"]:
         yield "checkpoint", job["checkpoint"]
-    if job["copied_step"] or job["copy_problem"]:
-        yield "copy", (job["copy_problem"], "yellow") if job["copy_problem"] else f"step {job['copied_step']}"
+    if copy := _copy_row(job):
+        yield "copy", copy
     if job["output_dir"]:
         yield "output", job["output_dir"]
     if job["restarts"]:
@@ -105,6 +106,18 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
         yield "reason", job["reason"]
     if job["remedy"] and job["state"] != "running":
         yield "remedy", job["remedy"]
+
+
+def _copy_row(job: JobStatus) -> Piece | None:
+    if job["copy_problem"]:
+        return job["copy_problem"], "yellow"
+    copied = [f"step {job['copied_step']}"] if job["copied_step"] else []
+    told = " and ".join([*copied, "the results"] if job["results_copied"] else copied)
+    if job["results_copied"] is False:
+        return ", but ".join(filter(None, [told, "not yet the results"])), "yellow"
+    if job["copy_warning"]:
+        return ", but ".join(filter(None, [told, f"it may be no backup: {job['copy_warning']}"])), "yellow"
+    return told or None
 
 
 def sparkline(values: list[float], encoding: str = "utf-8") -> str:

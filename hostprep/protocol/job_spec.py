@@ -84,7 +84,12 @@ class JobSpec(JobOptions, CheckpointOptions):
 
     @classmethod
     def loads(cls, text: str | bytes, source: str) -> JobSpec:
-        return parse_record(cls, text, source, VERSION)
+        spec = parse_record(cls, text, source, VERSION)
+        # A stored description may have a bucket as rclone's connection string.
+        for scheme, stored in (("s3://", ":s3,env_auth=true:"), ("gs://", ":gcs,env_auth=true:")):
+            if spec.copy_to and spec.copy_to.startswith(stored):
+                spec.copy_to = scheme + spec.copy_to[len(stored) :]
+        return spec
 
 
 def is_folder(copy_to: str) -> bool:

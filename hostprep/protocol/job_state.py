@@ -84,6 +84,7 @@ class JobState(Progress):
     saved: list[str] = field(default_factory=list)  # besides logs and checkpoints
     unprotected: list[str] = field(default_factory=list)  # those that a relaunch would overwrite
     lost: list[str] = field(default_factory=list)  # weights of the script's own, gone with a volume's content
+    results_id: str = ""  # names the run in the copy of its results, if it has no `run_ids`
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

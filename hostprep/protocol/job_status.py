@@ -27,6 +27,7 @@ class JobStatus(TypedDict):
     place: Place | None
     has_peer_key: bool
     output_dir: str | None
+    is_output_shared: bool  # over NFS
     gpus: list[str]
     cause: str | None
     reason: str
@@ -45,6 +46,8 @@ class JobStatus(TypedDict):
     folders: list[str]  # of its checkpoints
     copied_step: int | None
     copy_problem: str | None
+    copy_warning: str | None
+    results_copied: bool | None
     last_output: list[str]
     run_ids: list[str]
     stages: list[str]

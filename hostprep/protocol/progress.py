@@ -20,6 +20,8 @@ class Progress:
     checkpoint: str | None = None  # the newest sealed one
     copied_step: int | None = None
     copy_problem: str = ""
+    copy_warning: str | None = None  # why the copy may be no backup; None until it has been judged
+    results_copied: bool | None = None  # False while the job's end waits for that
     seconds_per_step: float | None = None
 
     def progress(self) -> dict[str, Any]:

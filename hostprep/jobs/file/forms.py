@@ -27,7 +27,7 @@ from hostprep.node.jobs.preflight import OWN_CHECKS
 from hostprep.protocol.job_options import Action
 
 FIT_CHECK = "fit"
-_BUCKETS = {"s3": ":s3,env_auth=true:", "gs": ":gcs,env_auth=true:"}
+_BUCKETS = ("s3", "gs")
 
 
 def _one_of(names: list[str], what: str) -> AfterValidator:
@@ -48,7 +48,8 @@ def _copy_target(value: str) -> str:
             raise ValueError(
                 f"rclone has no {url[1]}:// addresses; name a remote of its own, as in remote:path"
             )
-        return _BUCKETS[url[1]] + url[2]
+        if not url[2].partition("/")[0]:
+            raise ValueError(f"it names no bucket; write {url[1]}://BUCKET/PATH")
     if value.startswith("~"):
         raise ValueError("write the home folder out in full")
     return value

@@ -51,7 +51,7 @@ def job_from(document: Document, path: Path) -> Job:
     if settings.accelerate is not None and (not settings.setup or (folder / settings.accelerate).is_file()):
         own = read_accelerate_file(_existing(document, "accelerate", folder / settings.accelerate), settings)
     job = Job(settings, folder / path.name, None, _deepspeed_file(document, settings, folder, own or {}), own)
-    idle = settings.checkpoints.model_copy(update={"copy_to": None} if settings.outputs else {})
+    idle = settings.checkpoints.model_copy(update={"copy_to": None})  # which gets any job's results
     if idle != CheckpointSettings() and not settings.resume_option and can_resume(job) is False:
         raise InputError(
             f"{document.where(('checkpoints',))}: checkpoints would have no effect: the script trains with "

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import cast
 
 from hostprep.errors import HostprepError
+from hostprep.node.jobs.copy_status import copy_fields
 from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
@@ -86,6 +87,7 @@ def status(machine: Machine, name: str) -> JobStatus:
         "level": job_state.LEVELS.get(resume),
         "has_outputs": bool(spec and (spec.outputs or spec.resume_checkpoints)),
     }
+    known |= copy_fields(machine, spec, told)
     return cast(JobStatus, told.progress() | {name: getattr(told, name) for name in _AS_STORED} | known)
 
 

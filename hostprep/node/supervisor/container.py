@@ -14,6 +14,7 @@ from hostprep.node.supervisor import container_nccl, workspace
 from hostprep.node.system.machine import Machine
 from hostprep.protocol import paths
 from hostprep.protocol.job_spec import JobSpec, is_folder
+from hostprep.runtime.checkpoints.copy_place import CopyPlace
 
 _OURS = (
     *("HOSTPREP_", "HF_", "NCCL_", "RCCL_", "GLOO_", "TORCH_", "RCLONE_", "MASTER_"),
@@ -109,9 +110,12 @@ def _folders(spec: JobSpec, env: dict[str, str], home: Path) -> dict[str, str]:
     own = [spec.workdir, spec.output_dir, spec.state_dir, *spec.volumes]
     optional = [env.get("HF_HOME", ""), "/etc/nccl.conf", spec.datasets or ""]
     folders = {path: path for path in (*own, *filter(os.path.exists, optional))}
-    if spec.copy_to and is_folder(spec.copy_to):
-        folders[spec.copy_to] = spec.copy_to
-    elif spec.copy_to and (rclone := shutil.which("rclone")):
+    # Inside, nothing would tell that its volume is not mounted.
+    if spec.copy_to and (place := CopyPlace(spec, env)).folder and not place.absence():
+        if not is_folder(spec.copy_to):
+            place.folder.mkdir(parents=True, exist_ok=True)  # as rclone would
+        folders[str(place.folder.parent)] = str(place.folder.parent)
+    if spec.copy_to and not is_folder(spec.copy_to) and (rclone := shutil.which("rclone")):
         folders[rclone] = "/usr/local/bin/rclone"
         if (settings := Path.home() / ".config/rclone").is_dir():
             folders[str(settings)] = str(home / ".config/rclone")

@@ -280,6 +280,19 @@ class Lifecycle:
             return failure
         self._state.failures_in_a_row = self._state.repairs_in_a_row = 0
         self._wait_for_volumes()  # for the last copies
+        if spec.copy_to:
+            self._side_work.settle(self._tick, has_finished=True, is_last=False)
+        return self._finish()
+
+    def _finish(self) -> Failure:
+        """Returns only if another node has yet to run to the end."""
+        resumer = self._side_work.resumer
+        try:
+            if failure := self._copier.finish([resumer.copier] if resumer else []):
+                return failure
+        except RefusalError as refusal:
+            raise _EndError("failed", Failure(refusal.cause, str(refusal))) from None
+        self._state.failures_in_a_row = 0
         raise _EndError("finished", NO_FAILURE, is_own=self._spec.rank == 0)
 
     def _wait_for_followers(self, failure: Failure | None) -> None:

@@ -33,6 +33,8 @@ class MemberState:
     failure: Failure = NO_FAILURE  # how its last attempt ended, or what keeps it busy
     checkpoint: str = ""
     offer: str = ""  # of a script's own checkpoints
+    copy_token: str = ""  # which the first member has left in `copy_to`
+    results: str = ""  # of a job with a copy: "none" yet, "owed" or "copied"
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Rendezvous:
 
     def ending(self) -> tuple[End, Failure] | None:
         """What ends the job for all: any member's failure for good, or whatever ends the controller."""
-        members = self._members()
+        members = self.peers()
         if failed := {rank: member.failure for rank, member in members.items() if member.stage == "failed"}:
             return "failed", self._failure_of(blame(failed))
         if self._role == "follower" and self._left(0):
@@ -148,33 +150,33 @@ class Rendezvous:
         return None
 
     def awaited_for_controller(self, even_as_peer: bool = False) -> str | None:
-        first = self._members().get(0)
+        first = self.peers().get(0)
         is_ready = first and first.stage == "ready" and first.attempt_id not in self._launch
         return (
             None
             if is_ready or not (self._role == "follower" or (even_as_peer and self._rank))
-            else self._describe([0])
+            else self.describe([0])
         )
 
     def awaited_for_launch(self) -> str | None:
         """Call it until it returns None, and then launch."""
         self.publish(stage="ready")
         if self._names and self._own.attempt_id not in self._view.launch:
-            return self._describe([rank for rank in self._peers if not self._is(rank, "ready")])
+            return self.describe([rank for rank in self._peers if not self._is(rank, "ready")])
         self._launch, self._silent_peer, self._since = self._view.launch, None, {}
         self.publish(stage="launched", failure=NO_FAILURE)
         return None
 
     def checkpoints(self) -> dict[str, str]:
-        return {self._names[rank]: member.checkpoint for rank, member in self._members().items()}
+        return {self._names[rank]: member.checkpoint for rank, member in self.peers().items()}
 
     def first_offer(self) -> str | None:
         """None on the first member itself."""
-        return self._members()[0].offer if self._rank else None
+        return self.peers()[0].offer if self._rank else None
 
     def offers(self) -> dict[str, str]:
         """In rank order."""
-        members = self._members() | {self._rank: self._own}
+        members = self.peers() | {self._rank: self._own}
         return {self._names[rank] if self._names else "": members[rank].offer for rank in sorted(members)}
 
     def interruption(self, quiet_seconds: float, is_stopping: bool) -> Failure | None:
@@ -185,7 +187,7 @@ class Rendezvous:
             if min(self._silence(rank), quiet_seconds) > self._patience and self._stage(rank) != "done":
                 reason = f"{self._names[rank]} has been silent for {self._patience} s (deadlines.peer)"
                 return Failure("peer", reason)
-        for rank, member in self._members().items():
+        for rank, member in self.peers().items():
             if member.failure.cause == "hang" and member.attempt_id == self._launch[rank]:
                 return self._failure_of(rank)
         if gone := self._gone():
@@ -204,7 +206,7 @@ class Rendezvous:
 
     def outage_elsewhere(self) -> Failure | None:
         """A member of this attempt waits for a volume, and so the ranks here wait for that member's."""
-        for rank, member in self._members().items() if self._own.stage == "launched" else ():
+        for rank, member in self.peers().items() if self._own.stage == "launched" else ():
             is_waiting = self._is(rank, "launched") and member.failure.cause == "volume"
             if is_waiting and member.attempt_id in self._launch:
                 return Failure("peer", f"waiting for {self._names[rank]}, where {member.failure.reason}")
@@ -223,7 +225,7 @@ class Rendezvous:
         if not busy or "finished" in map(self._stage, self._peers):
             return None
         silent = [rank for rank in busy if self._silence(rank) > FRESH_SECONDS]
-        return self._gone() or (self._describe(silent) if silent else "")
+        return self._gone() or (self.describe(silent) if silent else "")
 
     def has_running_peers(self) -> bool:
         return not all(self._stage(rank) == "done" or self._has_moved_on(rank) for rank in self._peers)
@@ -234,11 +236,11 @@ class Rendezvous:
     def awaited_for_failures(self) -> str | None:
         """Until every member has said how the attempt ended there."""
         awaited = [rank for rank in self._peers if not self._has_moved_on(rank)]
-        return self._describe(awaited) if awaited else None
+        return self.describe(awaited) if awaited else None
 
     def culprit(self) -> Failure | None:
         """What happened elsewhere that explains how the attempt ended here."""
-        members = {self._rank: self._own} | self._members()
+        members = {self._rank: self._own} | self.peers()
         failures = {rank: members[rank].failure for rank in (*self._view.ended, *members)}
         rank = blame(failures)
         # Peers that all saw only symptoms each pay for their own.
@@ -261,7 +263,7 @@ class Rendezvous:
     def _all_know(self, since: float) -> bool:
         if self._rank:
             return self._stage(self._rank) == self._own.stage or (self._left(0) and bool(self._no_answer))
-        readers = [rank for rank in self._members() if not self._left(rank)]
+        readers = [rank for rank in self.peers() if not self._left(rank)]
         ago = self._clock.monotonic() - since - _EXCHANGE_SECONDS
         return all(self._silence(rank) < ago for rank in readers)
 
@@ -284,14 +286,14 @@ class Rendezvous:
         return None
 
     def _failure_of(self, rank: int) -> Failure:
-        told, name = self._members()[rank].failure, self._names[rank]
+        told, name = self.peers()[rank].failure, self._names[rank]
         if told.origin:
             return told
         reason = f"on {name}, {told.reason or 'it started anew'}"
         return replace(told, cause=told.cause or "peer", reason=reason, origin=name)
 
-    def _describe(self, awaited: list[int]) -> str:
-        backend, members, first, told = self._backend, self._members(), self._names[0], []
+    def describe(self, awaited: list[int]) -> str:
+        backend, members, first, told = self._backend, self.peers(), self._names[0], []
         if self._rank and backend.has_other_key(0):
             return f"waiting for {first}, which {_OTHER_KEY}"
         if self._rank and self._silence(0) > FRESH_SECONDS and not self._left(0):
@@ -308,7 +310,7 @@ class Rendezvous:
             told.append(f"{self._names[rank]}, which {state}")
         return f"waiting for {'; '.join(told) or 'the other nodes'}"
 
-    def _members(self) -> dict[int, MemberState]:
+    def peers(self) -> dict[int, MemberState]:
         members = self._view.members
         return {rank: member for rank in self._peers if (member := members[rank])}
 

@@ -219,7 +219,7 @@ class Safeguards:
                 reason = f"the command exited with status 0 and did not go on with the training in {key}"
                 remedy = "If the script no longer has that stage, restart the job with --accept-changes."
                 return Failure("refused", reason, remedy)
-        is_asked = spec.save_every or spec.keep or (spec.copy_to and not spec.outputs)
+        is_asked = spec.save_every or spec.keep
         if is_asked and not (state.stages or state.checkpoint or spec.resume_checkpoints):
             self._has_run_to_its_end = True
             return Failure(

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from hostprep.node.supervisor.background import Background
+from hostprep.node.supervisor.copying.copier import Copier
 from hostprep.node.supervisor.output import say
-from hostprep.node.supervisor.output_copies import OutputCopies
 from hostprep.node.supervisor.own_resume.resumer import Resumer
 from hostprep.node.supervisor.rendezvous import Rendezvous
 from hostprep.node.supervisor.signals import StopRequest
@@ -18,11 +18,10 @@ class _TimeIsUpError(Exception):
 
 
 class SideWork:
-    def __init__(self, spec: JobSpec, store: StateStore, stop: StopRequest, is_follower: bool) -> None:
+    def __init__(self, spec: JobSpec, store: StateStore, stop: StopRequest, copier: Copier) -> None:
         self._spec, self._store, self._stop = spec, store, stop
         self.resumer = Resumer(spec, store) if spec.resume_checkpoints else None
-        has_outputs = spec.outputs and spec.copy_to and not is_follower
-        self._outputs = OutputCopies(spec, store.state) if has_outputs else None
+        self._copier = copier
         self._is_settling = False
         self._stop_began: float | None = None
 
@@ -41,13 +40,16 @@ class SideWork:
     def serve(self) -> None:
         if self._stop.made and self._stop_began is None:
             self._stop_began = self._store.clock.monotonic()
-        for work in (self.resumer, self._outputs) if not self._is_settling else ():
+        is_ending = self._is_settling or self._store.state.results_copied is not None
+        for work in (self.resumer, self._copier) if not is_ending else ():
             if work:
                 work.serve()
 
     def settle(self, tick: Callable[[], None], has_finished: bool, is_last: bool) -> None:
         """After an attempt. Only the job's end waits for copies; a relaunch would lose the time."""
         clock, resumer = self._store.clock, self.resumer
+        if self._store.state.results_copied is not None:  # the last copy has taken everything over
+            return resumer.prune() if resumer and not resumer.copier.is_busy else None
         deadline = clock.monotonic() + (self._spec.deadlines.get("save") or math.inf)
 
         def wait(background: Background) -> None:
@@ -71,10 +73,10 @@ class SideWork:
                 resumer.absorb()
                 wait(resumer.copier)
                 resumer.prune()
-            if self._outputs and is_last:
-                wait(self._outputs.copier)
-                self._outputs.copier.start(self._outputs.copy)
-                wait(self._outputs.copier)
+            if self._copier.has_outputs and is_last:
+                wait(self._copier.background)
+                self._copier.background.start(self._copier.copy_outputs)
+                wait(self._copier.background)
         except _TimeIsUpError:
             self._store.state.copy_problem = "there was no time left for the last copy"
             say(f"WARNING: {self._store.state.copy_problem}")

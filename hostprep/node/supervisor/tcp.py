@@ -30,6 +30,7 @@ from hostprep.protocol.job_spec import JobSpec
 
 # Nodes of one job may run different releases: keys on the wire stay, and a new one is optional.
 VERSION = 2
+_OPTIONAL_KEYS = ("offer", "copy_token", "results")
 _MEMBER_KEYS = ("ticket", "stage", "cause", "reason", "checkpoint", "origin")
 _TIMEOUT_SECONDS = 3
 _LONGEST_GREETING = 1024
@@ -162,15 +163,15 @@ class _Server(socketserver.ThreadingTCPServer):
 def _encoded(member: MemberState) -> dict[str, str]:
     failure = member.failure
     values = member.attempt_id, member.stage, failure.cause, failure.reason, member.checkpoint, failure.origin
-    return dict(zip(_MEMBER_KEYS, values, strict=True)) | ({"offer": member.offer} if member.offer else {})
+    optional = {name: value for name in _OPTIONAL_KEYS if (value := getattr(member, name))}
+    return dict(zip(_MEMBER_KEYS, values, strict=True)) | optional
 
 
 def _decoded(fields: dict[str, Any]) -> MemberState:
     cause, reason, checkpoint, origin = (str(fields.get(name, "")) for name in _MEMBER_KEYS[2:])
     failure = Failure(cause, reason, origin=origin)
-    return MemberState(
-        str(fields["ticket"]), fields["stage"], failure, checkpoint, str(fields.get("offer", ""))
-    )
+    optional = {name: str(fields.get(name, "")) for name in _OPTIONAL_KEYS}
+    return MemberState(str(fields["ticket"]), fields["stage"], failure, checkpoint, **optional)
 
 
 def _greet(stream: BufferedIOBase, **fields: object) -> bytes:

@@ -22,6 +22,7 @@ from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import aside_name, set_aside, steps_in
 from hostprep.protocol.manifest import FILE_NAME, Manifest
 from hostprep.protocol.runtime_config import RuntimeConfig
+from hostprep.runtime.checkpoints.copy_place import CopyPlace
 from hostprep.runtime.checkpoints.folder import Checkpoints, surplus
 from hostprep.runtime.checkpoints.remotes import remote_at
 
@@ -61,6 +62,7 @@ class Copies:
         self._is_outside = not folder.is_relative_to(output)
         if Path(config.job.copy_to, config.job.name, self._place).resolve() == (named_after or folder):
             raise RefusalError(f"checkpoints.copy_to would copy {folder} onto itself. Name another volume.")
+        self.place = CopyPlace(config.job, env)
         self._remote = remote_at(config.job.copy_to, config.job.name, env)
         self._verified: list[int] = []  # the sizes of the blocks
         sharers = checkpoints.sharers

@@ -58,6 +58,9 @@ class Finalizer:
         self._sealed_step = self._copied_step = 0
         self._kept: set[int] | None = None
         self._being_copied: int | None = None
+        if copies:
+            checkpoints.by_leader(lambda: copies.place.require_apart_from(checkpoints.folder))
+            self._warn(checkpoints.by_leader(lambda: copies.place.doubt(checkpoints.folder)))
 
     def work_for(self, owner: Owner) -> None:
         self._sealing.owner = self._copying.owner = owner
@@ -100,6 +103,15 @@ class Finalizer:
     def copied(self) -> threading.Event:
         return self._copier.done()
 
+    def _warn(self, doubt: str | None) -> None:
+        """Unless the supervisor has: only now is it certain where the script saves."""
+        reporter = self._reporter
+        if doubt and not (
+            reporter.heartbeat.copy_warning or reporter.channel.runtime_config().state.copy_warning
+        ):
+            reporter.heartbeat.copy_warning = doubt
+            reporter.say(f"WARNING: checkpoints.copy_to may be no backup: {doubt}")
+
     def _note_sealed(self, step: int, size: int) -> None:
         self._sealed_step, self.last_size = step, size
         self._reporter.heartbeat.checkpoint = str(self._sealing.path(step))
@@ -116,12 +128,16 @@ class Finalizer:
             return
         self._being_copied = step
 
+        def upload() -> None:
+            copies.place.require_apart_from(checkpoints.folder)  # its volume may have been unmounted since
+            copies.upload(step)
+
         def prune() -> None:
             if self._limit and read_manifest(checkpoints.path(step)).is_finite:
                 copies.prune(self._limit, step)
 
         try:
-            checkpoints.by_leader(lambda: copies.upload(step))
+            checkpoints.by_leader(upload)
             self._copied_step = heartbeat.copied_step = step
             heartbeat.copy_problem = ""
             checkpoints.by_leader(prune)

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from hostprep.atomic import sync
 from hostprep.protocol.job_spec import is_folder
+from hostprep.protocol.manifest import fingerprint
+from hostprep.runtime.checkpoints.disks import Disks
+from hostprep.runtime.checkpoints.rclone_settings import RcloneSettings
 
 _RCLONE_NOT_FOUND = (3, 4)
-# Its own ten tries of each request stay; three more rounds of them would only delay the bad news.
-_RCLONE = ("rclone", "--retries=1", "--ask-password=false")
+_RCLONE = ("rclone", "--ask-password=false")
+# Without a walk through the folder, where any dangling link would be an error.
+_LISTED = ("--copy-links", "--files-from-raw=-", "--no-traverse")
+_LOG_ENTRY = re.compile(r"^\d{4}/\d\d/\d\d [\d:.]+ ", re.MULTILINE)
+_NO_BUCKET = re.compile(rb"NoSuchBucket|specified bucket does not exist")
+# In its lists, rclone writes a control character as Unicode's picture of it.
+_CONTROL_PICTURES = {code: 0x2400 + code for code in range(0x20)} | {0x7F: 0x2421}
 
 
 class Remote(Protocol):
@@ -25,6 +34,9 @@ class Remote(Protocol):
     def read(self, name: str) -> bytes | None: ...
 
     def upload(self, source: Path, files: Iterable[str], folder: str) -> None: ...
+
+    def differing(self, source: Path, files: Collection[str], folder: str) -> list[str]:
+        """The files that are not known to be there whole."""
 
     def download(self, folder: str, files: Iterable[str], target: Path) -> None: ...
 
@@ -45,6 +57,7 @@ class _Folder:
 
     @property
     def _root(self) -> Path:
+        _require_mounted(self._volume)
         self._volume.stat()  # it is never made here: its volume may not be mounted
         return self._volume / self._place
 
@@ -59,6 +72,10 @@ class _Folder:
     def upload(self, source: Path, files: Iterable[str], folder: str) -> None:
         _copy(source, files, self._root / folder)
 
+    def differing(self, source: Path, files: Collection[str], folder: str) -> list[str]:
+        there = self._root / folder
+        return [name for name in files if not _is_copy(there / name, source / name)]
+
     def download(self, folder: str, files: Iterable[str], target: Path) -> None:
         source = self._root / folder
         _copy(source, [name for name in files if (source / name).exists()], target)
@@ -69,6 +86,19 @@ class _Folder:
 
     def delete(self, folder: str) -> None:
         shutil.rmtree(self._root / folder)
+
+
+def _require_mounted(folder: Path) -> None:
+    if volume := Disks().absent_volume(folder):
+        raise OSError(f"{volume} is not mounted")
+
+
+def _is_copy(copy: Path, original: Path) -> bool:
+    if not copy.is_file():
+        return False
+    with open(copy, "rb") as file:  # or the page cache would answer for the disk
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return fingerprint(copy) == fingerprint(original)
 
 
 def _copy(source: Path, files: Iterable[str], target: Path) -> None:
@@ -85,7 +115,8 @@ def _copy(source: Path, files: Iterable[str], target: Path) -> None:
 
 class _Rclone:
     def __init__(self, remote: str, place: str, env: Mapping[str, str] | None) -> None:
-        self._env = env
+        self._settings = RcloneSettings.of(remote, os.environ if env is None else env)
+        remote = self._settings.address
         self._root = f"{remote}{'' if remote.endswith((':', '/')) else '/'}{place}"
 
     def folders(self, inside: str) -> list[str]:
@@ -97,10 +128,27 @@ class _Rclone:
         return self._run("cat", "--", f"{self._root}/{name}", may_be_absent=True) or None
 
     def upload(self, source: Path, files: Iterable[str], folder: str) -> None:
-        self._copy(str(source), files, f"{self._root}/{folder}")
+        # Where a remote keeps no times, rclone would take any file of the same size for this one.
+        options = ("--ignore-times", *_LISTED)
+        self._run("copy", *options, "--", str(source), f"{self._root}/{folder}", stdin=_listed(files))
+
+    def differing(self, source: Path, files: Collection[str], folder: str) -> list[str]:
+        arguments = (
+            "check",
+            "--one-way",
+            "--combined=-",
+            *_LISTED,
+            "--",
+            str(source),
+            f"{self._root}/{folder}",
+        )
+        # Its exit status is no help: it is 0 for a listed file that it has passed over.
+        lines = set(self._call(arguments, _listed(files), self._settings.env).stdout.split(b"\n"))
+        return [name for name in files if b"= " + _listed([name])[:-1] not in lines]
 
     def download(self, folder: str, files: Iterable[str], target: Path) -> None:
-        self._copy(f"{self._root}/{folder}", files, str(target))
+        options = ("--copy-links", "--files-from-raw=-")
+        self._run("copy", *options, "--", f"{self._root}/{folder}", str(target), stdin=_listed(files))
 
     def move(self, folder: str, target: str) -> None:
         self._run("moveto", "--", f"{self._root}/{folder}", f"{self._root}/{target}")
@@ -108,17 +156,31 @@ class _Rclone:
     def delete(self, folder: str) -> None:
         self._run("purge", "--", f"{self._root}/{folder}")
 
-    def _copy(self, source: str, files: Iterable[str], target: str) -> None:
-        listed = b"".join(os.fsencode(name) + b"\n" for name in files)
-        self._run("copy", "--copy-links", "--files-from-raw=-", "--", source, target, stdin=listed)
-
     def _run(self, *arguments: str, stdin: bytes = b"", may_be_absent: bool = False) -> bytes:
-        done = subprocess.run(
-            [*_RCLONE, *arguments], input=stdin, capture_output=True, check=False, env=self._env
-        )
+        settings = self._settings
+        if settings.folder:
+            _require_mounted(Path(settings.folder))
+        done = self._call(arguments, stdin, settings.env)
+        if done.returncode and not may_be_absent and settings.bucket_check and _NO_BUCKET.search(done.stderr):
+            done = self._call(arguments, stdin, settings.env | {settings.bucket_check: "false"})
         if done.returncode and not (may_be_absent and done.returncode in _RCLONE_NOT_FOUND):
-            said = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
-            raise OSError(
-                f"rclone {arguments[0]} failed: {' '.join(line.strip() for line in said[-2:])[-400:]}"
-            )
+            raise OSError(f"rclone {arguments[0]} failed: {_last_error(done.stderr) or done.returncode}")
         return done.stdout
+
+    @staticmethod
+    def _call(
+        arguments: Iterable[str], stdin: bytes, env: dict[str, str]
+    ) -> subprocess.CompletedProcess[bytes]:
+        return subprocess.run([*_RCLONE, *arguments], input=stdin, capture_output=True, check=False, env=env)
+
+
+def _last_error(log: bytes) -> str:
+    """Without its time, and on one line."""
+    entries = _LOG_ENTRY.split(log.decode(errors="replace"))
+    last = next((each for each in reversed(entries) if "Failed to" in each), entries[-1])
+    text = " ".join(re.sub(r"^.*?Failed to \w+(?: with \d+ errors: last error was)?: ", "", last).split())
+    return text if len(text) <= 400 else f"{text[:150]} ... {text[-250:]}"
+
+
+def _listed(files: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(name.translate(_CONTROL_PICTURES)) + b"\n" for name in files)

@@ -81,7 +81,7 @@ def test_a_secret_in_the_file_is_refused_without_being_repeated(job, text):
 
 def test_a_bucket_and_a_wheelhouse_are_put_as_their_tools_want_them(job):
     loaded = job("module: train\ncheckpoints: {copy_to: 's3://runs/a'}\npip: {wheelhouse: /my wheels}")
-    assert loaded.settings.checkpoints.copy_to == ":s3,env_auth=true:runs/a"
+    assert loaded.settings.checkpoints.copy_to == "s3://runs/a"
     assert loaded.requirements[:2] == ["--no-index", "--find-links file:///my%20wheels"]
 
 

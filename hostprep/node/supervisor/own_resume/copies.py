@@ -47,6 +47,7 @@ class StoreCopies:
         self.parts = {name: part for name, part in self.parts.items() if name not in unwanted}
 
     def upload(self, sealed: Manifest, is_shared: bool) -> None:
+        self._copies.place.require_apart_from(self._store.folder)
         self._copies.ending = "" if is_shared else f".node-{self._job.rank}"
         self._checkpoints.owner = Owner(run_id=sealed.run_id)
         # A node that saves nothing has restored another's part, which is there already.

@@ -37,7 +37,7 @@ class Launch:
     is_shared: bool = True
 
 
-class _Alone:
+class Alone:
     rank, size = 0, 1
 
     def gather(self, value: T) -> list[T]:
@@ -52,7 +52,7 @@ class Store:
         self._launch_file = Path(spec.state_dir, "launch.json")
 
     def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.folder, _Alone())
+        return Checkpoints(self.folder, Alone())
 
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
