@@ -22,7 +22,7 @@ from hostprep.provision.resources import Note, Plan
 from hostprep.provision.running_work import spare_running_work
 from hostprep.provision.source_conflicts import keep_sources_readable
 from hostprep.provision.topics import scratch
-from hostprep.provision.topics.shared.running_jobs import spare_jobs_in_shared_folder
+from hostprep.provision.topics.shared.in_use import spare_users_of_nfs
 from hostprep.wording import some_of
 
 # For --to: before the first run that the journal still has.
@@ -184,7 +184,7 @@ def plan_undo(host: Host, runs: Sequence[JournalRun], is_pruned: bool, amend: Am
     if is_pruned:
         plan.notes.append(Note("not_undone", "older runs", "the journal has dropped them to stay small"))
     hold_what_cannot_be_confirmed(host, plan)
-    spare_jobs_in_shared_folder(host, plan)
+    spare_users_of_nfs(host, plan)
     spare_running_work(host, plan)
     return plan
 

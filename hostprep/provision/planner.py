@@ -31,7 +31,7 @@ from hostprep.provision.topics import (
     upgrade,
 )
 from hostprep.provision.topics.shared import parts as shared
-from hostprep.provision.topics.shared.running_jobs import spare_jobs_in_shared_folder
+from hostprep.provision.topics.shared.in_use import spare_users_of_nfs
 from hostprep.wording import some_of
 
 PARTS = [
@@ -79,7 +79,7 @@ def _plan(host: Host, parts: Sequence[Part]) -> Plan:
     if not all(part.is_workload for part in parts):
         finish_earlier_runs(host, plan)
     hold_what_cannot_be_confirmed(host, plan)
-    spare_jobs_in_shared_folder(host, plan)
+    spare_users_of_nfs(host, plan)
     spare_running_work(host, plan)
     _defer_what_needs_the_driver(plan)
     return plan

@@ -26,6 +26,9 @@ def is_working(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
         raise UnsupportedError("a container can neither mount nor export a shared folder")
     if folder["origin"] == last["name"]:
         return _on_server(snapshot, folder, last)
+    use = snapshot[nfs_use]
+    if ":/" in folder["origin"] and not is_mounted and use and folder["mount"] in use["their_exports"]:
+        raise UnsupportedError("this host exports the folder by itself")
     if not (":/" in folder["origin"] or last["peers"] or is_mounted):
         raise UnsupportedError("this host has no peers to share a folder with")
     return _on_client(snapshot, folder)

@@ -101,7 +101,7 @@ class NfsUse(TypedDict):
 
 @section
 def nfs_use(machine: Machine, request: ProbeRequest) -> NfsUse | None:
-    if not _wanted(machine, request):
+    if not (_wanted(machine, request) or machine.exists(nfs.LOADED)):
         return None
     listed = [row for row in fstab.rows(machine) if row[2:3] == ["nfs"]]
     return NfsUse(

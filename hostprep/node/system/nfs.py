@@ -16,6 +16,7 @@ PORT = 2049
 SERVER = "nfs-server.service"
 RETRY = "hostprep-shared.service"
 EXPORTS = "/etc/exports.d/hostprep.exports"
+LOADED = "/var/lib/nfs/etab"
 # By this line a mount unit is known as hostprep's.
 DESCRIPTION = "Description=hostprep's shared folder"
 
@@ -78,7 +79,7 @@ def _ask(machine: Machine, point: str) -> Fault | None:
 def exported(machine: Machine) -> dict[str, list[str]]:
     """The clients of each folder, as exportfs has last loaded them."""
     clients: dict[str, list[str]] = {}
-    for line in machine.lines("/var/lib/nfs/etab"):
+    for line in machine.lines(LOADED):
         path, _, rest = line.partition("\t")
         clients.setdefault(unescape(path), []).append(rest.partition("(")[0])
     return clients

@@ -4,7 +4,6 @@ import os
 import pwd
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -22,6 +21,12 @@ _TRIES = 3
 def is_on_nfs(machine: Machine, path: str) -> bool:
     """From the mount table alone, so that a dead server cannot hold it up."""
     return path.startswith("/") and nfs.is_nfs(holding(mounts(machine), path))
+
+
+def is_shared(machine: Machine, path: str) -> bool:
+    """On a client, or in what this host exports for hostprep."""
+    served = nfs.exports_in(machine.text(nfs.EXPORTS) or "")
+    return is_on_nfs(machine, path) or any(path.startswith(f"{point}/") for point in served)
 
 
 def _as_user(uid: int, gid: int, call: Callable[[], T]) -> T:
@@ -47,9 +52,8 @@ def may_write(machine: Machine, folder: str, user: str) -> bool:
 
 
 def write_folder(machine: Machine, path: str, access: files.Permissions) -> None:
-    """As its owner if the server lets that user, else as root. One of root's goes to its parent's owner."""
-    owner = access if access.uid else files.folder_access(machine, os.path.dirname(path))
-    if owner and owner.uid and _made_by_owner(machine, path, replace(owner, mode=access.mode)):
+    """As its owner if the server lets that user, else as root."""
+    if access.uid and _done_by_owner(path, access, partial(_make, machine, path, access)):
         return
     for tries_left in reversed(range(_TRIES)):
         try:
@@ -64,10 +68,16 @@ def write_folder(machine: Machine, path: str, access: files.Permissions) -> None
             return
 
 
-def _made_by_owner(machine: Machine, path: str, access: files.Permissions) -> bool:
-    make = partial(_make, machine, path, access)
+def remove_folder_if_empty(machine: Machine, path: str) -> None:
+    access = files.folder_access(machine, path)
+    if access and not _done_by_owner(path, access, partial(os.rmdir, machine.path(path))):
+        with suppress(PermissionError):
+            files.remove_folder_if_empty(machine, path)
+
+
+def _done_by_owner(path: str, access: files.Permissions, act: Callable[[], None]) -> bool:
     try:
-        within(_DEADLINE, path, partial(_as_user, access.uid, access.gid, make))
+        within(_DEADLINE, path, partial(_as_user, access.uid, access.gid, act))
     except HungError:
         raise
     except UnreadableError:

@@ -1,5 +1,6 @@
 """Making changes so that a crash after any step leaves something the next run can finish or undo."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -81,7 +82,9 @@ class Transaction:
 
     def _make_parents(self, change: Change, path: str) -> None:
         for parent in files.missing_parents(self._machine, path):
-            state = {**Directory().read(self._machine, "/"), "mode": "0755"}
+            # In a shared folder, no other node could make anything under one of root's.
+            like = os.path.dirname(parent) if nfs_folders.is_shared(self._machine, parent) else "/"
+            state = {**Directory().read(self._machine, like), "mode": "0755"}
             self._make(Change(change.part, "directory", parent, None, state, f"holds {path}", release=True))
 
     def _announce(self, change: Change) -> None:

@@ -205,6 +205,33 @@ def test_a_host_with_nfs_of_its_own_keeps_its_settings(fleet):
     assert not [path for path in wanted(plans(fleet)["node1"], "file") if "rpc" in path]
 
 
+def test_the_server_stays_on_for_exports_that_were_added_since(fleet):
+    apply(fleet)
+    fleet["node1"].put({"/etc/exports": "/srv *(ro)\n"})
+    fleet.configure()
+    apply(fleet)
+    assert fleet["node1"].exports() == ["/srv *"]
+    assert nfs.SERVER in fleet["node1"].active & fleet["node1"].enabled
+
+
+def test_a_host_that_is_the_source_does_not_mount_itself(tmp_path):
+    node, text = NfsNode(tmp_path, 1), "storage: {{shared: {{source: '10.0.0.1:{}'}}}}".format
+    node.put({"/etc/exports": "/srv *(rw)\n/shared *(rw)\n"})
+    assert node.plan("storage.shared.mount", text("/shared")).changes == []
+    unit = content(node.plan("storage.shared.mount", text("/srv/team")), UNIT)
+    assert "What=/srv/team\nWhere=/shared\nType=none\n" in unit
+
+
+def test_parents_in_the_shared_folder_are_the_users_so_that_clients_can_write(fleet):
+    fleet.configure(FROM_NODE1, training="root: /shared/team")
+    parts = [*SHARED, *(part for part in PARTS if part.name == "training.user")]
+    assert set(statuses(fleet.apply(parts=parts)).values()) == {"changed"}
+    states = fleet["node1"].snapshot(ProbeRequest(["directory:/shared/team", "directory:/shared/team/runs"]))
+    assert {states.state("directory", path)["owner"] for path in ("/shared/team", "/shared/team/runs")} == {
+        USER
+    }
+
+
 def test_a_stale_mount_is_named_by_doctor_and_mended_by_apply(fleet, monkeypatch):
     def stale():
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))

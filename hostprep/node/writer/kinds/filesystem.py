@@ -53,12 +53,11 @@ class Directory(NamedByPath):
         return access and _describe(access)
 
     def write(self, machine: Machine, name: str, state: State) -> None:
+        folders = nfs_folders if nfs_folders.is_on_nfs(machine, name) else files
         if state is None:
-            files.remove_folder_if_empty(machine, name)
-        elif nfs_folders.is_on_nfs(machine, name):
-            nfs_folders.write_folder(machine, name, _access(state))
+            folders.remove_folder_if_empty(machine, name)
         else:
-            files.write_folder(machine, name, _access(state))
+            folders.write_folder(machine, name, _access(state))
 
 
 class PrivateKey(NamedByPath):

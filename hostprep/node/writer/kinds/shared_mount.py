@@ -46,6 +46,11 @@ def renew(machine: Machine) -> None:
     """Mount again what is stale or no longer what its unit says. The next look shows whether that worked."""
     if not machine.exists(f"{paths.UNITS}/{nfs.RETRY}"):
         machine.run("systemctl", "stop", "--", nfs.RETRY)
+        # A mount that had failed stays listed so after its unit has gone.
+        listed = machine.run("systemctl", "list-units", "--failed", "--type=mount", "--plain", "--no-legend")
+        for row in map(str.split, listed.stdout.splitlines()):
+            if row[1:2] == ["not-found"]:
+                machine.run("systemctl", "reset-failed", "--", row[0])
     for unit in nfs.our_units(machine).values():
         mount = mounts(machine).get(unit.point)
         if mount and _is_outdated(machine, unit, mount):

@@ -20,6 +20,7 @@ from hostprep.provision.topics.shared.place import (
     bind_source,
     is_in_place,
     is_under,
+    own_export,
     probed,
     settings,
     shared_in,
@@ -101,9 +102,7 @@ def on_server(host: Host) -> Iterator[Item]:
         yield Note("warning", point, f"what it holds now stays at {folder['unit_source']}, and is not copied")
     elif source and server.is_ready_to_bind(host):
         _require_vacant(host)
-        why = "the shared data belongs on the scratch volume"
-        yield from _unit(host, source, "none", "bind,nofail", why)
-        yield Resource("enablement", mount_unit(point), "enabled", why)
+        yield from _bound(host, source, "the shared data belongs on the scratch volume")
     elif source:
         _require_vacant(host)
         volume = source.rpartition("/")[0]
@@ -126,6 +125,9 @@ def on_client(host: Host) -> Iterator[Item]:
     if theirs := _someone_elses(host):
         remedy = "Make sure that it is the same folder as on the other nodes."
         yield Note("held", point, f"{theirs}, and is left as it is", remedy)
+        return
+    if exported := own_export(host):
+        yield from _on_its_own_source(host, exported)
         return
     source = shared.source or _servers_export(host)
     _require_vacant(host)
@@ -152,6 +154,24 @@ def on_client(host: Host) -> Iterator[Item]:
     if is_mounted and (fault := folder["fault"]):
         found = "stale" if fault["is_stale"] else f"without an answer from {shared.server or source}"
         yield Resource("reload", RENEWAL, "working", fault["message"], found=found)
+
+
+def _on_its_own_source(host: Host, exported: str) -> Iterator[Item]:
+    """A host that mounts itself over NFS can deadlock when memory is short."""
+    point, use = settings(host).mount, host.snapshot[nfs_use]
+    if not (use and any(is_under(exported, path) for path in use["their_exports"])):
+        raise CannotError(
+            f"its source is this host, which does not export {exported}",
+            f"To have hostprep export it, give `server: {host.name}` in place of `source`.",
+        )
+    if exported != point:
+        _require_vacant(host)
+        yield from _bound(host, exported, "this host is its source, and does not mount itself over NFS")
+
+
+def _bound(host: Host, source: str, why: str) -> Iterator[Item]:
+    yield from _unit(host, source, "none", "bind,nofail", why)
+    yield Resource("enablement", mount_unit(settings(host).mount), "enabled", why)
 
 
 def _servers_export(host: Host) -> str:

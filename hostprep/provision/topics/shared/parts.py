@@ -17,6 +17,7 @@ from hostprep.provision.topics.shared.place import (
     is_in_place,
     is_left_out,
     is_server,
+    own_export,
     probed,
     settings,
     shared_in,
@@ -81,7 +82,8 @@ def _folders(host: Host) -> Iterator[Item]:
         is_ready = is_ready and not server.absent_below(host)
     else:
         is_theirs = bool(shared.source) or not probed(host)["unit_source"]
-        is_ready = is_theirs and shared.mount in host.snapshot[mounts] and not probed(host)["fault"]
+        is_there = shared.mount in host.snapshot[mounts] or own_export(host) == shared.mount
+        is_ready = is_theirs and is_there and not probed(host)["fault"]
     if not is_ready:
         return
     top, why = source or shared.mount, "the folder that all nodes share"

@@ -1,11 +1,13 @@
 """Where the shared folder lies on one host."""
 
+import posixpath
 from collections.abc import Collection
 
 from hostprep.assets import mount_unit
 from hostprep.config.schema import HostConfig
 from hostprep.config.storage import Shared
 from hostprep.fleet.fleet import Fleet
+from hostprep.node.probe.network import addresses
 from hostprep.node.probe.records import applied
 from hostprep.node.probe.shared import SharedFolder, shared_folder
 from hostprep.node.probe.storage import boot_mounts, mounts
@@ -49,6 +51,19 @@ def is_server(host: Host) -> bool:
     return server in (host.snapshot[system]["hostname"], last["name"] if last else host.name)
 
 
+def own_export(host: Host) -> str | None:
+    """The folder that `source` names, where that is on this very host."""
+    if not (source := settings(host).source):
+        return None
+    own = {host.name, host.snapshot[system]["hostname"]}
+    own |= {each["address"].partition("/")[0] for each in host.snapshot[addresses]}
+    return (
+        posixpath.normpath(f"/{source.partition(':/')[2].lstrip('/')}")
+        if nfs.host_of(source) in own
+        else None
+    )
+
+
 def is_left_out(host: Host) -> bool:
     """It is nobody's peer, so the server does not let it in."""
     return bool(settings(host).server) and not (host.config.network.cluster or is_server(host))
@@ -81,7 +96,7 @@ def is_mount_point(host: Host) -> bool:
     point = settings(host).mount
     if point in host.snapshot[boot_mounts]:
         return True
-    if host.snapshot[system]["container"] or is_left_out(host):
+    if host.snapshot[system]["container"] or is_left_out(host) or own_export(host) == point:
         return point in host.snapshot[mounts]
     if not is_server(host):
         return True

@@ -98,7 +98,7 @@ def _their_exports(host: Host, use: NfsUse) -> Iterator[Note]:
         if path == point:
             raise CannotError(
                 f"{point} is already in this host's own exports",
-                "Remove that line. Or keep it, name the export as `source`, and leave this host out.",
+                "Remove that line. Or keep it, and name that export as `source` in place of `server`.",
             )
         if path != "/" and re.search(r"\bfsid=(0|root)\b", clients):
             raise CannotError(

@@ -1,7 +1,8 @@
-"""The shared folder is not taken from under a job that works in it."""
+"""The shared folder is not taken from under a job, nor the NFS server from under other exports."""
 
 from hostprep.errors import HostprepError
 from hostprep.node.probe.records import jobs
+from hostprep.node.probe.shared import nfs_use
 from hostprep.node.probe.storage import space
 from hostprep.node.system import nfs
 from hostprep.protocol.changes import Change
@@ -23,7 +24,18 @@ def _points_taken_by(change: Change) -> set[str]:
     return {was.point} if was and was != will else set()
 
 
-def spare_jobs_in_shared_folder(host: Host, plan: Plan) -> None:
+def spare_users_of_nfs(host: Host, plan: Plan) -> None:
+    _spare_jobs(host, plan)
+    stops = [c for c in plan.changes if c.name == nfs.SERVER and c.is_switch and not c.switches_on]
+    use = host.snapshot[nfs_use] if stops else None
+    if use and use["their_exports"]:
+        plan.changes = [change for change in plan.changes if change not in stops]
+        plan.forget += [change.key for change in stops]
+        reason = f"it also exports {some_of(list(use['their_exports']), 3)}, and so stays on"
+        plan.notes.append(Note("not_undone", nfs.SERVER, reason, topic="storage"))
+
+
+def _spare_jobs(host: Host, plan: Plan) -> None:
     """A folder that has stopped answering is of no more use to them."""
     ours = [change for change in plan.changes if change.part.startswith("storage.shared.")]
     points = {point for change in ours for point in _points_taken_by(change)}
