@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+from functools import cached_property
 from pathlib import Path
 
 from hostprep.node.supervisor.output import say
@@ -14,9 +15,16 @@ from hostprep.protocol.resume_pattern import is_store
 
 class CheckpointLinks:
     def __init__(self, spec: JobSpec, folders: list[str]) -> None:
-        self._spec = spec
-        self._output = Path(spec.output_dir).resolve()
-        self.folders = list(dict.fromkeys([self._output, *map(Path, folders)]))
+        """It touches no folder yet, whose volume may be away."""
+        self._spec, self._named = spec, folders
+
+    @cached_property
+    def _output(self) -> Path:
+        return Path(self._spec.output_dir).resolve()
+
+    @property
+    def folders(self) -> list[Path]:
+        return list(dict.fromkeys([self._output, *map(Path, self._named)]))
 
     def make(self) -> bool:
         """Whether there is anything that may have to be put back."""

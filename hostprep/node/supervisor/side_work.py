@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.copying.copier import Copier
@@ -20,10 +21,14 @@ class _TimeIsUpError(Exception):
 class SideWork:
     def __init__(self, spec: JobSpec, store: StateStore, stop: StopRequest, copier: Copier) -> None:
         self._spec, self._store, self._stop = spec, store, stop
-        self.resumer = Resumer(spec, store) if spec.resume_checkpoints else None
         self._copier = copier
         self._is_settling = False
         self._stop_began: float | None = None
+
+    @cached_property
+    def resumer(self) -> Resumer | None:
+        """Not before it is needed, since it looks at the job's folders."""
+        return Resumer(self._spec, self._store) if self._spec.resume_checkpoints else None
 
     def make_offer(self, rendezvous: Rendezvous, idle: Callable[[], None]) -> None:
         if resumer := self.resumer:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.node.supervisor import lifecycle, output
+from hostprep.node.supervisor import lifecycle, outage_guard, output
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.rendezvous import Backend, MemberTable, OneNodeBackend
 from hostprep.node.supervisor.safeguards import Safeguards
@@ -59,13 +59,23 @@ class Member(MemberHost):
             Safeguards(self.spec, store).recover()
             if unpaid or store.start(token, "boot"):
                 store.save()
-                lifecycle.Lifecycle(self, store, self._backend).run(Start.of(token).force, unpaid)
+                job = lifecycle.Lifecycle(self, store, self._backend)
+                self.clock.repeat(lambda: self._guard(job), 1, None)
+                job.run(Start.of(token).force, unpaid)
         except Killed:
             pass
         except Exception as error:
             self._error = error
         self.locks.close()
         self._has_ended = True
+
+    def _guard(self, job):
+        """What the supervisor's main thread does."""
+        other, _this.member = getattr(_this, "member", None), self
+        if not self._has_ended:
+            job.guard.serve()
+        _this.member = other
+        return not self._has_ended
 
     @property
     def state(self):
@@ -138,6 +148,7 @@ def members(tmp_path, job, monkeypatch):
 
     monkeypatch.setattr(output, "_write", write)
     monkeypatch.setattr(lifecycle, "Webhook", Webhook)
+    monkeypatch.setattr(outage_guard, "Webhook", Webhook)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
     def make(*commands, shared=False, **changes):
