@@ -145,7 +145,7 @@ def checkpoints(snapshot):
 
 @pytest.mark.parametrize(
     ("copy_to", "is_lost"),
-    [(None, True), (f"{STORE}/copies", True), ("/data/copies", False), ("remote:b", False)],
+    [(None, True), ("/data/copies", False), ("remote:b", False)],
 )
 def test_a_job_is_warned_at_its_start_and_by_doctor_unless_its_copies_last(fleet, copy_to, is_lost):
     node, fleet.listed = fleet["node1"], ["node1"]
@@ -162,6 +162,18 @@ def test_a_job_is_warned_at_its_start_and_by_doctor_unless_its_copies_last(fleet
         is_lost,
     )
     assert bool(warning(node, f"root: {STORE}")) == is_lost
+
+
+def test_a_copy_on_the_outputs_file_system_is_refused_before_the_job_is_stopped(fleet):
+    node, fleet.listed = fleet["node1"], ["node1"]
+    give_disks(node, aws.EFA)
+    fleet.configure(training=f"root: {STORE}")
+    fleet.write_job()
+    fleet.start()
+    fleet.write_job(f"checkpoints: {{copy_to: {STORE}/copies}}")
+    (reason,) = reasons(fleet.start("restart")["node1"], "error")
+    assert reason.endswith(f"{STORE}/copies and {STORE}/runs/demo are on the same file system")
+    assert (fleet.states(), node.spec("demo")["copy_to"]) == ({"node1": "running"}, None)
 
 
 def test_a_job_that_has_started_is_warned_and_not_moved(fleet):

@@ -62,11 +62,10 @@ class CopyPlace:
 
     @property
     def remedy(self) -> str:
-        remedy = (
-            "Name a bucket or a folder on other storage, mount the volume that belongs there, or remove it."
-        )
-        if self.folder and os.path.isdir(self.folder):
-            remedy += (
-                f" Earlier copies stay in {self.folder}; move that folder to the new place to keep them."
-            )
-        return remedy
+        return other_place_remedy(str(self.folder) if self.folder and os.path.isdir(self.folder) else None)
+
+
+def other_place_remedy(earlier: str | None) -> str:
+    remedy = "Name a bucket or a folder on other storage, mount the volume that belongs there, or remove it."
+    kept = f" Earlier copies stay in {earlier}; move that folder to the new place to keep them."
+    return remedy + (kept if earlier else "")

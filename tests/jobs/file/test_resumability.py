@@ -20,6 +20,8 @@ def test_checkpoints_are_refused_for_a_script_that_nothing_can_resume(tmp_path, 
     assert can_resume(load_job(job_with(tmp_path, entry, files))) is False
     with pytest.raises(InputError, match=r"job\.yaml:3.*no effect"):
         load_job(job_with(tmp_path, f"{entry}\ncheckpoints: {{every: 30m}}", files))
+    copied = load_job(job_with(tmp_path, f"{entry}\ncheckpoints: {{copy_to: 's3://results'}}", files))
+    assert copied.settings.checkpoints.copy_to == "s3://results"
 
 
 @pytest.mark.parametrize(

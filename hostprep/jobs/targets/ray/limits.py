@@ -105,9 +105,18 @@ def _obstacles_on_kuberay(job: Job, layout: ExportLayout) -> Iterator[tuple[str,
     copy_to = copy_target(settings, layout.workdir)
     words = [part for word in settings.args for part in word.split("=", 1)]
     flagged = [pair for pair in itertools.pairwise(words) if re.match("--output.dir /", " ".join(pair))]
-    for key, path in (("output_dir", layout.output_dir), ("checkpoints.copy_to", copy_to), *flagged):
-        is_mounted = path and any(f"{path}/".startswith(f"{each.rstrip('/')}/") for each in settings.volumes)
-        if path and is_folder(path) and not (layout.holds(path) or is_mounted):
+
+    def is_mounted(path: str) -> bool:
+        return any(f"{path}/".startswith(f"{each.rstrip('/')}/") for each in settings.volumes)
+
+    if copy_to and is_folder(copy_to) and not is_mounted(copy_to):
+        remedy = "Name a bucket, or a folder that `volumes` mounts on all nodes."
+        if not layout.holds(copy_to):
+            yield f"checkpoints.copy_to is {copy_to}, on no volume, and would be lost with the pod", remedy
+        elif layout.holds(layout.output_dir):
+            yield f"checkpoints.copy_to is no backup: {copy_to} is on the output folder's volume", remedy
+    for key, path in (("output_dir", layout.output_dir), *flagged):
+        if is_folder(path) and not (layout.holds(path) or is_mounted(path)):
             yield (
                 f"{key} is {path}, outside the volume at {layout.volume}, and would be lost with the pod",
                 "Give --storage a folder above it.",

@@ -5,6 +5,7 @@ from functools import partial
 
 from hostprep.jobs.gpus import GpusUnusableError
 from hostprep.jobs.launch.spec import copy_target, gpus_taken
+from hostprep.jobs.targets.systemd.copy_folder import copy_on_same_disk
 from hostprep.jobs.targets.systemd.deployment import (
     Deployment,
     NodeLayout,
@@ -41,6 +42,7 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     if deployment.job.settings.image and not host.snapshot.state("interpreter", DOCKER):
         remedy = "Set `containers: true` in hostprep.yaml, and run `hostprep apply`."
         yield Note("error", subject, "its image needs Docker, which this host lacks", remedy)
+    yield from copy_on_same_disk(host, deployment)
     state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
     if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
         remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."

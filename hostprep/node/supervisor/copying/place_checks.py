@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ from hostprep.protocol.job_state import JobState
 from hostprep.protocol.resume_pattern import ResumePattern
 
 _OUTPUT_OPTION = re.compile(r"--(output|out|save|default[-_]root)[-_]dir")
+SAVES_ELSEWHERE = " If the script saves elsewhere, name that folder as output_dir."
 _SHARE_IT = (
     "Name a bucket or a folder that all nodes mount, or remove it. Earlier copies stay on each node; move "
     "them to the new place to keep them."
@@ -28,10 +28,15 @@ def protected_folders(spec: JobSpec, state: JobState) -> list[Path]:
     """Where the script saves, as far as that is known before it runs. The runtime judges the rest."""
     if spec.resume_checkpoints:
         return [ResumePattern(spec).base]
-    words = [part for word in spec.arguments for part in word.split("=", 1)]
+    if named := folder_named_in(spec.arguments):
+        return [Path(spec.workdir, named)]
+    return [Path(folder) for folder in state.folders or [spec.output_dir]]
+
+
+def folder_named_in(arguments: list[str]) -> str | None:
+    words = [part for word in arguments for part in word.split("=", 1)]
     named = [value for option, value in itertools.pairwise(words) if _OUTPUT_OPTION.fullmatch(option)]
-    named = [os.path.join(spec.workdir, value) for value in named if "$" not in value]
-    return [Path(folder) for folder in named[-1:] or state.folders or [spec.output_dir]]
+    return named[-1] if named and "$" not in named[-1] else None
 
 
 class PlaceChecks:
@@ -48,8 +53,7 @@ class PlaceChecks:
         for folder in folders:
             if overlap := place.overlap(folder):
                 is_guess = not state.folders and folder == Path(self._spec.output_dir)
-                more = " If the script saves elsewhere, name that folder as output_dir." if is_guess else ""
-                self._refuse(overlap, place.remedy + more)
+                self._refuse(overlap, place.remedy + (SAVES_ELSEWHERE if is_guess else ""))
         state.copy_warning = ""
         self._warn(absence or next(filter(None, map(place.doubt, folders)), None))
 

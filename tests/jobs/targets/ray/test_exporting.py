@@ -158,6 +158,7 @@ def test_ray_itself_accepts_the_runtime_environment_and_the_entry_point_imports(
         (KUBERAY, {"args": ["--output_dir=/scratch/x"]}, "lost with the pod"),
         (KUBERAY, {"pip": {"wheelhouse": "/wheels"}}, "docker build"),
         (KUBERAY, {"checkpoints": {"copy_to": "/backup"}}, "lost with the pod"),
+        (ExportOptions(True, storage="/data"), {"checkpoints": {"copy_to": "/data/backup"}}, "no backup"),
         (ExportOptions(True, storage="/data"), {"output_dir": "/database"}, "lost with the pod"),
     ],
 )
