@@ -115,7 +115,7 @@ def test_two_empty_disks_become_one_volume_that_holds_across_a_reboot(site):
         "lab2",
     ]
     vm.ssh("sudo -u trainer sh -c 'echo kept > /data/runs/checkpoint'", check=True)
-    vm.run("hostnamectl hostname renamed")
+    vm.run("echo renamed > /etc/hostname; echo 127.0.1.1 renamed >> /etc/hosts")
     vm.reboot()
     assert vm.run(MOUNT).stdout.split() == ["xfs", "rw,noatime"]
     assert vm.run("cat /data/runs/checkpoint /sys/block/md*/md/level").stdout == "kept\nraid0\n"

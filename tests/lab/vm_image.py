@@ -25,6 +25,8 @@ cat > /etc/fstab <<END
 UUID={DATA_UUID} /data ext4 defaults 0 2
 END
 mkdir /data
+# The VM boots from a copy outside its disk, and xfsprogs would spend minutes on a new one.
+echo update_initramfs=no > /etc/initramfs-tools/update-initramfs.conf
 cat > /etc/systemd/network/lab.network <<END
 [Match]
 Name=eth0
