@@ -123,9 +123,7 @@ def test_a_shutdown_waits_for_a_jobs_save_before_it_stops_what_the_job_needs(lab
     node.run("mkdir -p /srv/disk/data /mnt/disk && ln -s /mnt/disk/data /data")
     node.run("echo '/srv/disk /mnt/disk none bind,nofail' >> /etc/fstab")
     # As a provider's volume is listed: nothing at boot waits for it, and so nothing keeps it at shutdown.
-    node.run(
-        "mkdir -m 777 /srv/share /my-share && echo '/srv/share /my-share none bind,nofail' >> /etc/fstab"
-    )
+    node.run("mkdir /my-share && echo 'share /my-share tmpfs mode=777,nofail' >> /etc/fstab")
     node.run("systemctl daemon-reload && systemctl enable --now nvidia-fabricmanager && mount -a")
     operator.run("apply --only training")
     needed = "/mnt/disk /my-share nvidia-fabricmanager dbus basic.target"

@@ -137,9 +137,8 @@ def test_another_number_of_ranks_goes_on_from_the_same_state(tmp_path, superviso
 
 
 @pytest.mark.parametrize("deepspeed", STRATEGIES)
-def test_a_replaced_node_restores_from_the_copy(tmp_path, supervisors, undisturbed, deepspeed):
-    (tmp_path / "copy").mkdir()
-    common = {"processes": 1, "port": free_port(), "checkpoints": {"copy_to": f":local:{tmp_path}/copy"}}
+def test_a_replaced_node_restores_from_the_copy(tmp_path, supervisors, undisturbed, deepspeed, copy_folder):
+    common = {"processes": 1, "port": free_port(), "checkpoints": {"copy_to": f":local:{copy_folder}"}}
     first = supervisors.start(
         make_spec(tmp_path / "a", deepspeed, {"FAULTS": ""}, node=0, retries=0, **common)
     )
@@ -150,7 +149,7 @@ def test_a_replaced_node_restores_from_the_copy(tmp_path, supervisors, undisturb
 
     assert "restored checkpoint-10" in run.output
     assert (resumed_steps(first.wait()), weights(first)) == ([10], undisturbed(deepspeed))
-    assert {"checkpoint-18.ranks-0-0", "checkpoint-18.ranks-1-1"} <= set(os.listdir(tmp_path / "copy/test"))
+    assert {"checkpoint-18.ranks-0-0", "checkpoint-18.ranks-1-1"} <= set(os.listdir(copy_folder / "test"))
 
 
 def test_torchrun_and_an_accelerate_file_of_the_users_own_start_the_same_engine(

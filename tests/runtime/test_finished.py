@@ -90,8 +90,7 @@ def test_save_only_model_costs_a_resume_nothing(toy, calm):
     assert toy.weights == calm.finish("train()").weights
 
 
-def test_notes_in_a_checkpoint_may_change_or_go_and_its_state_may_not(toy):
-    (copy := toy.root / "copy").mkdir()
+def test_notes_in_a_checkpoint_may_change_or_go_and_its_state_may_not(toy, copy_folder):
     script = """
         class Notes(TrainerCallback):
             def on_save(self, args, state, control, **_):
@@ -104,7 +103,7 @@ def test_notes_in_a_checkpoint_may_change_or_go_and_its_state_may_not(toy):
     (toy.out / "checkpoint-4/scores.json").unlink()
     assert toy.fail("killed").trained() == [5, 6, 7]
     (toy.out / "checkpoint-6/trainer_state.json").write_text(json.dumps({"global_step": 6}))
-    assert toy.finish(copy_to=str(copy)).trained()[0] == 5
+    assert toy.finish(copy_to=str(copy_folder)).trained()[0] == 5
 
 
 def test_a_trainer_is_relaunched_before_its_first_checkpoint_whatever_it_has_prepared(toy):
@@ -144,7 +143,7 @@ def test_a_loop_has_ended_after_a_break_and_not_after_an_error_that_is_caught(to
     ]
 
 
-def test_a_checkpoint_that_was_being_copied_at_the_last_pruning_is_pruned_too(toy):
+def test_a_checkpoint_that_was_being_copied_at_the_last_pruning_is_pruned_too(toy, copy_folder):
     script = """
         import time
         copy, is_copying = shutil.copyfile, Path("copying.log")
@@ -159,15 +158,13 @@ def test_a_checkpoint_that_was_being_copied_at_the_last_pruning_is_pruned_too(to
         shutil.copyfile = copy_slowly
         train(save_total_limit=1, at={3: wait_for_the_copy})
     """
-    (toy.root / "copy").mkdir()
-    toy.finish(script, copy_to=str(toy.root / "copy"))
+    toy.finish(script, copy_to=str(copy_folder))
     assert steps_in(toy.out) == [10]
 
 
 @pytest.mark.full
-def test_a_restore_that_outlasts_the_deadline_is_no_hang_while_it_gets_on(toy):
-    (copy := toy.root / "copy").mkdir()
-    toy.finish("train()", copy_to=str(copy)).lose_the_machine()
+def test_a_restore_that_outlasts_the_deadline_is_no_hang_while_it_gets_on(toy, copy_folder):
+    toy.finish("train()", copy_to=str(copy_folder)).lose_the_machine()
     script = """
         import time
         copy = shutil.copyfile
@@ -177,4 +174,4 @@ def test_a_restore_that_outlasts_the_deadline_is_no_hang_while_it_gets_on(toy):
         shutil.copyfile = copy_slowly
         train(max_steps=12)
     """
-    assert toy.finish(script, copy_to=str(copy), deadlines={"start": 8}).trained() == [11, 12]
+    assert toy.finish(script, copy_to=str(copy_folder), deadlines={"start": 8}).trained() == [11, 12]

@@ -132,8 +132,8 @@ def test_two_optimizers_that_take_turns_make_one_step(script):
 
 
 @pytest.mark.full
-def test_outputs_are_copied_for_a_script_that_hostprep_cannot_resume(script, tmp_path):
-    (copy := tmp_path / "copy").mkdir()
+def test_outputs_are_copied_for_a_script_that_hostprep_cannot_resume(script, copy_folder):
+    copy = copy_folder
     code = "Path('final-1.txt').write_text(sys.argv[-1]); Path('other.txt').write_text('1')"
     job = script(code, outputs=["final-*.txt"], checkpoints={"copy_to": str(copy)}, args=["one"]).finish()
     job.finish(from_step=0, args=["two"])

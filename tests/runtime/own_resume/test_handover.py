@@ -57,8 +57,8 @@ def test_with_none_usable_it_fails_and_moves_nothing(make):
     assert job.fail("no-checkpoint").starts == []
 
 
-def test_keep_prunes_the_scripts_series_and_its_copy_and_a_new_machine_goes_on(make, tmp_path):
-    (copy := tmp_path / "copy").mkdir()
+def test_keep_prunes_the_scripts_series_and_its_copy_and_a_new_machine_goes_on(make, copy_folder):
+    copy = copy_folder
     settings = {"checkpoints": {"keep": 2, "copy_to": str(copy)}, "outputs": ["samples"]}
     job = make("dcp", **settings)
     (job.work / "samples").mkdir()
@@ -157,11 +157,10 @@ def test_weights_that_are_not_finite_do_not_push_the_last_good_ones_out(make):
 
 @pytest.mark.full
 @pytest.mark.parametrize("layout", ["shared", "separate", "replaced"])
-def test_two_nodes_go_on_from_the_same_save(tmp_path, supervisors, layout):
+def test_two_nodes_go_on_from_the_same_save(tmp_path, supervisors, layout, copy_folder):
     calm = LoopJob(tmp_path / "calm", supervisors, "plain", 2).finish()
-    (copy := tmp_path / "copy").mkdir()
     settings = {"port": free_port() - 2000, "retries": 3, "env": {"KILL_IN_SAVE": "12"}}
-    settings |= {} if layout == "shared" else {"checkpoints": {"copy_to": str(copy)}}
+    settings |= {} if layout == "shared" else {"checkpoints": {"copy_to": str(copy_folder)}}
     (tmp_path / "peer.key").write_text("a secret")
     nodes = [LoopJob(tmp_path / name, supervisors, node=rank, **settings) for rank, name in enumerate("ab")]
     if layout == "shared":

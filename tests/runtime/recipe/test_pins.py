@@ -72,9 +72,8 @@ def test_offline_the_pinned_commits_are_loaded_though_the_cache_has_newer_ones(t
     assert "from 20 rows" in tuning.run("--from-step", "0", offline=True)
 
 
-def test_a_fresh_machine_finds_the_commits_in_the_copy(tuning, tmp_path):
-    (tmp_path / "copies").mkdir()
-    checkpoints = {"copy_to": str(tmp_path / "copies")}
+def test_a_fresh_machine_finds_the_commits_in_the_copy(tuning, tmp_path, copy_folder):
+    checkpoints = {"copy_to": str(copy_folder)}
     tuning.run(checkpoints=checkpoints)
     tuning.publish(20)
     for folder in ("runs", ".private"):

@@ -164,16 +164,15 @@ def test_another_jobs_checkpoints_are_taken_over_only_when_asked(toy):
     assert toy.finish(accept=True, **other).trained() == [5, 6, 7, 8, 9, 10]
 
 
-def test_a_fresh_machine_resumes_its_own_copy_and_leaves_any_other_alone(toy, calm):
-    (copy := toy.root / "copy").mkdir()
-    toy.fields = calm.fields = {"copy_to": str(copy), "keep": 1}
+def test_a_fresh_machine_resumes_its_own_copy_and_leaves_any_other_alone(toy, calm, copy_folder):
+    toy.fields = calm.fields = {"copy_to": str(copy_folder), "keep": 1}
     toy.finish("train(max_steps=4)").lose_the_machine()
     toy.refuse("settings-changed", "train(rows=range(100, 130))")
     assert not steps_in(toy.out)
     assert toy.finish("train(max_steps=6)").trained() == [5, 6]
 
     calm.finish("train(max_steps=8)", from_step=0)
-    assert str(copy) in toy.refuse("another-run", "train()")
+    assert str(copy_folder) in toy.refuse("another-run", "train()")
 
 
 def test_a_loop_is_held_to_its_record_and_takes_a_new_rate_and_batch(toy, calm):

@@ -64,21 +64,21 @@ def replay(model, history):
 
 
 class Experiment:
-    def __init__(self, job, chance):
+    def __init__(self, job, chance, copy_folder):
         self.job, self.chance = job, chance
         self.folders = chance.choice(LAYOUTS)
         self.settings = [Settings() for _ in self.folders]
         self.histories = [[] for _ in self.folders]  # the settings of each step that a checkpoint holds
         self.plan = {"chained": chance.random() < 0.5, "empties": chance.random() < 0.3}
         self.ids = itertools.count()
-        (job.root / "copy").mkdir()
-        job.fields = {"copy_to": str(job.root / "copy")}
+        self.copy_folder = copy_folder
+        job.fields = {"copy_to": str(copy_folder)}
 
     def sealed_steps(self, number, with_copies=True):
         folder = self.folders[number]
         places = [self.job.work / folder if folder else self.job.out]
         if with_copies:
-            places.append(self.job.root / "copy/demo" / (f"_workdir/{folder}" if folder else ""))
+            places.append(self.copy_folder / "demo" / (f"_workdir/{folder}" if folder else ""))
         patterns = (f"*checkpoint-*/{FILE_NAME}", f"_stages/*/*/{FILE_NAME}")
         found = [read_manifest(path.parent) for at in places for each in patterns for path in at.glob(each)]
         call = self.folders[: number + 1].count(folder)
@@ -148,9 +148,11 @@ class Experiment:
 
 
 @pytest.mark.parametrize("seed", [seed if seed in (20, 24) else slow(seed) for seed in range(30)])
-def test_it_ends_with_the_weights_for_the_settings_in_force_or_refuses_and_loses_nothing(toy, seed):
+def test_it_ends_with_the_weights_for_the_settings_in_force_or_refuses_and_loses_nothing(
+    toy, seed, copy_folder
+):
     chance = random.Random(seed)
-    experiment = Experiment(toy, chance)
+    experiment = Experiment(toy, chance, copy_folder)
     experiment.launch()
     for _ in range(8):
         if chance.random() < 0.5:

@@ -77,13 +77,27 @@ def test_one_takes_a_new_rate_and_batch_at_its_row(before, run, calm):
     )
 
 
-def test_the_copy_of_a_folder_outside_the_output_is_found_by_that_folder_alone(tmp_path, before, run):
-    copies = {"checkpoints": {"copy_to": str(tmp_path / "copy")}}
+def test_the_copy_of_a_folder_outside_the_output_is_found_by_that_folder_alone(
+    tmp_path, before, run, copy_folder
+):
+    copies = {"checkpoints": {"copy_to": str(copy_folder)}}
     run(before, "train('sft/checkpoints', at={5: stop})", **copies)
     for folder in ("state", "sft"):
         shutil.rmtree(tmp_path / folder)
     steps = run(NOW, "train('dpo/checkpoints', max_steps=2); train('sft/checkpoints')", **copies)[1]
     assert [step["step"] for step in steps] == [1, 2, 6, 7, 8, 9, 10]
+
+
+def test_copies_on_the_same_disk_are_refused_and_resume_once_moved(tmp_path, before, run, copy_folder):
+    beside = {"checkpoints": {"copy_to": str(tmp_path / "copy")}}
+    run(before, "train('sft', at={5: stop})", **beside)
+    shutil.rmtree(tmp_path / "sft")
+    said, steps = run(NOW, "train('sft')", status=1, **beside)
+    assert ("checkpoints.copy_to is no backup" in said, steps) == (True, [])
+
+    shutil.move(*(tmp_path / "copy").iterdir(), copy_folder)
+    steps = run(NOW, "train('sft')", checkpoints={"copy_to": str(copy_folder)})[1]
+    assert [step["step"] for step in steps] == [6, 7, 8, 9, 10]
 
 
 def test_the_files_of_a_plain_script_are_protected_too(before, run):

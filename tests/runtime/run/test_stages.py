@@ -15,9 +15,8 @@ TWO = """
 @pytest.mark.parametrize(
     "folders", [("OUT", "OUT"), ("'sft/checkpoints'", "'dpo/checkpoints'")], ids=["one folder", "one name"]
 )
-def test_each_stage_trains_and_a_kill_or_a_lost_machine_costs_neither(toy, calm, folders):
-    (copy := toy.root / "copy").mkdir()
-    toy.fields = {"copy_to": str(copy)}
+def test_each_stage_trains_and_a_kill_or_a_lost_machine_costs_neither(toy, calm, folders, copy_folder):
+    toy.fields = {"copy_to": str(copy_folder)}
     calm.finish(TWO.format(folders[0], "", folders[1], ""))
     toy.finish(TWO.format(folders[0], "", folders[1], "at={7: kill}"), retries=1)
     assert (toy.trained("one"), toy.trained("two")) == ([*range(1, 11)], [*range(1, 8), *range(7, 11)])

@@ -22,8 +22,6 @@ PRELUDE = (
 class LightningJob(ToyJob):
     def __init__(self, root, supervisors, warm):
         super().__init__(root, supervisors, warm, INTERPRETER)
-        self.copy = root / "copy"
-        self.copy.mkdir()
         shutil.copy(Path(__file__).with_name("lit.py"), self.work)
 
     def write(self, code):

@@ -29,8 +29,8 @@ def best_script(last=False, only_weights=False):
 
 
 @pytest.mark.parametrize("options", [{}, slow({"only_weights": True}), slow({"last": "link"})], ids=str)
-def test_the_best_file_outlasts_a_kill_and_the_machine(job, alone, options):
-    code, copy = best_script(**options), str(job.copy)
+def test_the_best_file_outlasts_a_kill_and_the_machine(job, alone, options, copy_folder):
+    code, copy = best_script(**options), str(copy_folder)
     undisturbed = alone(code)
     assert undisturbed.noted()["name"] == "epoch=1-step=12.ckpt"
 
@@ -47,14 +47,14 @@ def test_the_best_file_outlasts_a_kill_and_the_machine(job, alone, options):
 
 
 @pytest.mark.full
-def test_a_best_file_from_the_middle_of_a_step_is_kept_too(job, alone):
+def test_a_best_file_from_the_middle_of_a_step_is_kept_too(job, alone, copy_folder):
     code = """
         saver = ModelCheckpoint(monitor="val_loss")
         made = trainer(saver, max_epochs=1, accumulate_grad_batches=4, val_check_interval=5)
         model = fit(made, None, loader(Rows(16)), held_out())
         note(tested=made.test(model, held_out(), ckpt_path="best", verbose=False))
     """
-    copy = str(job.copy)
+    copy = str(copy_folder)
     job.finish(code, copy_to=copy).lose_the_machine()
 
     assert job.finish(copy_to=copy).trained() == []
