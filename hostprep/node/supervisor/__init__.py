@@ -35,7 +35,7 @@ def supervise(spec: JobSpec, start_token: str) -> int:
     with only_supervisor(spec), host.stop.on_signals():
         host.watchdog.start()
         store = StateStore(spec, host.clock)
-        host.volumes = VolumeWatch(host.machine, spec, store.state)
+        host.volumes = VolumeWatch(host.machine, spec, store)
         safeguards, outage = Safeguards(spec, store), host.volumes.look()
         safeguards.recover_state()
         if not outage:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from hostprep.node.jobs.volumes import Outage, VolumeCheck
 from hostprep.node.supervisor.failure import Failure
+from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.system.declared_mounts import DeclaredMount
 from hostprep.node.system.machine import Machine
 from hostprep.node.system.mounts import mounts
 from hostprep.protocol.job_spec import JobSpec, is_folder
-from hostprep.protocol.job_state import JobState
 
 _LOOK_SECONDS = 5
 
@@ -39,12 +39,9 @@ class Volumes:
 
 
 class VolumeWatch(Volumes):
-    def __init__(self, machine: Machine, spec: JobSpec, state: JobState) -> None:
-        self._machine, self._is_deployed = machine, spec.code_archive is not None
-        known = state.folders if state.output_dir == spec.output_dir else []
-        # First, since a look ends at the first volume that it misses.
-        self._saved_in = [spec.output_dir, *known, spec.workdir]
-        self._folders = list(dict.fromkeys([*self._saved_in, *_other_folders(spec)]))
+    def __init__(self, machine: Machine, spec: JobSpec, store: StateStore) -> None:
+        self._machine, self._spec, self._store, state = machine, spec, store, store.state
+        self._is_deployed, self._others = spec.code_archive is not None, _other_folders(spec)
         self._seen: dict[str, DeclaredMount] = {}
         self._check: VolumeCheck | None = None
         self._own = [spec.workdir, spec.output_dir, *_copy_folder(spec)] if self._is_deployed else []
@@ -63,7 +60,16 @@ class VolumeWatch(Volumes):
 
     def keeps_from_saving(self) -> bool:
         outage = self.outage
-        return outage is not None and outage.folder in self._saved_in
+        return outage is not None and outage.folder in self._saved_in()
+
+    def _saved_in(self) -> list[str]:
+        """A script may save outside its output folder, which shows only once it runs."""
+        spec, state = self._spec, self._store.state
+        return [
+            spec.output_dir,
+            *(state.folders if state.output_dir == spec.output_dir else []),
+            spec.workdir,
+        ]
 
     def _update(self, since: float) -> bool:
         """Whether `outage` holds for some time after `since`."""
@@ -78,8 +84,10 @@ class VolumeWatch(Volumes):
                 if check.began >= since if has_ended else check.table == mounts(self._machine):
                     return True
             own = self._own if self._expects_own else []
+            # In this order, since a look ends at the first volume that it misses.
+            folders = dict.fromkeys([*self._saved_in(), *self._others])
             # Only a job's unit mounts what fstab marks as noauto.
-            self._check = VolumeCheck(self._machine, self._folders, self._seen, own, self._is_deployed)
+            self._check = VolumeCheck(self._machine, folders, self._seen, own, self._is_deployed)
             return False
 
 
@@ -91,4 +99,5 @@ def _other_folders(spec: JobSpec) -> list[str]:
     env = dict(os.environ) | spec.env
     cache = env.get("HF_HOME") or str(Path(os.path.expanduser("~"), ".cache/huggingface"))
     named = [None if spec.image else spec.python, cache, spec.datasets, *_copy_folder(spec), *spec.volumes]
+    named += [spec.resume_checkpoints, *(word.rpartition("=")[2] for word in spec.command)]
     return [path for path in named if path and path.startswith("/")]

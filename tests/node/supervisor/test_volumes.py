@@ -6,6 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from hostprep.node.supervisor.clock import Clock
+from hostprep.node.supervisor.state_store import StateStore
+from hostprep.node.supervisor.volume_watch import VolumeWatch
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts, is_running, wait_for
 
@@ -73,6 +76,20 @@ def test_a_blocked_supervisor_says_why_stops_and_starts_again_without_its_server
     dead.unlink()
     wait_for(lambda: attempts(spec) == 2)
     assert (run.state.phase, run.state.checkpoint) == ("running", f"{tmp_path}/out/checkpoint-4")
+
+
+@pytest.mark.parametrize("need", ["python", "datasets", "copy_to", "env", "command", "folders"])
+def test_every_folder_of_the_job_is_watched(machine, job, need):
+    machine.put({"/etc/fstab": "filer:/far /far nfs4\n"})
+    named = {"env": {"HF_HOME": "/far/x"}, "command": ["train", "--data=/far/x"]}.get(need, "/far/x")
+    spec = job() if need == "folders" else job(**{need: named})
+    store = StateStore(spec, Clock())
+    watch = VolumeWatch(machine, spec, store)
+    if need == "folders":
+        assert watch.look() is None
+        store.state.output_dir, store.state.folders = spec.output_dir, [named]
+    assert watch.look().reason == "/far is not mounted from the NFS server filer"
+    assert watch.keeps_from_saving() == (need == "folders")
 
 
 def test_a_node_that_was_replaced_leaves_the_shared_folder_alone(start, job, tmp_path):
