@@ -148,7 +148,7 @@ class Session:
     def end_step(self, step: int, max_steps: int | None) -> bool:
         """Whether to save now, for a stop or because it is time. A stream's length may be unknown."""
         self._finalizer.raise_failure()
-        self.stage.note_step(is_sealed=self._heartbeat.checkpoint is not None)
+        self.stage.note_step()
         self._loading.close()  # only now, since the random state is loaded with the first batch
         self._heartbeat.step, self._heartbeat.max_steps = step, max_steps
         self._heartbeat.seconds_per_step = self._speed.step_ended()
@@ -201,7 +201,8 @@ class Session:
             self._step_is_finite = self._step_is_finite and self._weights_are_finite()
             self._warn_if_split(step)
             facts = {"is_finite": self._step_is_finite, "record": record.stored(), "progress": progress}
-            self._finalizer.seal(step, is_split=self._framework.layout.is_split, **facts)
+            is_split = self._framework.layout.is_split
+            self._finalizer.seal(step, is_split=is_split, on_sealed=self.stage.note_seal, **facts)
             self._timer.saved(self._save_began)
         # A request that came during the save need not wait for another step.
         if self.is_stopping or sum_over_ranks([self._stop.is_pending()], self._device)[0]:
@@ -275,9 +276,6 @@ class Session:
         self.reporter.mark_alive("save")
         self._finalizer.sealed().wait()
         self._finalizer.raise_failure()
-        resumed_step = self.stage.resumed.step if self.stage.resumed else None
-        if self.saved_step not in (None, resumed_step):
-            self.stage.note_step(is_sealed=True)
         if not self._wait_for_copy():
             self._heartbeat.copy_problem = "there was no time left to copy the last checkpoint"
             self.reporter.say(f"WARNING: {self._heartbeat.copy_problem}")

@@ -73,6 +73,34 @@ def test_a_power_cut_on_one_node_leaves_the_weights_unchanged(lab, operator):
 
 
 @pytest.mark.full
+def test_the_first_node_is_replaced_and_the_other_has_the_only_checkpoints(lab, operator):
+    first, second = (lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2"))
+    operator.manage(first, second)
+    shutil.copytree(STARTER / "job", operator.folder / "job")
+    operator.run("apply --only training")
+    operator.write("job/job.yaml", JOB.format(name="calm", steps=24, pause=0, more=""))
+    operator.run("job start job/job.yaml")
+    undisturbed = weights(first, "calm")
+
+    operator.write("job/job.yaml", JOB.format(name="pair", steps=24, pause=0.5, more=""))
+    assert "loses the run" not in operator.run("job start job/job.yaml").stdout
+    wait_for_checkpoint(second, "pair", 8)
+    first.remove()
+    before = wait_for_phase(second, "pair", "waiting", timeout=120)
+    third = lab.container("node3", preinstalled=True, training=True)
+    operator.manage(second, third)
+    operator.run("apply --only training")
+    operator.run("job start job/job.yaml")
+
+    assert weights(third, "pair") == undisturbed
+    log = operator.run("job logs pair --limit node3 -n 2000").stdout
+    print(log)
+    assert "from node2 to node3" in log
+    assert int(re.search(r"resuming from \S+-(\d+)", log)[1]) >= 8
+    assert state_of(third, "pair")["run_ids"] == before["run_ids"]
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("strategy", ["", "deepspeed: zero2", "deepspeed: zero3"])
 def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, bucket, strategy):
     first, second = (new_node(lab, name) for name in ("node1", "node2"))
@@ -81,7 +109,7 @@ def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, buck
     operator.run("apply")
     assert "Status: active" in second.run("ufw status").stdout
     operator.write("job/job.yaml", JOB.format(name="calm", steps=60, pause=0, more=strategy))
-    assert "one lost node loses the run" in operator.run("job start job/job.yaml").stdout
+    assert ("one lost node loses the run" in operator.run("job start job/job.yaml").stdout) is bool(strategy)
     undisturbed = weights(first, "calm")
 
     operator.write(
@@ -113,7 +141,9 @@ def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, buck
     operator.run("job start job/job.yaml")
 
     assert weights(third, "pair") == undisturbed
-    assert "restored checkpoint-" in operator.run("job logs pair --limit node3 -n 20000").stdout
+    log = operator.run("job logs pair --limit node3 -n 20000").stdout
+    # Under DDP, the node that is left may have a newer step than the copy.
+    assert "restored checkpoint-" in log or (not strategy and "from node2 to node3" in log)
     assert wait_for_phase(second, "pair", "finished")["copied_step"] == 60
     operator.run("job fetch pair --step 60")
     assert len(list(operator.folder.glob("pair/checkpoint-60/rng_state_*"))) == 2

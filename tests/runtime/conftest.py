@@ -1,13 +1,9 @@
-import subprocess
-import sys
-import uuid
-
 import pytest
 
 from hostprep.protocol.checkpoint_folder import steps_in
 from tests.node.supervisor.harness import Supervisors
 from tests.runtime.runs import make_spec, weights
-from tests.runtime.toy_job import HERE, ToyJob
+from tests.runtime.toy_job import ToyJob, warm_server
 
 
 @pytest.fixture
@@ -46,12 +42,8 @@ def undisturbed(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def warm_python():
-    address = uuid.uuid4().hex
-    command = [sys.executable, "-u", HERE / "warm_python.py", "serve", address]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        assert b"ready\n" in server.stdout
+    with warm_server() as address:
         yield address
-        server.kill()
 
 
 @pytest.fixture

@@ -133,9 +133,10 @@ def test_a_node_waits_for_its_peer_that_stops_or_dies(tmp_path, supervisors, und
     zero_a_block(Path(second_spec.output_dir, "checkpoint-10"))
     second = supervisors.start(second_spec).wait()
     first.wait()
-    assert resumed_steps(first) == resumed_steps(second) == [8, 8]
+    is_repaired = not (shared or deepspeed)  # from the other node
+    assert resumed_steps(first) == resumed_steps(second) == [10 if is_repaired else 8] * 2
     warnings = re.findall(r"hostprep: WARNING: (.{27})", first.output + second.output)
-    assert set(warnings) == (set() if shared else {"one lost node loses the run"})
+    assert set(warnings) == (set() if shared or not deepspeed else {"one lost node loses the run"})
     assert first.state.failures_in_a_row == 0
     assert (first.state.phase, second.state.phase) == ("finished", "finished")
     assert weights(first) == undisturbed(deepspeed)

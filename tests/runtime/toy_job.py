@@ -1,8 +1,10 @@
 """A job whose script a test writes and rewrites, under the real supervisor."""
 
+import contextlib
 import json
 import re
 import shutil
+import subprocess
 import sys
 import textwrap
 import uuid
@@ -14,6 +16,16 @@ from tests.runtime.runs import make_spec
 
 HERE = Path(__file__).parent
 PRELUDE = "import json, os, random, shutil, signal, sys, torch\nfrom pathlib import Path\nfrom toy import *\n"
+
+
+@contextlib.contextmanager
+def warm_server(*modules):
+    address = uuid.uuid4().hex
+    command = [sys.executable, "-u", HERE / "warm_python.py", "serve", address, *modules]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        assert b"ready\n" in server.stdout
+        yield address
+        server.kill()
 
 
 class ToyJob:

@@ -14,6 +14,7 @@ from hostprep.node.supervisor.output import say
 from hostprep.protocol import paths
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES
 from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.manifest import FILE_NAME
 from hostprep.runtime.checkpoints import overwrites
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|pkl|pickle|npz|h5|keras|msgpack|distcp|gguf)(\.|$)")
@@ -91,6 +92,7 @@ def saved_files(spec: JobSpec, period: Period, noted: list[Path]) -> list[Path]:
         found += filter(is_weights, changed(top, _MOST_IN_A_NAMED_FOLDER))
     own = Path(spec.state_dir)
     found = [path for path in found if not path.is_relative_to(own) and path.name != paths.ENVIRONMENT_LOCK]
+    found = [path for path in found if not _is_sealed_or_restoring(path)]
     return sorted(set(found), key=lambda path: (not is_weights(path), path))
 
 
@@ -102,6 +104,12 @@ def tidy_after(noted: list[tuple[int, Path]]) -> None:
         with contextlib.suppress(OSError):
             if overwrites.settle(path):
                 say(f"put the previous {path} back, since the save that replaced it was cut short")
+
+
+def _is_sealed_or_restoring(path: Path) -> bool:
+    """A new node gets its checkpoint before it knows of any stage. That is no save of the script's."""
+    folders = (folder for folder in path.parents if is_checkpoint(folder.name))
+    return any(folder.name == ".restoring" or os.path.exists(folder / FILE_NAME) for folder in folders)
 
 
 def _is_another_jobs(spec: JobSpec, path: Path) -> bool:

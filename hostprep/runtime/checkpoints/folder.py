@@ -141,6 +141,7 @@ class Checkpoints:
         step: int,
         world_size: int | None = None,
         is_split: Callable[[Iterable[str]], bool] = lambda _: True,
+        on_sealed: Callable[[], None] = lambda: None,
         **facts: Any,
     ) -> Manifest:
         """Returns once it is sealed on every node. `world_size` is for one that other ranks have saved."""
@@ -170,6 +171,7 @@ class Checkpoints:
         # Without a record it is nobody's, until it has been compared and adopted.
         sealed = self.owner.label(sealed) if sealed.record else replace(sealed, train_call=self.owner.stage)
         self.by_leader(lambda: manifest.write_manifest(checkpoint, sealed))
+        on_sealed()
         if self.is_leader:
             saving_mark(self.folder, step).unlink(missing_ok=True)
         return sealed

@@ -25,7 +25,7 @@ from hostprep.runtime.checkpoints.transfer import Offsets, Transfer
 
 T = TypeVar("T")
 
-_DRAFT = ".receiving"
+_DRAFT = ".restoring"  # as for a restore from the copy, which has another mark
 _MARGIN = 1.05
 # A file that was begun before a power cut may turn out to hold wrong bytes, and is then sent whole.
 _ROUNDS = 2
@@ -61,7 +61,7 @@ class Peers:
         self._checkpoints.by_leader(lambda: shutil.rmtree(self._draft, ignore_errors=True))
 
     def _begin(self, step: int, sealed: Manifest) -> None:
-        mark = self._draft / f".save-{sealed.save_id}-{step}"
+        mark = self._draft / f".sent-{sealed.save_id}-{step}"
         if not mark.exists():
             shutil.rmtree(self._draft, ignore_errors=True)
             self._draft.mkdir()

@@ -143,15 +143,8 @@ class Resumption:
             verdicts = self._restore(step, verdicts)
         if senders := self._senders(verdicts):
             verdicts = self._fetch(step, verdicts, senders)
-        for rank, verdict in enumerate(verdicts):
-            if verdict.problem is not None:
-                where = "" if self._checkpoints.is_shared else f" on {self._node(rank)}"
-                unfinished = step not in self._copied and any(each.unfinished for each in verdicts)
-                others = [each.other_shards for each in verdicts if each.other_shards]
-                lost = frozenset.intersection(*others) if others else frozenset()
-                return replace(
-                    verdict, problem=verdict.problem + where, unfinished=unfinished, other_shards=lost
-                )
+        if any(verdict.problem for verdict in verdicts):
+            return self._rejection(step, verdicts)
         save_ids = {verdict.save_id for verdict in verdicts}
         if len(save_ids - {None}) > 1:
             return _Verdict("the nodes hold parts of different saves")
@@ -159,6 +152,18 @@ class Resumption:
             self._checkpoints.seal(step, world_size=self._world_size_of_unsealed(step))
             self._say(f"adopted {self._checkpoints.path(step)}, which has no manifest but looks complete")
         return _Verdict()
+
+    def _rejection(self, step: int, verdicts: list[_Verdict]) -> _Verdict:
+        bad = [rank for rank in self._leaders if verdicts[rank].problem]
+        first_nodes = {verdicts[rank].problem: rank for rank in reversed(bad)}  # of each problem
+        problem = ", and ".join(
+            f"{verdicts[rank].problem}{'' if self._checkpoints.is_shared else f' on {self._node(rank)}'}"
+            for rank in sorted(first_nodes.values())
+        )
+        unfinished = step not in self._copied and any(each.unfinished for each in verdicts)
+        others = [each.other_shards for each in verdicts if each.other_shards]
+        lost = frozenset.intersection(*others) if others else frozenset()
+        return replace(verdicts[bad[0]], problem=problem, unfinished=unfinished, other_shards=lost)
 
     def _restore(self, step: int, verdicts: list[_Verdict]) -> list[_Verdict]:
         copies, ranks = self._copies, self._checkpoints.ranks

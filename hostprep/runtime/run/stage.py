@@ -6,6 +6,7 @@ Every rank makes the same calls in the same order.
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +50,7 @@ class RunStage:
         self._framework = framework
         self._checkpoints = checkpoints
         self._copies = copies
+        self._logging = threading.Lock()
         self._reporter = reporter = this_rank()
         self._ranks = ranks = checkpoints.ranks
         own = reporter.channel.runtime_config()
@@ -153,9 +155,15 @@ class RunStage:
         if (not has_steps_left and changes) or (self.resumed.record is None and not changes):
             self._checkpoints.adopt(self.resumed.step, new.stored())
 
-    def note_step(self, is_sealed: bool) -> None:
-        if not self._log.has_trained or (is_sealed and not self._log.is_sealed):
-            self._log.has_trained, self._log.is_sealed = True, self._log.is_sealed or is_sealed
+    def note_step(self) -> None:
+        if not self._log.has_trained:
+            self._log.has_trained = True
+            self._write_log()
+
+    def note_seal(self) -> None:
+        """From the thread that seals, since the rank may not live to see the next step."""
+        if not (self._log.is_sealed and self._log.has_trained):
+            self._log.has_trained = self._log.is_sealed = True
             self._write_log()
 
     def end(self, digests: dict[str, str]) -> None:
@@ -272,5 +280,5 @@ class RunStage:
     def _write_log(self) -> None:
         if self._reporter.is_first_on_node:
             # A full system disk must not end a run whose checkpoints go elsewhere.
-            with contextlib.suppress(OSError):
+            with self._logging, contextlib.suppress(OSError):
                 self._reporter.channel.log_stage(self._log)

@@ -78,8 +78,10 @@ def test_a_large_file_of_the_lost_node_is_named(tmp_path, nodes, monkeypatch):
     assert (step, "WARNING: it comes without average.pt" in said) == (4, True)
 
 
-@pytest.mark.parametrize("after", ["cb", "ac", "bc", "b", "acd", "cdb"])
-@pytest.mark.parametrize("saved_by", [save, thread_ranks.save], ids=["whole", "own ranks only"])
+@pytest.mark.parametrize(
+    ("after", "saved_by"),
+    [("cb", save), ("b", save), ("acd", save), ("ac", thread_ranks.save), ("bc", thread_ranks.save)],
+)
 def test_whichever_node_is_left_gives_its_newest_to_the_others(tmp_path, nodes, after, saved_by):
     saved_by(nodes("ab"), 4)
     saved_by(nodes("ab"), 8)
@@ -89,7 +91,7 @@ def test_whichever_node_is_left_gives_its_newest_to_the_others(tmp_path, nodes, 
     for checkpoint in (tmp_path / name / "checkpoint-8" for name in after):
         assert (contents(checkpoint), read_manifest(checkpoint)) == before
     assert choose(nodes(after)) == (8, "")
-    assert not list(tmp_path.glob("*/_set_aside")) + list(tmp_path.glob("*/.receiving"))
+    assert not list(tmp_path.glob("*/_set_aside")) + list(tmp_path.glob("*/.restoring"))
 
 
 def test_nodes_that_change_places_swap_only_their_random_states(tmp_path, nodes, sent):

@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import steps_in
-from tests.runtime.runs import slow
+from hostprep.protocol.job_spec import EXIT_GAVE_UP
+from tests.runtime.runs import make_spec, resumed_steps, slow
 from tests.runtime.thread_ranks import overwrite_end, set_aside
+from tests.runtime.toy_job import warm_server
 from tests.runtime.toy_nodes import ToyNodes
 
 pytestmark = pytest.mark.training
@@ -99,9 +102,17 @@ def script(code, dies_at=None):
     return f"{COMMON}\n    AT = dict.fromkeys({[dies_at]}, die)\n    {code}"
 
 
+@pytest.fixture(scope="module")
+def warm_with_lightning():
+    """Only what the warm Python has imported is hooked."""
+    with warm_server("lightning.pytorch", "transformers.trainer") as address:
+        yield address
+
+
 @pytest.fixture
-def nodes(tmp_path, supervisors, warm_python):
-    return ToyNodes(tmp_path, supervisors, warm_python)
+def nodes(request, tmp_path, supervisors):
+    warm = "warm_with_lightning" if "lightning" in request.node.name else "warm_python"
+    return ToyNodes(tmp_path, supervisors, request.getfixturevalue(warm))
 
 
 def keep_only_own_ranks_files(node, rank):
@@ -182,6 +193,7 @@ def test_a_new_first_node_does_not_begin_again_where_the_survivor_has_lost_its_c
     nodes.run("ab", script(TRAINER, 3), "failed")
     overwrite_end(nodes["b"].out / "checkpoint-2/model.safetensors")
     assert nodes.run("cb", script(TRAINER), "failed").steps == []
+    assert "missing on c, and model.safetensors has the wrong checksum on b" in nodes.states[0].reason
     assert "put a node that has one back" in nodes.states[0].reason
     shutil.rmtree(nodes["b"].out / "checkpoint-2")
     assert nodes.run("cb", script(TRAINER), "failed").steps == []
@@ -252,3 +264,52 @@ def test_a_first_node_with_another_run_is_refused_and_then_set_aside(nodes, othe
 
     assert nodes.run("ab", script(TRAINER), accept=True).steps[0] == ("a", 5)
     assert len(set_aside(nodes["a"].out)) == len(before)
+
+
+@pytest.mark.full
+def test_kills_during_a_transfer_of_many_pieces_and_just_after_it_do_no_harm(nodes):
+    code = """
+    from _hostprep_runtime.ranks import StoreRanks
+    from _hostprep_runtime.run.stage import RunStage
+    receive, sizes = StoreRanks.receive, []
+    def receive_until_killed(*call):
+        sizes.append(len(data := receive(*call)))
+        Path("received.log").write_text(str(sum(sizes)))
+        return kill() if "WHEN" == "during" and sum(sizes) > 2e7 else data
+    StoreRanks.receive = receive_until_killed
+    if "WHEN" == "after":
+        RunStage._hold_against = lambda *_: die()
+    fit(model=Noisy(width=5_000_000), batch=1, max_steps=4, at=AT)
+    """
+    nodes.run("ab", script(code, 3), "failed")
+    sealed = manifest.read_manifest(nodes["b"].out / "checkpoint-2")
+
+    nodes.run("cb", script(code.replace("WHEN", "during")), "failed")
+    assert steps_in(nodes["c"].out) == []
+    nodes.run("cb", script(code.replace("WHEN", "after")), "failed")
+    assert 0 < int(nodes.read("c", "received.log")) < sealed.size - 1e7
+    assert manifest.read_manifest(nodes["c"].out / "checkpoint-2") == sealed
+
+    assert nodes.run("cb", script(code)).steps == [("a", 3), ("a", 4)]
+
+
+@pytest.mark.full
+def test_zero_shards_wait_for_their_node(tmp_path, supervisors):
+    def start(name, rank, token):
+        faults = {"FAULTS": "kill:7" if token == "first" else ""}
+        spec = make_spec(tmp_path / name, "zero2", faults, processes=1, node=rank, port=port, retries=0)
+        return supervisors.start(spec, token)
+
+    port = free_port()
+    for run in [start("lost", 0, "first"), start("left", 1, "first")]:
+        assert "one lost node loses the run" in run.wait(EXIT_GAVE_UP).output
+
+    for run in [start("new", 0, "second"), start("left", 1, "second")]:
+        reason = run.wait(EXIT_GAVE_UP).state.reason
+        assert "the shards of rank 0 (it is missing on a)" in reason
+        assert reason.index("Bring back the node") < reason.index("a copy") < reason.index("--from-step 0")
+    assert (steps_in(tmp_path / "left/out"), set_aside(tmp_path / "left/out")) == ([4], [])
+
+    shutil.copytree(tmp_path / "lost/out/checkpoint-4", tmp_path / "new/out/checkpoint-4")
+    for run in [start("new", 0, "third"), start("left", 1, "third")]:
+        assert resumed_steps(run.wait()) == [4]
