@@ -72,5 +72,6 @@ class CheckpointOptions:
     copy_to: str | None = key(
         None,
         "copy target",
-        "A folder on another volume, `s3://BUCKET/PATH`, `gs://BUCKET/PATH` or an rclone `remote:path`.",
+        "Gets the checkpoints and results: a folder on another disk that all nodes see, `s3://BUCKET/PATH`, "
+        "`gs://BUCKET/PATH` or an rclone `remote:path`.",
     )

@@ -31,7 +31,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.job_spec import Start, is_folder
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.provision.environments import EnvironmentBuild
-from hostprep.runtime.checkpoints.copy_place import CopyPlace
+from hostprep.runtime.checkpoints.copy_place import NO_BACKUP, CopyPlace
 
 
 def run_here(job: Job, asked: Start, policy: CheckPolicy) -> NoReturn:
@@ -69,7 +69,7 @@ def run_here(job: Job, asked: Start, policy: CheckPolicy) -> NoReturn:
     if loss := job_loss(Machine(), lifetimes, spec):
         print(f"hostprep: WARNING: {loss}. {lifetimes.job_remedy}", file=sys.stderr, flush=True)
     if spec.copy_to and (absence := CopyPlace(spec, dict(os.environ) | spec.env).absence()):
-        raise InputError(f"checkpoints.copy_to is no backup: {absence}", "Mount it, or name another place.")
+        raise InputError(f"{NO_BACKUP}: {absence}", "Mount it, or name another place.")
     if spec.copy_to and is_folder(spec.copy_to):
         _make_copy_folder(Path(spec.copy_to))
     become_supervisor(spec, start.token)

@@ -8,7 +8,7 @@ from hostprep.node.system.deadline import within
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.job_spec import JobSpec, is_folder
 from hostprep.protocol.job_state import JobState
-from hostprep.runtime.checkpoints.copy_place import CopyPlace
+from hostprep.runtime.checkpoints.copy_place import NO_BACKUP, CopyPlace
 from hostprep.runtime.checkpoints.disks import Disks
 
 _LOOK_SECONDS = 3
@@ -17,6 +17,8 @@ _LOOK_SECONDS = 3
 def copy_fields(machine: Machine, spec: JobSpec | None, state: JobState) -> dict[str, object]:
     """A stored state may tell of a copy in a folder that no supervisor has judged."""
     fields: dict[str, object] = {"copy_warning": state.copy_warning or None}
+    if refused := state.reason.partition(f"{NO_BACKUP}: ")[2]:  # by a rank or another node, too
+        return fields | {"copied_step": None, "copy_problem": f"no backup: {refused.partition('. ')[0]}"}
     if not (state.copy_warning is None and state.copied_step and spec and is_folder(spec.copy_to or "")):
         return fields
     place = CopyPlace(spec, disks=Disks(machine.root))

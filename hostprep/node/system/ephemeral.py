@@ -103,8 +103,9 @@ class Lifetimes:
 
     def job_loss(self, output_dir: str, copy_to: str | None) -> str | None:
         """What would erase a job's checkpoints together with their copies."""
-        has_lasting_copy = copy_to is not None and not (copy_to.startswith("/") and self.loss_of(copy_to))
-        return None if has_lasting_copy else self.loss_of(output_dir)
+        mount = holding(self.table, copy_to) if copy_to and copy_to.startswith("/") else None
+        is_erased = mount is not None and (mount["fstype"] == "tmpfs" or self.loss_of(mount["path"]))
+        return self.loss_of(output_dir) if copy_to is None or is_erased else None
 
     @property
     def job_remedy(self) -> str:

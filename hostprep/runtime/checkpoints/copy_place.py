@@ -11,6 +11,7 @@ from hostprep.protocol.job_spec import JobSpec, is_folder
 from hostprep.runtime.checkpoints.disks import Disks
 from hostprep.runtime.checkpoints.rclone_settings import RcloneSettings
 
+NO_BACKUP = "checkpoints.copy_to is no backup"
 _USUAL_MOUNT_POINTS = ("/mnt", "/media")
 
 
@@ -58,7 +59,7 @@ class CopyPlace:
 
     def require_apart_from(self, protected: Path) -> None:
         if overlap := self.overlap(protected):
-            raise RefusalError(f"checkpoints.copy_to is no backup: {overlap}. {self.remedy}")
+            raise RefusalError(f"{NO_BACKUP}: {overlap}. {self.remedy}")
 
     @property
     def remedy(self) -> str:

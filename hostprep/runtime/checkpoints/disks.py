@@ -14,6 +14,7 @@ _NFS, _SMB = ("nfs", "nfs4"), ("cifs", "smb3")
 
 @dataclass(frozen=True)
 class Mount:
+    id: str
     point: Path
     device: str  # major:minor, which the bind mounts of one file system share
     fstype: str
@@ -87,14 +88,14 @@ class Disks:
         return self.backing(Path(path)) if mount and mount.device != asker.device else None
 
     def _mount_of(self, real: Path) -> Mount | None:
-        found = None
-        for mount in self._mounts():
-            # Later lines lie on top, and the table may list the root after the mounts on it.
-            if real.is_relative_to(mount.point) and (
-                found is None or len(mount.point.parts) >= len(found.point.parts)
-            ):
-                found = mount
-        return found
+        above = [mount for mount in self._mounts() if real.is_relative_to(mount.point)]
+        # The table also lists mounts that a later one hides, so the kernel's own answer comes first.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(next(filter(os.path.exists, (real, *real.parents))), os.O_PATH)
+            told = re.findall(r"mnt_id:\s*(\d+)", _text(self._root / f"proc/self/fdinfo/{descriptor}"))
+            os.close(descriptor)
+            above = [mount for mount in above if mount.id in told] or above
+        return max(reversed(above), key=lambda mount: len(mount.point.parts), default=None)
 
     def _mounts(self) -> list[Mount]:
         table = []
@@ -103,7 +104,7 @@ class Disks:
             if len(theirs) > 2:
                 options = dict(_unescaped(option).partition("=")[::2] for option in theirs[2].split(","))
                 point = Path(_unescaped(ours[4]))
-                table.append(Mount(point, ours[2], theirs[0], _unescaped(theirs[1]), options))
+                table.append(Mount(ours[0], point, ours[2], theirs[0], _unescaped(theirs[1]), options))
         return table
 
     def _devices(self, mount: Mount) -> list[Path]:

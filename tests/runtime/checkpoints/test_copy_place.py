@@ -149,6 +149,13 @@ def test_status_does_not_believe_a_copy_that_was_never_judged(root):
     assert copy_fields(Machine(root), elsewhere, config.state) == {"copy_warning": None}
 
 
+def test_status_shows_no_copy_of_a_job_that_another_node_has_refused(root):
+    reason = "on b, checkpoints.copy_to is no backup: this node does not see it"
+    config = runtime_config("demo", "/x/runs", "/x/filer", copied_step=4, copy_warning="", reason=reason)
+    shown = copy_fields(Machine(root), config.job, config.state)
+    assert (shown["copied_step"], shown["copy_problem"]) == (None, "no backup: this node does not see it")
+
+
 @pytest.mark.parametrize(
     ("stored", "copy_to"), [(":s3,env_auth=true:b/a", "s3://b/a"), (":gcs,env_auth=true:b", "gs://b")]
 )

@@ -13,7 +13,7 @@ from hostprep.node.system.mounts import holding
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
 from hostprep.provision.topics.volumes import missing_point
-from hostprep.runtime.checkpoints.copy_place import other_place_remedy
+from hostprep.runtime.checkpoints.copy_place import NO_BACKUP, other_place_remedy
 
 
 def copy_on_same_disk(host: Host, deployment: Deployment) -> Iterator[Note]:
@@ -31,5 +31,5 @@ def copy_on_same_disk(host: Host, deployment: Deployment) -> Iterator[Note]:
     if there and here and there["device"] == here["device"]:
         has_copies = status and (status["copied_step"] or status["copy_problem"])
         remedy = other_place_remedy(f"{copy}/{deployment.name}" if has_copies else None)
-        reason = f"checkpoints.copy_to is no backup: {copy} and {output} are on the same file system"
+        reason = f"{NO_BACKUP}: {copy} and {output} are on the same file system"
         yield Note("error", deployment.subject, reason, remedy + ("" if saved_in else SAVES_ELSEWHERE))

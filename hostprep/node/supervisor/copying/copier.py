@@ -1,5 +1,6 @@
 """The steps that `checkpoints.copy_to` adds to a job's lifecycle."""
 
+import math
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from hostprep.node.supervisor.output import masked, say
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.workspace import read_secrets
+from hostprep.protocol.job_state import LEVELS
 
 _TRY_AGAIN_SECONDS = (2, 60)  # at first, and at the most
 _NO_ANSWER_SECONDS = 30
@@ -47,6 +49,7 @@ class Copier:
         self._checkpoint = store.state.checkpoint  # with which `outputs` were last copied
         self._is_judged = self._is_prepared = False
         self._token = ""
+        self._stop_deadline = math.inf
 
     @cached_property
     def _results(self) -> ResultCopies:
@@ -93,6 +96,9 @@ class Copier:
             Background().start(self._checks.remove_tokens)
 
     def serve(self) -> None:
+        self._is_out_of_time()
+        if self._is_prepared and LEVELS.get(self._state.resume) == 3:
+            self._store.warn_once("at level 3, copy_to gets the results at the job's end, and no checkpoints")
         if self.has_outputs and self._state.checkpoint != self._checkpoint and not self.background.is_busy:
             self._checkpoint = self._state.checkpoint
             if self._checkpoint:
@@ -187,18 +193,20 @@ class Copier:
         return had_some and not (output.is_dir() and any(output.iterdir()))
 
     def _wait_for_upload(self, background: Background) -> None:
-        """A stop leaves it the job's `stop_timeout`."""
-        clock, deadline = self._store.clock, None
-
         def tick() -> None:
-            nonlocal deadline
-            if self._stop.made:
-                deadline = deadline or clock.monotonic() + self._spec.stop_timeout
-            is_late = deadline is not None and (self._stop.at_once or clock.monotonic() > deadline)
-            (self._waits.idle if is_late else self._waits.tick)()
+            if self._is_out_of_time():
+                self._waits.idle()
+            self._waits.tick()
             self._store.refresh()
 
         background.wait(tick)
+
+    def _is_out_of_time(self) -> bool:
+        """A stop has the job's `stop_timeout`, from the first call that sees it."""
+        now = self._store.clock.monotonic()
+        if self._stop.made:
+            self._stop_deadline = min(self._stop_deadline, now + self._spec.stop_timeout)
+        return self._stop.at_once or now > self._stop_deadline
 
     def _wait_for_nodes(self, ranks: Sequence[int]) -> Failure | None:
         rendezvous = self._rendezvous

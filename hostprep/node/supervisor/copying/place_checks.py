@@ -15,6 +15,7 @@ from hostprep.node.supervisor.workspace import read_secrets
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
 from hostprep.protocol.resume_pattern import ResumePattern
+from hostprep.runtime.checkpoints.copy_place import NO_BACKUP
 
 _OUTPUT_OPTION = re.compile(r"--(output|out|save|default[-_]root)[-_]dir")
 SAVES_ELSEWHERE = " If the script saves elsewhere, name that folder as output_dir."
@@ -102,4 +103,4 @@ class PlaceChecks:
         state = self._state
         state.copied_step, state.copy_problem = None, f"no backup: {problem}"
         state.results_copied = None if state.results_copied else state.results_copied
-        raise HostprepError(f"checkpoints.copy_to is no backup: {problem}", remedy)
+        raise HostprepError(f"{NO_BACKUP}: {problem}", remedy)

@@ -114,7 +114,7 @@ class ResultFiles:
 
 def _changed_at(path: Path) -> float:
     try:
-        return path.lstat().st_mtime
+        return path.lstat().st_ctime  # a file that the script has copied there keeps its older mtime
     except FileNotFoundError:
         return 0
 
