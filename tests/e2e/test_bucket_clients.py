@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from hostprep.node.supervisor.workspace import free_port
 from hostprep.runtime.checkpoints.rclone_settings import RcloneSettings
 from hostprep.runtime.checkpoints.remotes import remote_at
 from tests.stand_ins.buckets import KEYS, NO_CLOUD, S3Server, UniformGcsBucket, objects_only
@@ -131,3 +132,23 @@ def test_each_release_has_the_option_for_uniform_access(env):
     assert b"RCLONE_GCS_BUCKET_POLICY_ONLY" in subprocess.check_output(
         ["rclone", "help", "backend", "gcs"], env=env
     )
+
+
+@every_release
+def test_a_remote_without_times_or_checksums_still_gets_a_file_of_the_same_size(env, source, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    env |= {"RCLONE_CONFIG_DAV_TYPE": "webdav", "RCLONE_CONFIG_DAV_URL": f"http://{address}"}
+    (tmp_path / "dav").mkdir()
+    command = [rclone("installed"), "serve", "webdav", f"--addr={address}", tmp_path / "dav"]
+    with subprocess.Popen(command, env=NO_CLOUD, stderr=subprocess.PIPE) as dav:
+        try:
+            assert any(b"started" in line for line in dav.stderr)
+            remote = remote_at("dav:runs", "demo", env)
+            assert remote.differing(source, ["model.bin"], "one") == ["model.bin"]
+            for text in ("first", "other"):
+                (source / "model.bin").write_text(text)
+                remote.upload(source, ["model.bin"], "one")
+                assert remote.differing(source, ["model.bin"], "one") == []
+                assert remote.read("one/model.bin") == text.encode()
+        finally:
+            dav.kill()

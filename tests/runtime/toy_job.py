@@ -102,9 +102,10 @@ class ToyJob:
 
     def refuse(self, cause, code=None, **options):
         """Before a step, and with every sealed checkpoint whole."""
-        before = sealed_under(self.root)
+        places = [self.root, *filter(None, [(self.fields | options).get("copy_to")])]
+        before = sealed_under(*places)
         assert self.fail(cause, code, **options).steps == []
-        assert sealed_under(self.root) >= before
+        assert sealed_under(*places) >= before
         return self.state.reason
 
     def trained(self, tag="a"):
@@ -123,10 +124,10 @@ def rows_seen(job, last=1000):
     return [row for step in job.steps if step["step"] <= last for row in step["rows"]]
 
 
-def sealed_under(root):
+def sealed_under(*roots):
     """The ids of the saves that are whole, and not set aside."""
     found = set()
-    for path in root.rglob(manifest.FILE_NAME):
+    for path in (at for root in roots for at in Path(root).rglob(manifest.FILE_NAME)):
         sealed = manifest.read_manifest(path.parent)
         is_whole = not any(manifest.damage(path.parent, name, file) for name, file in sealed.files.items())
         if is_whole and "_set_aside" not in path.parts:
