@@ -17,6 +17,7 @@ from hostprep.protocol.host_plan import HostPlan
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
 from hostprep.protocol.manifest import FILE_NAME, read_manifest
+from hostprep.protocol.results_record import ResultsRecord
 from hostprep.runtime.adapters.lightning import layout as lightning
 
 V1 = Path(__file__).with_name("v1")
@@ -62,6 +63,11 @@ FORMATS = {
         f"/checkpoint-4/{lightning.STATE}",
         lambda _, path: lightning.read_state(path.parent)["files"],
         ["hostprep-rank-0.pt", "model.ckpt"],
+    ),
+    "hostprep-results.json": (
+        "/hostprep-results.json",
+        lambda _, path: ResultsRecord.loads(path.read_bytes(), "").files["final/model.safetensors"]["size"],
+        7,
     ),
     "bench.json": ("/bench.json", lambda _, path: list(read_run(path)["node1"]["values"]), ["matmul"]),
 }

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hostprep.errors import UnreadableError
 from hostprep.node.system.deadline import within
@@ -14,9 +15,9 @@ from hostprep.runtime.checkpoints.disks import Disks
 _LOOK_SECONDS = 3
 
 
-def copy_fields(machine: Machine, spec: JobSpec | None, state: JobState) -> dict[str, object]:
+def copy_fields(machine: Machine, spec: JobSpec | None, state: JobState) -> dict[str, Any]:
     """A stored state may tell of a copy in a folder that no supervisor has judged."""
-    fields: dict[str, object] = {"copy_warning": state.copy_warning or None}
+    fields = {"copy_warning": state.copy_warning or None}
     if refused := state.reason.partition(f"{NO_BACKUP}: ")[2]:  # by a rank or another node, too
         return fields | {"copied_step": None, "copy_problem": f"no backup: {refused.partition('. ')[0]}"}
     if not (state.copy_warning is None and state.copied_step and spec and is_folder(spec.copy_to or "")):

@@ -19,8 +19,8 @@ from tests.runtime.configs import runtime_config
 
 # Each with those that it is made of.
 DEVICES = {
-    **{name: () for name in ("sda", "sda/sda1", "sda/sda2", "sda/sda3", "sdb", "sdc", "sdd", "sde")},
-    **{name: () for name in ("nvme0n1", "nvme1n1", "nvme1n1/nvme1n1p9", "loop0", "zram0")},
+    **dict.fromkeys(("sda", "sda/sda1", "sda/sda2", "sda/sda3", "sdb", "sdc", "sdd", "sde"), ()),
+    **dict.fromkeys(("nvme0n1", "nvme1n1", "nvme1n1/nvme1n1p9", "loop0", "zram0"), ()),
     "md0": ("nvme0n1", "nvme1n1"),
     "dm-0": ("md0",),
     "dm-1": ("md0",),

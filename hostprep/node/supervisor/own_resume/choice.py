@@ -55,8 +55,9 @@ def agreed_step(offers: list[Offer], names: list[str], folder: Path) -> int | No
         f"{name} has {f'step {it.saves[0][0]}' if it.saves else 'none'}" for name, it in owners.items()
     )
     raise RefusalError(
-        f"the nodes have no checkpoint in common ({told}), and do not share {folder}. Put that folder on "
-        f"shared storage, or set checkpoints.copy_to, from which a node gets what it lacks. {_START_OVER}",
+        f"the nodes have no checkpoint in common ({told}), and do not share {folder}. If a node was "
+        "replaced, put the one that saved them back. Otherwise put that folder on shared storage, or set "
+        f"checkpoints.copy_to, from which a node gets what it lacks. {_START_OVER}",
         "no-checkpoint",
     )
 
