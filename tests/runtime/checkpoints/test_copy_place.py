@@ -1,7 +1,7 @@
 """Which places count as another disk, on a made-up /sys and mount table.
 
-The layout of /sys is the kernel's: Documentation/ABI/stable/sysfs-block, block/holder.c for `slaves`, and
-drivers/block/loop.c for `loop/backing_file`. NFS's `addr` and `clientaddr` are in nfs(5).
+`slaves` is as in torvalds/linux, block/holder.c. `loop/backing_file` and NFS's options are as public scripts
+and mount listings show them. The lines of btrfs, ZFS and the tunnels were not checked against a source.
 """
 
 from dataclasses import replace
