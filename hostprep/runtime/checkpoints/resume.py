@@ -17,6 +17,7 @@ from hostprep.runtime.checkpoints.folder import ELSEWHERE, Checkpoints
 from hostprep.runtime.checkpoints.peers import Peers
 
 _START_OVER = "To begin again at step 0, restart the job with --from-step 0."
+_MISSING = "it is missing"
 
 
 class CheckpointLayout(Protocol):
@@ -43,6 +44,7 @@ class _Verdict:
     lacks_shards: bool = False
     save_id: str | None = None  # None without a manifest
     is_whole: bool = False  # any node can go on from this part alone
+    lacks_large_files: bool = False  # that other nodes saved besides
     seeded: frozenset[int] = field(default_factory=frozenset)  # the ranks whose random state it has
     # Of a good part that is not whole, the ranks whose shards are not in it. Of all parts, those in none.
     other_shards: frozenset[int] = field(default_factory=frozenset)
@@ -201,7 +203,11 @@ class Resumption:
         for sharers in self._checkpoints.from_leaders([self._checkpoints.sharers]):
             own, busy = verdicts[sharers[0]], list(senders.values())
             seeded = {rank: len(verdicts[rank].seeded.intersection(sharers)) for rank in whole}
-            best = max(whole, key=lambda rank: (seeded[rank], -busy.count(rank)))
+            best = max(
+                whole, key=lambda it: (not verdicts[it].lacks_large_files, seeded[it], -busy.count(it))
+            )
+            if verdicts[best].lacks_large_files and own.problem != _MISSING:
+                continue  # this node may have them in the checkpoint before
             if own.problem or (own.is_whole and seeded[best] > seeded[sharers[0]]):
                 senders[sharers[0]] = best
         return senders
@@ -235,16 +241,15 @@ class Resumption:
         ranks = range(checkpoints.ranks.size) if checkpoints.is_leader and not checkpoints.is_shared else ()
         seeded = frozenset(rank for rank in ranks if self._layout.has_random_state(found.files, rank))
         others = frozenset(() if damage or is_whole else range(found.world_size)).difference(found.ranks)
-        return checkpoints.ranks.gather(
-            _Verdict(damage, save_id=found.save_id, is_whole=is_whole, seeded=seeded, other_shards=others)
-        )
+        own = _Verdict(damage, save_id=found.save_id, is_whole=is_whole, seeded=seeded, other_shards=others)
+        return checkpoints.ranks.gather(replace(own, lacks_large_files=ELSEWHERE in (found.progress or {})))
 
     def _inspect(self, step: int) -> Manifest | _Verdict:
         path = self._checkpoints.path(step)
         if is_unfinished(self._folder, step):
             return _Verdict("its save never finished", unfinished=True)
         if not path.is_dir():
-            return _Verdict("it is missing")
+            return _Verdict(_MISSING)
         try:
             manifest = read_manifest(path)
         except FileNotFoundError:

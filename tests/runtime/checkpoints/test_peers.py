@@ -68,12 +68,15 @@ def test_in_a_large_job_a_lost_nodes_files_come_from_its_neighbour(tmp_path, nod
     assert random_states(tmp_path / "e/checkpoint-4") == [2, 3, 4, 5]
 
 
-def test_a_large_file_of_the_lost_node_is_named(tmp_path, nodes, monkeypatch):
+def test_a_large_file_of_one_node_is_given_up_only_with_that_node(tmp_path, nodes, monkeypatch):
     monkeypatch.setattr(small_files, "_MOST_BYTES", 2000)
-    (tmp_path / "a/checkpoint-4").mkdir(parents=True)
-    (tmp_path / "a/checkpoint-4/average.pt").write_bytes(bytes(3000))
-    save(nodes("ab"), 4)
+    for step in (4, 8):
+        (checkpoint := tmp_path / f"a/checkpoint-{step}").mkdir(parents=True)
+        (checkpoint / "average.pt").write_bytes(b"a" * 3000)
+        save(nodes("ab"), step)
     assert random_states(tmp_path / "b/checkpoint-4") == [0, 1, 2, 3]
+    overwrite_end(checkpoint / "average.pt")
+    assert choose(nodes("ab"))[0] == 4
     step, said = choose(nodes("cb"))
     assert (step, "WARNING: it comes without average.pt" in said) == (4, True)
 
