@@ -84,3 +84,7 @@ class JobPaths:
     @property
     def unit_file(self) -> str:
         return f"{UNITS}/{self.unit}"
+
+    @property
+    def volumes_unit_file(self) -> str:
+        return f"{UNITS}/hostprep-volumes@{self.name}.service"

@@ -83,11 +83,13 @@ def _trace(machine: Machine, name: str) -> LastDeployment | None:
 
 def _uninstall(machine: Machine, name: str, keeps_state: bool) -> None:
     job, ledger = JobPaths(name), Ledger.load(machine)
+    as_started = [f"file:{path}" for path in (job.spec, job.unit_file, job.volumes_unit_file)]
     for key, owned in list(ledger.owned.items()):
-        if owned["part"] == f"job.{name}" or key in (f"file:{job.spec}", f"file:{job.unit_file}"):
+        if owned["part"] == f"job.{name}" or key in as_started:
             del ledger.owned[key]
     ledger.save(machine)
     files.remove(machine, job.unit_file)
+    files.remove(machine, job.volumes_unit_file)
     machine.run("systemctl", "reset-failed", "--", job.unit)
 
     # Root's until the next deployment, which may be for another user.

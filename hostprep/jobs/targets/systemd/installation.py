@@ -101,13 +101,16 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     )
     spec = file_state(job_spec(deployment.job, placement).dumps(), "0400", **owner)
     yield Resource("file", job.spec, spec, "what the supervisor runs", "job")
+    needed = [
+        at for path in needed_paths(host, deployment) for at in (path, real_path_in(host.snapshot, path))
+    ]
+    unit = render("hostprep-volumes.service.j2", name=deployment.name, folders=needed, program=program)
+    why = "has the job's volumes mounted, and keeps them until it has saved"
+    yield file(job.volumes_unit_file, unit, why, stage="job", reloads=("systemd",))
     unit = render(
         "hostprep-job.service.j2",
         name=deployment.name,
         layout=layout,
-        folders=[
-            at for path in needed_paths(host, deployment) for at in (path, real_path_in(host.snapshot, path))
-        ],
         program=program,
         training=training,
         environment_file=paths.JOB_VARIABLES,

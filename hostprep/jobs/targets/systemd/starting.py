@@ -40,9 +40,9 @@ def _as_started(host: Host) -> Iterator[Item]:
             yield Note("waiting", f"job {name}", "it stays paused while the driver does not answer")
         elif status["is_paused"]:
             yield Resource("resume", name, "running", "an apply paused it", "start", found="paused")
-        for path in (JobPaths(name).spec, JobPaths(name).unit_file):
+        for path in (JobPaths(name).spec, JobPaths(name).unit_file, JobPaths(name).volumes_unit_file):
             if owned := host.owned.get(key("file", path)):
-                reloads = ("systemd",) if path == JobPaths(name).unit_file else ()
+                reloads = () if path == JobPaths(name).spec else ("systemd",)
                 yield Resource("file", path, owned["written"], "as the job was started", "job", reloads)
 
 
@@ -73,7 +73,7 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
             *keys("package", "python3-psutil", "rclone"),
             *keys("directory", paths.PROGRAMS, job.folder, job.state_dir, config.training.runs),
             *keys("upload", job.code, program_path(deployment.program)),
-            *keys("file", job.spec, job.unit_file, job.start_token),
+            *keys("file", job.spec, job.unit_file, job.volumes_unit_file, job.start_token),
             *unit_keys(job.unit),
             key("secrets", job.secrets),
             key("peer_key", job.peer_key),
