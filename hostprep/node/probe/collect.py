@@ -31,6 +31,7 @@ from hostprep.node.probe import (
     storage,
     system,
 )
+from hostprep.node.system.deadline import NO_ANSWER
 from hostprep.node.system.machine import Machine, error_record
 from hostprep.node.writer.kinds import KINDS
 from hostprep.protocol.changes import key, split_key
@@ -94,7 +95,8 @@ def _hang_under(sections: dict[str, Reading], kind: str, path: str) -> Reading |
     if kind == "directory" and "error" in folders:
         return folders
     measured = sections.get("space", {}).get("value", {})
-    found = [each for point, each in measured.items() if f"{path}/".startswith(f"{point}/")]
+    hung = {point: each for point, each in measured.items() if NO_ANSWER in each.get("error", "")}
+    found = [each for point, each in hung.items() if f"{path}/".startswith(f"{point}/")]
     found.append(folders.get("value", {}).get(path, {}))
     return next(({"error": each["error"]} for each in found if "error" in each), None)
 

@@ -58,7 +58,7 @@ def break_mount(monkeypatch, node, fault):
 
     monkeypatch.setattr(os, "statvfs", statvfs)
     for module in ("shared", "storage"):
-        monkeypatch.setattr(f"hostprep.node.probe.{module}.DEADLINE", 0.5)
+        monkeypatch.setattr(f"hostprep.node.probe.{module}.DEADLINE", 1.5)
 
 
 def test_one_apply_exports_to_the_peers_and_mounts_and_rollback_leaves_the_data(fleet):
@@ -255,13 +255,13 @@ def test_doctor_names_a_dead_server(fleet, monkeypatch):
     assert finding(client).summary == "/shared is not mounted: its server node1 does not answer"
 
 
-def test_a_dead_mount_costs_only_the_folders_on_it(tmp_path):
+def test_a_dead_mount_costs_only_the_folders_on_it(tmp_path, monkeypatch):
     node = NfsNode(tmp_path, 1)
     node.mount("filer:/export", "/shared", "nfs4")
     node.sections.pop("space")
-    node.path("/shared").rmdir()  # so that it cannot be measured
+    break_mount(monkeypatch, node, signal.pause)
     states = node.snapshot(ProbeRequest(["directory:/shared/runs", "directory:/data"])).states
-    assert "error" in states["directory:/shared/runs"]
+    assert "/shared did not answer" in states["directory:/shared/runs"]["error"]
     assert states["directory:/data"] == {"value": None}
 
 
