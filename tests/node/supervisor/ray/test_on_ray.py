@@ -144,3 +144,18 @@ def test_every_rank_is_handed_a_scripts_own_checkpoint(ray, hostprep):
     exported, _ = export(hostprep, script="train.py", processes=2, resume=resume, env={"KILL_IN_SAVE": "12"})
     output = ray.submit(exported, hostprep.folder, "own-resume").wait().output
     assert re.findall(r"going on from step (\d+)", output) == ["0", "8"], output
+
+
+@pytest.mark.full
+def test_a_copy_on_the_storage_is_refused_and_one_elsewhere_gets_the_model(ray, hostprep, copy_folder):
+    (beside := hostprep.folder.parent / "backup").mkdir()
+    exported, output = starter(hostprep, checkpoints={"copy_to": str(beside)})
+    job = ray.submit(exported, hostprep.folder, "copy-beside")
+    job.wait(1)
+    assert ("checkpoints.copy_to is no backup" in job.output, steps_in(output)) == (True, [])
+
+    exported, output = starter(hostprep, checkpoints={"copy_to": str(copy_folder)})
+    ray.submit(exported, hostprep.folder, "copy-elsewhere").wait()
+    assert {path.name for path in (copy_folder / "job").iterdir()} >= {"_outputs", "checkpoint-18"}
+    model = "final/model.safetensors"
+    assert (copy_folder / "job/_outputs" / model).read_bytes() == (output / model).read_bytes()
