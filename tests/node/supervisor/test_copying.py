@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hostprep.node.supervisor import container
 from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol.job_spec import EXIT_GAVE_UP, Start
 from hostprep.protocol.results_record import FILE_NAME
@@ -289,3 +290,11 @@ def test_a_node_that_is_lost_before_the_copy_has_the_job_launched_again(
     runs[lost] = supervisors.start(specs[lost])
     assert [run.wait(seconds=60).state.phase for run in runs] == ["finished"] * 2
     assert ("0.log" in copied(copy_folder), "1.log" in copied(copy_folder, "_outputs.node-1")) == (True, True)
+
+
+@pytest.mark.parametrize("written", ["{}", ":local:{}"])
+def test_a_container_gets_the_folder_of_the_copies(copying, copy_folder, machine, written):
+    spec = copying("", copy_to=written.format(copy_folder), image="python")
+    Path(spec.state_dir).mkdir()
+    argv, _ = container.command(spec, {}, machine)
+    assert f'--mount="type=bind","source={copy_folder}","target={copy_folder}"' in argv
