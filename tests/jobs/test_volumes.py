@@ -219,6 +219,10 @@ def test_a_waiting_job_gets_its_folders_back_only_once_the_new_volume_is_mounted
     assert bool(reasons(again()["node1"], "error")) == (command == "start")
     assert not node.exists("/data")
 
+    if command == "apply":  # as for a disk that is mounted by hand
+        node.put({"/etc/fstab": ""})
+        assert (again()["node1"].status, node.exists("/data")) == ("unchanged", False)
+
     mount(fleet, DISK)
     assert again()["node1"].status == "changed"
     assert node.contents("/data/jobs", "/data/runs") == before

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from hostprep.jobs.targets.systemd.deployment import Deployment
 from hostprep.node.probe.records import jobs
+from hostprep.node.probe.storage import mounts, real_path_in
+from hostprep.node.system.mounts import holding
 from hostprep.protocol.changes import split_key
 from hostprep.protocol.job_status import JobStatus
 from hostprep.provision.host import Host, Part
@@ -51,6 +53,12 @@ def lost_folders(host: Host, folders: list[Resource], workdir: str) -> Iterator[
             yield replace(folder, why="the volume has come back without it")
 
 
+def _is_on_volume(host: Host, key: str) -> bool:
+    """Elsewhere, a folder may be missing because a disk that nothing declares is yet to be mounted."""
+    mount = holding(host.snapshot[mounts], real_path_in(host.snapshot, split_key(key)[1]))
+    return mount is not None and mount["path"] != "/"
+
+
 def restoring_part(name: str) -> Part:
     """For any apply, which has no job file: the folders that the ledger has of a waiting job."""
     part = f"job.{name}"
@@ -61,7 +69,7 @@ def restoring_part(name: str) -> Part:
             folders = [
                 Resource(*split_key(key), owned["written"], "")
                 for key, owned in host.owned.items()
-                if owned["part"] == part and key.startswith("directory:")
+                if owned["part"] == part and key.startswith("directory:") and _is_on_volume(host, key)
             ]
             yield from lost_folders(host, folders, job["place"]["workdir"])
 
