@@ -1,0 +1,125 @@
+"""The shared folder on real NFS between two virtual machines. Each test goes on from the one before."""
+
+import pytest
+
+from tests.e2e.operator import Operator, findings
+from tests.lab import Lab
+from tests.lab.processes import wait_until
+
+pytestmark = [pytest.mark.vm, pytest.mark.full]
+
+ONLY = "--only storage,training"
+CONFIGURATION = "storage: {scratch: {mount: /data}, shared: {mount: /shared, server: node1}}"
+OUTSIDER = "10.77.1.250"
+# xfsprogs asks for a new initramfs, which takes minutes here and which the lab never boots.
+NO_INITRAMFS = "sed -i s/update_initramfs=yes/update_initramfs=no/ /etc/initramfs-tools/update-initramfs.conf"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with Lab() as lab:
+        site = Operator(lab, tmp_path_factory.mktemp("site"))
+        site.server = lab.vm("node1", networks=("cluster",), disks=[1 << 30], memory_mib=1024)
+        site.client = lab.vm("node2", networks=("cluster",), disks=[], memory_mib=1024)
+        site.manage(site.server, site.client, ansible_ssh_timeout=60)
+        site.write("host_vars/node2.yml", "hostprep_storage: {scratch: false}")
+        site.configure(CONFIGURATION)
+        site.server.run(NO_INITRAMFS)
+        site.client.run("useradd takes-the-next-uid")
+        site.run(f"apply {ONLY} --format --yes", timeout=1800)
+        yield site
+
+
+def said(node, command):
+    return node.run(command).stdout.strip()
+
+
+def mounted(node):
+    """From the table, since the folder itself may hang."""
+    return said(node, "awk '$2 == \"/shared\" {print $1, $3, $4}' /proc/mounts")
+
+
+def shared_finding(site, node):
+    return findings(site.hosts(f"doctor --only storage --limit {node.name}", None)[node.name])["disk.shared"]
+
+
+def test_one_apply_shares_a_folder_on_the_scratch_volume(site):
+    server, client = site.server, site.client
+    assert {host["status"] for host in site.hosts(f"apply {ONLY} --yes").values()} == {"unchanged"}
+    assert said(server, "id trainer") == said(client, "id trainer")
+    source, fstype, options = mounted(client).split()
+    assert (source, fstype) == (f"{server.address}:/shared", "nfs4")
+    assert {"hard", "nconnect=8", "lookupcache=pos"} <= set(options.split(","))
+    client.run("runuser -u trainer -- sh -c 'echo weights > /shared/runs/model'; touch /shared/runs/roots")
+    assert said(server, "cd /data/shared/runs; cat model; stat -c %U model roots").split() == [
+        "weights",
+        "trainer",
+        "trainer",
+    ]
+
+
+def test_only_nfs_4_listens(site):
+    def ports(node):
+        return set(
+            said(node, "ss -Hlntu | awk '$5 !~ /^127|^.::1/ {sub(/.*:/, \"\", $5); print $5}'").split()
+        )
+
+    assert (ports(site.server), ports(site.client) & {"111", "2049"}) == ({"22", "2049"}, set())
+    assert "-3" in said(site.server, "cat /proc/fs/nfsd/versions").split()
+
+
+def test_an_outsider_cannot_mount_although_no_firewall_is_on(site):
+    server, client = site.server, site.client
+    mount = f"mount -t nfs4 -o retry=0 {server.address}:/shared /mnt"
+    client.run(
+        f"umount /shared && ip address add {OUTSIDER}/32 dev eth0"
+        f" && ip route add {server.address} dev eth0 src {OUTSIDER}"
+    )
+    refused = client.run(mount, check=False)
+    client.run(f"ip address delete {OUTSIDER}/32 dev eth0")
+    assert refused.returncode != 0
+    assert any(why in refused.stderr for why in ("access denied", "No such file", "not permitted"))
+    client.run(f"{mount} && umount /mnt && systemctl start shared.mount")
+
+
+def test_a_dead_server_holds_nothing_up_and_the_folder_returns_with_it(site):
+    server, client = site.server, site.client
+    server.power_off()
+    assert shared_finding(site, client)["summary"] == "/shared hangs: its server node1 does not answer"
+    assert "its server node1 does not answer" in site.run(f"plan {ONLY}", None).said
+    client.run("systemctl daemon-reload", timeout=80)
+
+    client.reboot()
+    assert mounted(client) == ""
+    assert "shared" not in said(client, "systemd-analyze critical-chain multi-user.target")
+    assert shared_finding(site, client)["summary"].startswith("/shared is not mounted: its server node1")
+
+    server.power_on()
+    wait_until(lambda: mounted(client), 400, "the folder to come back")
+    assert said(client, "cat /shared/runs/model") == "weights"
+
+
+def test_disks_that_come_back_blank_export_nothing_until_they_are_formatted(site):
+    server, client = site.server, site.client
+    server.power_off()
+    for disk, size in server.disks.items():
+        with open(disk, "wb") as image:
+            image.truncate(size)
+    server.power_on()
+    assert "the volume that holds it is not mounted" in shared_finding(site, server)["summary"]
+    assert client.run("timeout --signal=KILL 20 touch /shared/lost", check=False).returncode != 0
+
+    site.run(f"apply {ONLY} --format --yes", timeout=1800)
+    client.run("runuser -u trainer -- sh -c 'echo again > /shared/runs/model'")
+    assert said(server, "cat /data/shared/runs/model") == "again"
+
+
+def test_rollback_takes_a_busy_mount_and_the_export_away_and_leaves_the_data(site):
+    server, client = site.server, site.client
+    client.run("systemd-run --working-directory=/shared/runs sleep infinity")
+    site.run("rollback --to start --yes", timeout=1800)
+    assert (mounted(server), mounted(client)) == ("", "")
+    assert said(server, "cat /data/shared/runs/model") == "again"
+    for node in (server, client):
+        assert said(node, "ss -Hltn '( sport = 111 or sport = 2049 )'") == ""
+        assert said(node, "find /etc/systemd/system -name '*shared*' -o -name 'nfs-server.service'") == ""
