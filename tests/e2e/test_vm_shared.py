@@ -11,8 +11,6 @@ pytestmark = [pytest.mark.vm, pytest.mark.full]
 ONLY = "--only storage,training"
 CONFIGURATION = "storage: {scratch: {mount: /data}, shared: {mount: /shared, server: node1}}"
 OUTSIDER = "10.77.1.250"
-# xfsprogs asks for a new initramfs, which takes minutes here and which the lab never boots.
-NO_INITRAMFS = "sed -i s/update_initramfs=yes/update_initramfs=no/ /etc/initramfs-tools/update-initramfs.conf"
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +22,6 @@ def site(tmp_path_factory):
         site.manage(site.server, site.client, ansible_ssh_timeout=60)
         site.write("host_vars/node2.yml", "hostprep_storage: {scratch: false}")
         site.configure(CONFIGURATION)
-        site.server.run(NO_INITRAMFS)
         site.client.run("useradd takes-the-next-uid")
         site.run(f"apply {ONLY} --format --yes", timeout=1800)
         yield site
@@ -50,6 +47,7 @@ def test_one_apply_shares_a_folder_on_the_scratch_volume(site):
     source, fstype, options = mounted(client).split()
     assert (source, fstype) == (f"{server.address}:/shared", "nfs4")
     assert {"hard", "nconnect=8", "lookupcache=pos"} <= set(options.split(","))
+    assert said(client, "cat /sys/class/bdi/$(mountpoint -d /shared)/read_ahead_kb") == "15360"
     client.run("runuser -u trainer -- sh -c 'echo weights > /shared/runs/model'; touch /shared/runs/roots")
     assert said(server, "cd /data/shared/runs; cat model; stat -c %U model roots").split() == [
         "weights",

@@ -29,6 +29,8 @@ from hostprep.provision.topics.shared.place import (
 
 RENEWAL = "shared folder"  # among the reloads
 _RETRY_FILE = f"{paths.UNITS}/{nfs.RETRY}"
+_READ_AHEAD = "hostprep-shared-read-ahead.service"
+_READ_AHEAD_FILE = f"{paths.UNITS}/{_READ_AHEAD}"
 _OPTIONS = (
     "hard",  # a save waits for a server that is away, and is never cut short
     "rsize=1048576,wsize=1048576",
@@ -44,7 +46,8 @@ def reads(config: HostConfig) -> list[str]:
     shared = shared_in(config)
     assert shared
     units = keys("enablement", mount_unit(shared.mount), nfs.RETRY)
-    return [*keys("file", unit_file(shared.mount), _RETRY_FILE), key("mounted", shared.mount), *units]
+    files = keys("file", unit_file(shared.mount), _RETRY_FILE, _READ_AHEAD_FILE)
+    return [*files, key("mounted", shared.mount), *units]
 
 
 def _someone_elses(host: Host) -> str | None:
@@ -146,6 +149,8 @@ def on_client(host: Host) -> Iterator[Item]:
         return
     options = ",".join(_OPTIONS if shared.source else (*_OPTIONS, _CONNECTIONS))
     yield from _unit(host, source, "nfs" if shared.source else "nfs4", options, why)
+    read_ahead = render(f"{_READ_AHEAD}.j2", unit=mount_unit(point), point=point)
+    yield file(_READ_AHEAD_FILE, read_ahead, "checkpoints are read in long runs", reloads=("systemd",))
     why = "mounts it at boot, and tries again until the server answers"
     yield file(
         _RETRY_FILE, render(f"{nfs.RETRY}.j2", unit=mount_unit(point)), why, reloads=("systemd", RENEWAL)
