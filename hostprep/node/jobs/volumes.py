@@ -58,8 +58,9 @@ class VolumeCheck:
         self.table = mounts(machine)
         self._folder = self._touching = "/"
         self._outage: Outage | None = None
-        self._traffic: list[str] | None = None
-        self.began = self._heard = time.monotonic()
+        self._progress: object = None
+        self._silence = 0.0
+        self.began = self._asked = time.monotonic()
         self._thread = threading.Thread(target=self._look, daemon=True)
         self._thread.start()
 
@@ -68,7 +69,7 @@ class VolumeCheck:
         return not self._thread.is_alive()
 
     def outage(self) -> Outage | None:
-        """As far as it has got."""
+        """As far as it has got. Ask a few times a second."""
         if self.has_ended():
             return self._outage
         mount, now = holding(self.table, self._touching), time.monotonic()
@@ -76,10 +77,11 @@ class VolumeCheck:
             return None
         point = mount["path"]
         # The look may be queued behind the writes of a checkpoint.
-        before, self._traffic = self._traffic, _server_bytes(self._machine, point)
-        if before not in (None, self._traffic):
-            self._heard = now
-        if now - self._heard < SILENT_SECONDS:
+        progress = (self._folder, self._touching, _server_bytes(self._machine, point))
+        # Time in which this process itself did not run says nothing of the volume.
+        self._silence = self._silence + min(now - self._asked, 1) if progress == self._progress else 0
+        self._progress, self._asked = progress, now
+        if self._silence < SILENT_SECONDS:
             return None
         declared = self._wanted.get(point) or DeclaredMount(mount["source"], mount["fstype"])
         if server := self._server_of(declared):

@@ -81,19 +81,23 @@ def test_only_an_error_of_the_file_system_counts(machine, monkeypatch, number, w
 
 
 def test_a_server_is_silent_only_while_no_bytes_move(machine, monkeypatch):
-    answer, now = threading.Event(), [0.0]
-    monkeypatch.setattr(os, "statvfs", lambda path: answer.wait())
+    asked, answer, now = threading.Event(), threading.Event(), [0.0]
+    monkeypatch.setattr(os, "statvfs", lambda path: (asked.set(), answer.wait()))
     monkeypatch.setattr(volumes, "time", SimpleNamespace(monotonic=lambda: now[0]))
     machine.put({"/proc/self/mountinfo": ROOT + NFS})
     check = VolumeCheck(machine, ["/shared"])
-    assert not check.has_ended(0.1)
+    assert asked.wait(60)
 
     def after(seconds, written):
-        now[0] += seconds
         machine.put({"/proc/self/mountstats": STATS.format(written)})
-        return check.outage()
+        for _ in range(seconds):
+            now[0] += 1
+            outage = check.outage()
+        return outage
 
-    assert [after(8, written) for written in (1, 2, 3, 3)] == [None] * 4
+    assert [after(8, written) for written in (1, 2, 3)] == [None] * 3
+    now[0] += 600  # as when the process was starved, or the machine suspended
+    assert check.outage() is None
     assert after(8, 3).reason == "the NFS server 10.0.0.1 does not answer for /shared"
     answer.set()
     assert check.wait() is None
