@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostprep.config.schema import Config, HostConfig
+from hostprep.config.storage import spelled_out
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.validation import validate
 from hostprep.config.values import merged
@@ -37,7 +38,10 @@ class Settings:
             # An INI inventory hands over as text what is not a Python literal.
             if isinstance(value, str) and value.lstrip().startswith("{"):
                 value = parse_yaml(value, origin(variable)).data
-            data[key] = merged(data.get(key, {}), value)
+            base = data.get(key, {})
+            if key == "storage":
+                base, value = spelled_out(base, is_base=True), spelled_out(value, is_base=False)
+            data[key] = merged(base, value)
 
         return validate(HostConfig, data, lambda location: origin(f"{VARIABLE_PREFIX}{location[0]}"))
 

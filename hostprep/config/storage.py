@@ -27,6 +27,13 @@ def _read_ahead(size: int) -> int:
     return size
 
 
+def _plain(text: str) -> str:
+    # fstab is split at any kind of space, and a unit's line goes on after a backslash.
+    if not text.isprintable() or "\\" in text:
+        raise ValueError(f"{text!r} has a backslash, or a character that cannot be printed")
+    return text
+
+
 def _mount_point(path: str) -> str:
     if path in _SYSTEM_FOLDERS or any(f"{path}/".startswith(f"/{tree}/") for tree in _SYSTEM_TREES):
         raise ValueError(f"{path} belongs to the system; choose a folder of its own, such as /data")
@@ -47,7 +54,20 @@ def _as_scratch(value: object) -> object:
     return {} if switch else None
 
 
-MountPoint = Annotated[NodePath, AfterValidator(_mount_point)]
+def spelled_out(storage: object, is_base: bool) -> object:
+    """With its short forms as mappings, so that an inventory variable changes only the keys that it names."""
+    if not isinstance(storage, dict):
+        return storage
+    whole = storage | {"scratch": _as_scratch(storage["scratch"])} if "scratch" in storage else dict(storage)
+    for name in ("scratch", "shared"):
+        if is_base and (whole.get(name) is None or as_boolean(whole[name]) is False):
+            whole.pop(name, None)
+        elif as_boolean(whole.get(name)):
+            whole[name] = {}
+    return whole
+
+
+MountPoint = Annotated[NodePath, AfterValidator(_plain), AfterValidator(_mount_point)]
 MountOptions = Annotated[
     list[Literal["noatime", "ro"]],
     OneOrMany,
@@ -55,7 +75,9 @@ MountOptions = Annotated[
     AfterValidator(lambda options: sorted(set(options))),
 ]
 Export = Annotated[
-    Word, matching(r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\]):/.*", "an NFS export such as filer:/export")
+    Word,
+    matching(r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\]):/.*", "an NFS export such as filer:/export"),
+    AfterValidator(_plain),
 ]
 
 
