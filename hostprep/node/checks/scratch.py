@@ -5,16 +5,21 @@ from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Verdict
 from hostprep.node.probe.scratch import block_disks, scratch_volume
 from hostprep.node.system.scratch import disk_text
-from hostprep.protocol.snapshot import Snapshot
+from hostprep.protocol import paths
+from hostprep.protocol.snapshot import NotReadError, Snapshot
 from hostprep.wording import counted
 
 
 def is_mounted(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     """The scratch volume has all its disks, and is mounted."""
-    state = snapshot[scratch_volume]
+    try:
+        state = snapshot[scratch_volume]
+    except NotReadError:
+        raise UnsupportedError("this snapshot does not speak of a scratch volume") from None
     record, point = state["record"], state["listed_at"]
     if record and not record["is_finished"]:
-        return Verdict("fail", "the scratch volume's format was cut short", [], "hostprep apply")
+        remedy = f"`hostprep apply` finishes it. If it is no longer wanted, delete {paths.SCRATCH}."
+        return Verdict("fail", "the scratch volume's format was cut short", [], remedy)
     if not (record and point):
         raise UnsupportedError("this host has no scratch volume")
     members, present = record["volume"]["disks"], [disk["identity"] for disk in snapshot[block_disks]]
