@@ -55,6 +55,7 @@ class Convergence:
         self.reports = {name: HostReport(name) for name in fleet.selected}
         self._hosts: dict[str, Host] = {}
         self._is_apply = is_apply
+        self._intents: dict[str, Intent] = {}  # each host's, from the moment that the plan is confirmed
 
     def request(self, config: HostConfig) -> ProbeRequest:
         """To extend: what a probe reads."""
@@ -86,6 +87,9 @@ class Convergence:
 
     def apply(self, serial: int | None = None) -> None:
         """With `serial`, a batch is finished, its reboots included, before the next one is touched."""
+        for name, report in self.reports.items():
+            volumes = [change.after for change in report.plan.changes if change.kind == "volume"]
+            self._intents[name] = replace(self.intent, confirmed_volumes=volumes)
         for index, batch in enumerate(_batches(self._unfinished(), serial)):
             self._look_again(batch if index else [])
             self._converge(batch, canary=not serial)
@@ -165,7 +169,10 @@ class Convergence:
         ]
 
     def _plan(self) -> None:
-        self._hosts = {name: replace(host, intent=self.intent) for name, host in hosts_of(self.fleet).items()}
+        self._hosts = {
+            name: replace(host, intent=self._intents.get(name, self.intent))
+            for name, host in hosts_of(self.fleet).items()
+        }
         self._plan_hosts([name for name in self.reports if name in self._hosts])
 
     def _plan_hosts(self, names: list[str]) -> None:

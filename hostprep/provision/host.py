@@ -30,6 +30,7 @@ class Intent:
     reboot: bool = False
     pause_jobs: bool = False
     format: bool = False
+    confirmed_volumes: list[State] | None = None  # once the plan has been shown, no others are formatted
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from hostprep.provision.topics import (
     monitoring,
     network,
     packages,
+    scratch,
     storage,
     training,
     upgrade,
@@ -192,7 +193,8 @@ def _clean_up(host: Host, key: str, owned: Owned, plan: Plan) -> None:
     # A value that someone has set since is theirs. hostprep's own files and blocks go, edited or not.
     is_on = now == IMPAIRED and owned["written"] == "active"
     is_ours = bool(now) if kind in ("file", "block") else is_on or now == owned["written"]
-    if kind == "directory" or not is_ours or now == owned["original"]:
+    stays = kind == "directory" or owned["part"] == scratch.PART.name
+    if stays or not is_ours or now == owned["original"]:
         plan.forget.append(key)
         return
     stage: Stage = "guarded" if owned["stage"] == "guarded" else "main"

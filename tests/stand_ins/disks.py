@@ -31,6 +31,18 @@ class MachineWithDisks(StandInMachine):
         with open(self.path(f"/dev/{name}"), "r+b") as disk:
             disk.truncate(size)
 
+    def add_multipath_disk(self, number, transport="pcie"):
+        """Its `device` is the subsystem, which links to the controller, and its path is a hidden disk.
+
+        Linux, drivers/nvme/host: multipath.c (nvme_mpath_set_live), core.c (nvme_init_subsystem), sysfs.c.
+        """
+        self.add_disk(f"nvme{number}n1")
+        subsystem = self.path(f"/sys/block/nvme{number}n1/device")
+        (subsystem / "transport").unlink()
+        path = f"/sys/block/nvme{number}c{number}n1"
+        self.put({f"{path}/hidden": "1", f"{path}/device/transport": transport})
+        (subsystem / f"nvme{number}").symlink_to(self.path(f"{path}/device"))
+
     def write_at(self, name, offset, data):
         with open(self.path(f"/dev/{name}"), "r+b") as disk:
             disk.seek(offset)

@@ -48,7 +48,10 @@ def answers_to(disk: BlockDisk, name: str) -> bool:
 def block_disks(machine: Machine, request: ProbeRequest) -> list[BlockDisk]:
     """Only disks that could be formatted are read, so that no other is woken up or waited for."""
     state = scratch_volume.read(machine, request)
-    members = state["record"]["volume"]["disks"] if state["record"] and not state["mounted_at"] else []
+    record = state["record"]
+    members = (
+        record["volume"]["disks"] if record and not (record["is_finished"] and state["mounted_at"]) else []
+    )
 
     def is_of_interest(disk: BlockDisk) -> bool:
         is_named = any(answers_to(disk, name) for name in request.names("disk"))

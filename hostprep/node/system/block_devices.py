@@ -91,6 +91,10 @@ def has_signature(disk: BlockDisk, uuid: str) -> bool:
     return any(each["uuid"] == uuid for each in (disk["content"]["signatures"] if disk["content"] else ()))
 
 
+def has_unknown_bytes(disk: BlockDisk, own_uuid: str) -> bool:
+    return not (has_signature(disk, own_uuid) or (disk["content"] and disk["content"]["is_zeroed"]))
+
+
 def _attribute(machine: Machine, name: str, *candidates: str) -> str:
     for candidate in candidates:
         # Drivers answer with an error for what the hardware does not report.

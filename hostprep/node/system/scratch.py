@@ -14,7 +14,11 @@ VERSION = 1
 MARK = "x-hostprep"
 
 
-class Volume(TypedDict):
+class _Consent(TypedDict, total=False):
+    overwrites: list[str]  # the ids of its disks that the plan knew not to be blank
+
+
+class Volume(_Consent):
     uuid: str
     filesystem: str
     disks: list[Identity]

@@ -11,13 +11,13 @@ from hostprep.node.probe.scratch import block_disks, scratch_points, scratch_vol
 from hostprep.node.probe.storage import mounts
 from hostprep.node.probe.system import system
 from hostprep.node.system import fstab, scratch
-from hostprep.node.system.block_devices import BlockDisk, has_signature, obstacle
+from hostprep.node.system.block_devices import BlockDisk, Identity, has_signature, has_unknown_bytes, obstacle
 from hostprep.node.system.scratch import Volume
 from hostprep.protocol import paths
 from hostprep.protocol.changes import key
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import EVERYTHING, CannotError, Item, Note, Resource, keys, package
-from hostprep.provision.topics.scratch_disks import choose, is_listed, named, not_added
+from hostprep.provision.topics.scratch_disks import choose, is_listed, named, not_added, require_read
 from hostprep.wording import size_text
 
 NAME = "scratch"
@@ -97,8 +97,7 @@ def _members(host: Host, volume: Volume, is_finished: bool) -> list[BlockDisk]:
     usable = [disk for disk in (marked if is_finished else disks) if not obstacle(disk, own)]
     if len(usable) == len(volume["disks"]):
         return usable
-    if unread := [disk for disk in disks if disk["content"] is None]:
-        raise CannotError(f"its disk {named(unread[0])} cannot be read: {unread[0]['error']}")
+    require_read(disks)
     if not marked:
         return []
     if busy := [disk for disk in marked if disk not in usable]:
@@ -108,32 +107,34 @@ def _members(host: Host, volume: Volume, is_finished: bool) -> list[BlockDisk]:
     raise CannotError(
         f"its RAID 0 has lost {'; '.join(map(scratch.disk_text, lost))}",
         "Have that disk put back. To give up the data instead, stop the array with `mdadm --stop`, "
-        f"run `sudo wipefs --all {devices}` there, and apply with --format.",
+        f"run `sudo wipefs --all {devices}` there, list the disks in storage.scratch.disks, "
+        "and apply with --format.",
     )
 
 
 def _continued(host: Host, wanted: Scratch, record: scratch.Record, disks: list[BlockDisk]) -> Iterator[Item]:
     volume = record["volume"]
-    own = scratch.uuid_on_disks(volume)
-    # The earlier --format does not cover bytes that someone may have written since.
-    is_covered = all(has_signature(d, own) or (d["content"] and d["content"]["is_zeroed"]) for d in disks)
     if record["is_finished"]:
         yield from _volume(host, wanted, volume, "its disks are there, and only have to be started")
-    elif withdrawn := [d for d in disks if wanted.disks and not is_listed(d, wanted)]:
+        return
+    volume = _to_make(volume["uuid"], wanted, volume["disks"], disks)
+    if withdrawn := [d for d in disks if wanted.disks and not is_listed(d, wanted)]:
         raise CannotError(
             f"its unfinished format takes {named(withdrawn[0])}, which storage.scratch.disks does not list",
             f"List it, or delete {paths.SCRATCH} there to give that format up.",
         )
-    elif is_covered or host.intent.format:
+    # The earlier --format does not cover bytes that someone may have written since.
+    if "overwrites" not in volume or _is_allowed(host, volume):
         yield from _volume(host, wanted, volume, "finishes the format that an earlier run began", disks)
     else:
-        yield _needs_flag(wanted, "its format was cut short, and goes on with", disks)
+        yield _needs_flag(host, wanted, "its format was cut short, and goes on with", disks)
 
 
 def _new(host: Host, wanted: Scratch, earlier: Volume | None) -> Iterator[Item]:
-    disks, notes = choose(host, wanted, earlier)
+    disks, notes = choose(host, wanted)
     yield from notes
     if not disks:
+        require_read(host.snapshot[block_disks])
         remedy = (
             "Name disks in storage.scratch.disks, or set `hostprep_storage: {scratch: false}` for this host."
         )
@@ -145,15 +146,28 @@ def _new(host: Host, wanted: Scratch, earlier: Volume | None) -> Iterator[Item]:
         raise CannotError(
             f"{size_text(size)} is too small for XFS", "Set storage.scratch.filesystem to ext4."
         )
-    if not host.intent.format:
-        gone = "its volume is gone with all that it held, and " if earlier and _was_finished(host) else ""
-        yield _needs_flag(wanted, f"{gone}a new {wanted.filesystem} volume would take", disks)
-        return
     # The same in every plan of one format, and another for the next.
     seed = [host.snapshot[system]["machine_id"], earlier and earlier["uuid"], identities]
     new_uuid = str(uuid.uuid5(uuid.NAMESPACE_OID, repr(seed)))
-    volume = Volume(uuid=new_uuid, filesystem=wanted.filesystem, disks=identities)
-    yield from _volume(host, wanted, volume, "formatting cannot be undone", disks)
+    volume = _to_make(new_uuid, wanted, identities, disks)
+    if _is_allowed(host, volume):
+        yield from _volume(host, wanted, volume, "formatting cannot be undone", disks)
+    else:
+        gone = "its volume is gone with all that it held, and " if _was_finished(host) else ""
+        yield _needs_flag(host, wanted, f"{gone}a new {wanted.filesystem} volume would take", disks)
+
+
+def _to_make(its_uuid: str, wanted: Scratch, identities: list[Identity], disks: list[BlockDisk]) -> Volume:
+    volume = Volume(uuid=its_uuid, filesystem=wanted.filesystem, disks=identities)
+    own = scratch.uuid_on_disks(volume)
+    if overwrites := [disk["identity"]["id"] for disk in disks if has_unknown_bytes(disk, own)]:
+        volume["overwrites"] = overwrites
+    return volume
+
+
+def _is_allowed(host: Host, volume: Volume) -> bool:
+    confirmed = host.intent.confirmed_volumes
+    return host.intent.format and (confirmed is None or volume in confirmed)
 
 
 def _was_finished(host: Host) -> bool:
@@ -161,8 +175,10 @@ def _was_finished(host: Host) -> bool:
     return record is not None and record["is_finished"]
 
 
-def _needs_flag(wanted: Scratch, reason: str, disks: list[BlockDisk]) -> Note:
+def _needs_flag(host: Host, wanted: Scratch, reason: str, disks: list[BlockDisk]) -> Note:
     remedy = "`hostprep apply --format` formats them, which cannot be undone."
+    if host.intent.format:
+        remedy = f"This run's plan listed other disks than these. A further {remedy}"
     return Note("waiting", wanted.mount, f"{reason} {', '.join(map(named, disks))}", remedy, EVERYTHING)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hostprep.config.storage import Scratch
+from hostprep.errors import UnreadableError
 from hostprep.node.probe.scratch import answers_to, block_disks
 from hostprep.node.probe.storage import lifetimes_in
 from hostprep.node.system.block_devices import BlockDisk, obstacle
@@ -25,7 +26,12 @@ def is_listed(disk: BlockDisk, wanted: Scratch) -> bool:
     return any(answers_to(disk, name) for name in wanted.disks)
 
 
-def choose(host: Host, wanted: Scratch, earlier: Volume | None) -> tuple[list[BlockDisk], list[Note]]:
+def require_read(disks: list[BlockDisk]) -> None:
+    if unread := [disk for disk in disks if disk["error"]]:
+        raise UnreadableError(f"{named(unread[0])} cannot be read: {unread[0]['error']}")
+
+
+def choose(host: Host, wanted: Scratch) -> tuple[list[BlockDisk], list[Note]]:
     """The disks, and why each other NVMe disk that nothing uses is left alone."""
     present = host.snapshot[block_disks]
     if wanted.disks:
@@ -35,10 +41,10 @@ def choose(host: Host, wanted: Scratch, earlier: Volume | None) -> tuple[list[Bl
     for disk in (disk for disk in present if disk["is_local_nvme"]):
         if reason := obstacle(disk):
             notes.append(Note("held", named(disk), f"{reason}, so it is left alone"))
-        elif is_empty(disk) or (earlier and disk["identity"] in earlier["disks"]):
+        elif is_empty(disk):
             chosen.append(disk)
         else:
-            # Raw data and plain dm-crypt have no signature either.
+            # Nor have raw data, plain dm-crypt, or a file system with a damaged superblock.
             reason = "it has no signature but is not blank, so it is left alone"
             notes.append(Note("held", named(disk), reason, _NAME_IT))
     erased = lifetimes_in(host.snapshot).found["disks"]
@@ -55,6 +61,7 @@ def _listed(present: list[BlockDisk], name: str) -> list[BlockDisk]:
         raise CannotError(f"this host has no whole disk {name}", f"It has {', '.join(map(named, present))}.")
     if len(found) > 1:
         raise CannotError(f"{name} is the serial number of several disks", "Name them by /dev/disk/by-id.")
+    require_read(found)
     if reason := obstacle(found[0]):
         remedy = "hostprep formats only empty disks. Take it out of storage.scratch.disks."
         raise CannotError(f"{named(found[0])} is not formatted: {reason}", remedy)

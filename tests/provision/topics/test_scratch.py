@@ -1,18 +1,26 @@
 import shutil
+import subprocess
 
 import pytest
 
+from hostprep.config.loading import load_settings
 from hostprep.errors import HostprepError, InputError
+from hostprep.jobs.convergence import JobConvergence
+from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.scratch import is_mounted
 from hostprep.node.system import scratch
 from hostprep.node.writer.kinds import WRITABLE
+from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.provision import describe
 from hostprep.provision.host import Intent
+from hostprep.provision.planner import PARTS
+from hostprep.provision.topics.scratch import PART
 from tests.provision.plans import notes, wanted
 from tests.stand_ins.disks import MachineWithDisks
 from tests.stand_ins.machine import configuration
+from tests.stand_ins.transport import StandInNode
 
 KEY = "storage: {scratch: {mount: /data}}"
 ROOT = "1 0 8:1 / / rw,relatime - ext4 /dev/sda1 rw\n"
@@ -129,7 +137,7 @@ def test_a_disk_that_is_not_free_is_never_taken_even_by_name_or_by_an_earlier_pl
 
     by_name = plan_of(machine, "storage: {scratch: {disks: [/dev/nvme0n1, S1]}}")
     assert by_name.changes == []
-    assert reason in told(by_name, "error")
+    assert reason in told(by_name, "unknown" if reason == "cannot be read" else "error")
 
     with pytest.raises(HostprepError, match=f"nvme0n1 was not formatted: .*{reason}"):
         WRITABLE["volume"].write(machine, "scratch", earlier)
@@ -264,7 +272,7 @@ def test_an_unfinished_format_goes_on_without_the_flag_only_over_what_it_wrote(m
     assert plan_of(machine, "storage: {scratch: {disks: S0}}").changes == []
     machine.write_at("nvme1n1", 0, b"data")
     assert plan_of(machine, intent=Intent()).changes == []
-    assert volume_of(plan_of(machine)) == volume
+    assert volume_of(plan_of(machine)) == volume | {"overwrites": [volume["disks"][1]["id"]]}
     machine.make_swap("nvme1n1")
     assert plan_of(machine).changes == []
 
@@ -289,6 +297,9 @@ def test_a_host_without_an_empty_disk_fails_instead_of_using_its_root_disk(machi
         ("scratch: {disks: []}", "the list is empty"),
         ("scratch: {mount: /}", "belongs to the system"),
         ("scratch: {mount: /usr/local/../data}", "belongs to the system"),
+        (r'scratch: "/my\u00a0data"', "cannot be printed"),
+        (r'scratch: "/my\u2028data"', "cannot be printed"),
+        (r"shared: {source: 'filer:/a\'}", "has a backslash"),
         ("scratch: data", "not an absolute path"),
         ("scratch: true, mounts: {/data: ro}", "cannot be read-only"),
         ("shared: {mount: /shared}", "either `server`"),
@@ -323,3 +334,109 @@ def test_doctor_names_what_became_of_the_volume(machine, prepare, status, summar
     prepare(machine)
     verdict = is_mounted(machine.snapshot(ProbeRequest()), CheckPolicy())
     assert (verdict.status, verdict.summary) == (status, summary)
+
+
+def test_a_snapshot_of_an_earlier_release_has_no_volume_to_doubt(machine):
+    snapshot = machine.snapshot(ProbeRequest())
+    del snapshot.sections["scratch_volume"], snapshot.sections["block_disks"]
+    assert run_checks(snapshot, CheckPolicy(), ["disk.scratch"])["disk.scratch"].status == "skip"
+
+
+def test_a_multipath_disk_counts_once_and_is_local_by_its_controller(machine):
+    machine.add_multipath_disk(2)
+    machine.add_multipath_disk(3, transport="rdma")
+    assert serials(plan_of(machine)) == ["S0", "S1", "S2"]
+
+
+def test_bytes_that_arrive_after_the_plan_are_left_by_the_node(machine):
+    machine.write_at("nvme0n1", 0, b"old")
+    earlier = volume_of(plan_of(machine, "storage: {scratch: {disks: [S0, S1]}}"))
+    machine.write_at("nvme1n1", 0, b"new")
+    with pytest.raises(HostprepError, match="nvme1n1 was not formatted: it is no longer blank"):
+        WRITABLE["volume"].write(machine, "scratch", earlier)
+    assert scratch.load(machine) is None
+
+
+def test_a_volume_that_has_lost_only_its_signature_is_taken_only_by_name(machine):
+    handed_back_blank(machine)
+    machine.write_at("nvme0n1", 1 << 20, b"checkpoint")
+    assert serials(plan_of(machine)) == ["S1"]
+    assert serials(plan_of(machine, "storage: {scratch: {disks: S0}}")) == ["S0"]
+
+
+def test_disks_that_cannot_be_read_are_not_said_to_be_missing(machine):
+    for name in ("nvme0n1", "nvme1n1"):
+        machine.path(f"/dev/{name}").unlink()
+    plan = plan_of(machine)
+    assert (notes(plan, "error"), plan.changes) == ({}, [])
+    assert "cannot be read" in told(plan, "unknown")
+
+
+def test_an_unfinished_volume_that_someone_has_mounted_is_said_to_be_so(machine):
+    scratch.save(machine, finished(machine), is_finished=False)
+    assert "is not free: it is mounted at /data" in told(plan_of(machine), "error")
+
+
+def test_a_format_that_fails_goes_on_with_another_file_system(machine):
+    volume = volume_of(plan_of(machine))
+    scratch.save(machine, volume, is_finished=False)
+    plan = plan_of(machine, "storage: {scratch: {filesystem: ext4}}")
+    assert volume_of(plan) == volume | {"filesystem": "ext4"}
+    assert wanted(plan, "fstab_entry")["/data"].split()[2] == "ext4"
+
+
+def test_another_mount_point_unmounts_nothing_at_the_first(machine):
+    finished(machine)
+    owned = {"part": PART.name, "original": None, "written": "mounted", "stage": "main", "reloads": []}
+    Ledger({"mounted:/data": owned}).save(machine)
+    machine.put({"/etc/fstab": "", "/proc/self/mountinfo": ROOT + "2 1 8:17 / /data rw - xfs /dev/sdb1 rw\n"})
+    plan = plan_of(machine, "storage: {scratch: /fast}")
+    assert [change.name for change in plan.changes if change.kind == "mounted"] == ["/fast"]
+
+
+class NodeWithDisks(StandInNode, MachineWithDisks):
+    """Notes where it would begin to format, and fails there."""
+
+    def run(self, *argv, timeout=30):
+        if argv[0] in ("mdadm", "mkfs.xfs"):
+            self.events.append(argv[0])
+            return subprocess.CompletedProcess(argv, 1, "", "")
+        return super().run(*argv, timeout=timeout)
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_disk_that_the_confirmed_plan_did_not_list_is_not_formatted(fleet, is_added):
+    fleet.listed = ["node1", "node2"]
+    node = fleet.nodes["node2"] = NodeWithDisks(fleet.folder / "node2", 2)
+    node.add_disk("nvme0n1")
+    fleet["node1"].put({"/proc/self/mountinfo": ROOT + "2 1 8:17 / /data rw - xfs /dev/sdb1 rw\n"})
+    fleet.configure(KEY)
+    with fleet.command("apply") as seen:
+        work = JobConvergence(seen, [part for part in PARTS if part.topic == "storage"], [], may_format=True)
+        work.look()
+        if is_added:
+            node.add_disk("nvme1n1")
+        work.apply(serial=1)
+    assert node.events == ([] if is_added else ["mkfs.xfs"])
+    assert ("other disks than" in told(work.reports["node2"].plan, "waiting")) == is_added
+
+
+@pytest.mark.parametrize(
+    ("common", "own", "expected"),
+    [
+        ("/fast", {"disks": ["S1"]}, ("/fast", ["S1"])),
+        ("{disks: S1}", "/fast", ("/fast", ["S1"])),
+        ("true", {"disks": ["S1"]}, ("/data", ["S1"])),
+        ("false", {"disks": ["S1"]}, ("/data", ["S1"])),
+        ("{mount: /fast, disks: S1}", True, ("/fast", ["S1"])),
+        ("/fast", True, ("/fast", [])),
+        ("false", True, ("/data", [])),
+        ("/fast", False, None),
+    ],
+)
+def test_the_inventory_changes_only_the_keys_that_it_names(tmp_path, common, own, expected):
+    (tmp_path / "c.yaml").write_text(f"storage: {{scratch: {common}, shared: false}}")
+    variables = {"hostprep_storage": {"scratch": own, "shared": {"server": "a"}}}
+    storage = load_settings(tmp_path / "c.yaml").for_host(variables, str).storage
+    assert (storage.scratch and (storage.scratch.mount, storage.scratch.disks)) == expected
+    assert storage.shared.server == "a"

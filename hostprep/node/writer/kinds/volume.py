@@ -4,7 +4,13 @@ from typing import cast
 
 from hostprep.errors import HostprepError
 from hostprep.node.system import block_devices, scratch
-from hostprep.node.system.block_devices import BlockDisk, has_signature, inspected, obstacle
+from hostprep.node.system.block_devices import (
+    BlockDisk,
+    has_signature,
+    has_unknown_bytes,
+    inspected,
+    obstacle,
+)
 from hostprep.node.system.machine import Machine
 from hostprep.node.system.scratch import Volume
 from hostprep.node.writer.kinds.base import Writable
@@ -29,7 +35,7 @@ class ScratchVolume(Writable):
             raise HostprepError("hostprep never erases a volume")
         volume = cast(Volume, state)
         record = scratch.load(machine)
-        is_known = record is not None and record["volume"] == volume
+        is_known = record is not None and record["volume"]["uuid"] == volume["uuid"]
         disks = _checked_disks(machine, volume, is_known)
         if record and is_known and record["is_finished"]:
             device = _assemble(machine, volume, disks) if scratch.is_array(volume) else disks[0]["name"]
@@ -57,6 +63,9 @@ def _checked_disks(machine: Machine, volume: Volume, is_known: bool) -> list[Blo
         disk = inspected(machine, matches[0])
         if reason := obstacle(disk, scratch.uuid_on_disks(volume) if is_known else ""):
             raise HostprepError(f"{disk['name']} was not formatted: {reason}", _AGAIN)
+        may_overwrite = wanted["id"] in volume.get("overwrites", ())
+        if has_unknown_bytes(disk, scratch.uuid_on_disks(volume)) and not may_overwrite:
+            raise HostprepError(f"{disk['name']} was not formatted: it is no longer blank", _AGAIN)
         disks.append(disk)
     return disks
 
@@ -93,7 +102,11 @@ def _has_been_used(machine: Machine, volume: Volume, device: str) -> bool:
     listed = machine.output(
         "unshare", "--mount", "sh", "-c", script, "sh", f"/dev/{device}", timeout=_TIMEOUT
     )
-    return bool(set(listed.splitlines()) - {"lost+found"})
+    has_files = bool(set(listed.splitlines()) - {"lost+found"})
+    if has_files and (found := signatures[0]["type"]) != volume["filesystem"]:
+        reason = f"{device} was not formatted: it holds files, on {found}"
+        raise HostprepError(reason, f"Set storage.scratch.filesystem to {found}.")
+    return has_files
 
 
 def _array_name(volume: Volume) -> str:
