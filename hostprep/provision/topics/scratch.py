@@ -45,6 +45,8 @@ def _wants(host: Host) -> Iterator[Item]:
     _require_vacant(host, wanted.mount)
     state = host.snapshot[scratch_volume]
     record = state["record"]
+    if state["is_broken"]:
+        raise CannotError("its RAID 0 has lost a disk", "`hostprep doctor` names it.")
     if record and record["is_finished"] and state["is_present"]:
         yield from _volume(host, wanted, record["volume"], "the empty disks, as one volume")
         yield from not_added(host, wanted, record["volume"])
@@ -59,6 +61,10 @@ def _other_volume(host: Host, point: str) -> Note | None:
     """A file system of someone else's at the point stands for the scratch volume."""
     state, mount = host.snapshot[scratch_volume], host.snapshot[mounts].get(point)
     line = host.snapshot.state("fstab_entry", point)
+    if mount and point not in state["mounted_at"] and state["listed_at"] == point:
+        gone = "" if state["is_present"] else ", which is gone"
+        reason = f"{mount['source']} is mounted there, but /etc/fstab gives it to the scratch volume{gone}"
+        return Note("error", point, reason, "Unmount that, or delete the line with x-hostprep.", EVERYTHING)
     if mount and point not in state["mounted_at"]:
         reason = f"{mount['source']} is already mounted there, so no disk is formatted"
         remedy = "For a volume of the empty disks beside it, choose another storage.scratch.mount."

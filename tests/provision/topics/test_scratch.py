@@ -385,6 +385,14 @@ def test_a_format_that_fails_goes_on_with_another_file_system(machine):
     assert wanted(plan, "fstab_entry")["/data"].split()[2] == "ext4"
 
 
+def test_a_volume_that_has_lost_a_disk_while_mounted_fails_the_plan(machine):
+    volume = finished(machine)
+    machine.put({"/sys/block/nvme0n1/md/array_state": "broken"})
+    assert "has lost a disk" in told(plan_of(machine), "error")
+    machine.path(scratch.device_link(volume)).unlink()
+    assert "gives it to the scratch volume, which is gone" in told(plan_of(machine), "error")
+
+
 def test_another_mount_point_unmounts_nothing_at_the_first(machine):
     finished(machine)
     owned = {"part": PART.name, "original": None, "written": "mounted", "stage": "main", "reloads": []}
