@@ -64,6 +64,11 @@ _FIRST_LAYERS: list[Callable[[str], str]] = [
 ]
 
 
+def usual_spellings(value: str) -> set[str]:
+    """Few enough for a plain search through large files."""
+    return {value, *(layer(value) for layer in _LAYERS)}
+
+
 @cache
 def _spellings(sign: str) -> frozenset[str]:
     found = {sign, *(layer(sign) for layer in (*_FIRST_LAYERS, *_LAYERS))}

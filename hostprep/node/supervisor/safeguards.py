@@ -22,7 +22,6 @@ from hostprep.protocol.job_state import ACTIVE, RESUME_TEXTS, JobState
 from hostprep.protocol.resume_pattern import ResumePattern, is_store
 from hostprep.wording import some_of
 
-_MOST_REMEMBERED = 200
 _LONGEST_CLOCK_TICK = 0.02
 # By then a script has emptied its folder, if it does that.
 _STARTING_SECONDS = 600
@@ -94,7 +93,7 @@ class Safeguards:
         weights = list(dict.fromkeys(str(path) for path in known if saves.is_weights(path)))
         is_same_run = state.output_dir == self._spec.output_dir
         if (is_emptied or was_away) and is_same_run and weights and _are_gone(weights):
-            state.lost = weights[:_MOST_REMEMBERED]
+            state.lost = weights[: saves.MOST_REMEMBERED]
 
     def obstacle(self) -> Failure | None:
         state = self._state
@@ -193,7 +192,7 @@ class Safeguards:
             # The working folder is the user's own, and other programs write there too.
             found = [path for path in found if path in noted or path.is_relative_to(spec.output_dir)]
         earlier = filter(os.path.exists, state.saved)
-        state.saved = list(dict.fromkeys([*map(str, found), *earlier]))[:_MOST_REMEMBERED]
+        state.saved = list(dict.fromkeys([*map(str, found), *earlier]))[: saves.MOST_REMEMBERED]
         if state.resume == "option":  # a pattern that misses the script's checkpoints
             is_missed = not (state.checkpoint or channel.has_own_save())
             found = [path for path in found if is_missed and path in noted and "best" not in path.name]
@@ -201,7 +200,7 @@ class Safeguards:
             found = [path for path in self._saved_by_other_loops() if path in found]
         elif channel.ranks():  # it was getting ready for a Trainer, and may have prepared its data
             found = list(filter(saves.is_weights, found))
-        state.unprotected = list(map(str, found))[:_MOST_REMEMBERED]
+        state.unprotected = list(map(str, found))[: saves.MOST_REMEMBERED]
 
     def why_unfinished(self) -> Failure | None:
         """For a command that has exited with status 0."""
@@ -269,8 +268,8 @@ class Safeguards:
         """It must not begin again at step 0 because a volume is not mounted."""
         if self._state.checkpoint is None or self._spec.copy_to:
             return None
-        if len(self._spec.hosts) > 1 and not (self._state.is_folder_shared or self._spec.resume_checkpoints):
-            return None  # another node may have them, and the ranks refuse if none does
+        if len(self._spec.hosts) > 1 and not self._state.is_folder_shared:
+            return None  # another node may have them, and the choice of a checkpoint fails if none does
         folder = Path(self._state.checkpoint).parent
         has_any = not all(is_unfinished(folder, step) for step in steps_in(folder))
         if has_any or any(folder.glob(f"{STAGES}/*/checkpoint-*")):

@@ -18,6 +18,10 @@ from hostprep.protocol.manifest import FILE_NAME
 from hostprep.runtime.checkpoints import overwrites
 
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|pkl|pickle|npz|h5|keras|msgpack|distcp|gguf)(\.|$)")
+_OF_A_MODEL = re.compile(
+    r"(.*_)?config\.json|.*\.index\.json|(tokenizer|vocab|added_tokens|special_tokens|chat_template).*"
+    r"|merges\.txt|modules\.json|model_index\.json|.*\.(model|tiktoken)|\.metadata"
+)
 _LOG = re.compile(
     r"\.(log|out|err|pid|lock)(\.\d+)?$|tfevents"
     r"|(^|[^a-z])(logs?|metrics|loss|losses|history|stdout|stderr)([^a-z][^.]*)?(\.(txt|csv|tsv|jsonl?))?$"
@@ -26,6 +30,7 @@ _LOG_FOLDER = re.compile(r"(.*[_-])?logs?|wandb|tensorboard|tb|mlruns")
 _NO_SAVES_INSIDE = re.compile(rf"__pycache__|node_modules|{SET_ASIDE}|\.(git|cache|triton|hostprep-.*)")
 _NAMES_A_SAVE = re.compile(r"model|ckpt|checkpoint|weight|state|result|save|best|last|final")
 _NOT_FOR_OUTPUT = re.compile(r"CACHE|HOME|PATH$|TMP")
+MOST_REMEMBERED = 200  # in the job's state
 _LARGEST_NOTE = 2**16
 # A job's arguments also name its data, which may be millions of files.
 _MOST_LOOKED_AT, _MOST_IN_A_NAMED_FOLDER = 200_000, 5000
@@ -44,6 +49,11 @@ class Period:
 
 def is_weights(path: Path) -> bool:
     return bool(_WEIGHTS.search(path.name.lower()))
+
+
+def describes_a_model(path: Path) -> bool:
+    """Weights do not load without it."""
+    return bool(_OF_A_MODEL.fullmatch(path.name))
 
 
 def is_log(path: Path, top: Path) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -298,3 +299,81 @@ def test_a_container_gets_the_folder_of_the_copies(copying, copy_folder, machine
     Path(spec.state_dir).mkdir()
     argv, _ = container.command(spec, {}, machine)
     assert f'--mount="type=bind","source={copy_folder}","target={copy_folder}"' in argv
+
+
+@pytest.mark.full
+def test_a_secret_that_is_no_credential_keeps_no_file_of_the_model_out(supervisors, copying, copy_folder):
+    secrets = {"BASE_MODEL": "acme/llama-3", "PIN_KEY": "12345678", "TOKEN": 'hf_1234"5/6789\n'}
+    code = """
+import json, urllib.parse
+write("final/model.safetensors"); write("final/adapter_config.json", "acme/llama-3")
+write("final/tokenizer.json", "123456789")
+token = os.environ["TOKEN"].strip()
+write("run_config.json", json.dumps(token)); write("args.pkl", token)
+write("urls.txt", urllib.parse.quote(token, safe="")); write("names.txt", "acme/llama-3")
+"""
+    supervisors.start(copying(code, secrets=list(secrets)), env=secrets).wait()
+    assert set(copied(copy_folder)) == {
+        f"final/{name}" for name in ("model.safetensors", "adapter_config.json", "tokenizer.json")
+    }
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("code", "results", "others"),
+    [
+        pytest.param(
+            "for n in (9, 10): write(f'../work/own/checkpoint-{n}/model.bin'); write(f'checkpoint-{n}')",
+            ["_workdir/own/checkpoint-10/model.bin", "checkpoint-10"],
+            ["_workdir/own/checkpoint-9/model.bin", "checkpoint-9"],
+            id="only checkpoints",
+        ),
+        pytest.param(
+            "for at in [*(f'epoch-{n}.pt' for n in range(210)), 'z/model.bin']: write(f'../work/own/{at}')",
+            ["_workdir/own/z/model.bin"],
+            [],
+            id="more saves than the state lists",
+        ),
+        pytest.param(
+            "for at in ('model.bin', 'config.json', 'vocab.txt', 'notes.txt'): write(f'../work/{at}')",
+            ["_workdir/model.bin", "_workdir/config.json", "_workdir/vocab.txt"],
+            ["_workdir/notes.txt"],
+            id="beside the code",
+        ),
+        pytest.param(
+            "for at in ('final', 'data'): (out.parent / at).mkdir(); (out / at).symlink_to(out.parent / at)\n"
+            "write('final/model.bin'); write('final/config.json'); write('data/rows.txt')",
+            ["final/model.bin", "final/config.json"],
+            ["data/rows.txt"],
+            id="behind a link",
+        ),
+    ],
+)
+def test_the_model_is_copied_wherever_the_script_leaves_it(
+    supervisors, copying, copy_folder, code, results, others
+):
+    supervisors.start(copying(code)).wait()
+    assert copied(copy_folder).keys() & {*results, *others} == set(results)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not (os.geteuid() or shutil.which("setpriv")), reason="root reads everything")
+def test_what_the_job_could_never_read_does_not_hold_the_end_up(supervisors, copying, tmp_path, copy_folder):
+    for name in ("lost+found", "theirs"):
+        (tmp_path / "out" / name).mkdir(mode=0, parents=True)
+    (tmp_path / "out/theirs.txt").touch(mode=0)
+    as_a_user = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    supervisors.start(copying(SAVES), python=[*as_a_user, sys.executable]).wait()
+    assert copied(copy_folder) == SAVED
+
+
+@pytest.mark.full
+def test_an_output_dir_that_the_script_does_not_use_refuses_nothing(
+    supervisors, copying, tmp_path, copy_folder
+):
+    for folder in ("work", "backup"):
+        (tmp_path / folder).mkdir()
+    for folder, status in ((tmp_path / "own", EXIT_GAVE_UP), (copy_folder / "own", 0)):
+        (tmp_path / "work/train.py").write_text(f"arguments = dict(output_dir={str(folder)!r})")
+        spec = copying("", command=[sys.executable, "train.py"], copy_to=str(tmp_path / "backup"))
+        supervisors.start(spec, str(status)).wait(status)

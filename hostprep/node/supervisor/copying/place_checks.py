@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,9 +15,12 @@ from hostprep.node.supervisor.workspace import read_secrets
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
 from hostprep.protocol.resume_pattern import ResumePattern
-from hostprep.runtime.checkpoints.copy_place import NO_BACKUP
+from hostprep.runtime.checkpoints.copy_place import NO_BACKUP, CopyPlace
 
 _OUTPUT_OPTION = re.compile(r"--(output|out|save|default[-_]root)[-_]dir")
+_OUTPUT_IN_SOURCE = re.compile(
+    r"""^[^#\n]*\b(?:(?:output|default_root)_dir|OUTPUT_DIR) *= *f?["'](/[^"'{\n]+)""", re.MULTILINE
+)
 SAVES_ELSEWHERE = " If the script saves elsewhere, name that folder as output_dir."
 _SHARE_IT = (
     "Name a bucket or a folder that all nodes mount, or remove it. Earlier copies stay on each node; move "
@@ -25,13 +28,23 @@ _SHARE_IT = (
 )
 
 
-def protected_folders(spec: JobSpec, state: JobState) -> list[Path]:
+def protected_folders(spec: JobSpec, state: JobState, place: CopyPlace) -> list[Path]:
     """Where the script saves, as far as that is known before it runs. The runtime judges the rest."""
     if spec.resume_checkpoints:
         return [ResumePattern(spec).base]
     if named := folder_named_in(spec.arguments):
         return [Path(spec.workdir, named)]
-    return [Path(folder) for folder in state.folders or [spec.output_dir]]
+    # A folder in the source may be unused too, so it only ever puts a refusal off.
+    apart = [at for at in folders_in_source(Path(spec.workdir), spec.command) if not place.overlap(at)]
+    return list(map(Path, state.folders)) or apart or [Path(spec.output_dir)]
+
+
+def folders_in_source(workdir: Path, command: Iterable[str]) -> list[Path]:
+    found = []
+    for script in (word for text in command for word in text.split() if word.endswith(".py")):
+        with contextlib.suppress(OSError):
+            found += _OUTPUT_IN_SOURCE.findall((workdir / script).read_text(errors="replace"))
+    return list(map(Path, found))
 
 
 def folder_named_in(arguments: list[str]) -> str | None:
@@ -50,7 +63,7 @@ class PlaceChecks:
         # A run that is under way goes on without its copies, as it does while a bucket is away.
         if (absence := place.absence()) and state.ended is None:
             self._refuse(absence, "Mount it, or name another place.")
-        folders = protected_folders(self._spec, state)
+        folders = protected_folders(self._spec, state, place)
         for folder in folders:
             if overlap := place.overlap(folder):
                 is_guess = not state.folders and folder == Path(self._spec.output_dir)
@@ -60,7 +73,8 @@ class PlaceChecks:
 
     def require_still_apart(self) -> None:
         """A volume may have been unmounted since."""
-        for overlap in filter(None, map(self._place.overlap, protected_folders(self._spec, self._state))):
+        folders = protected_folders(self._spec, self._state, self._place)
+        for overlap in filter(None, map(self._place.overlap, folders)):
             raise OSError(overlap)
 
     def leave_token(self) -> str:

@@ -38,7 +38,7 @@ class ResultCopies:
         self.remote = remote_at(spec.copy_to, spec.name, self.env)
         self._folder = f"{_FOLDER}.node-{spec.rank}" if spec.rank else _FOLDER
         self._address = f"{spec.copy_to}{'' if spec.copy_to.endswith((':', '/')) else '/'}{spec.name}"
-        self._transfer = Transfer(self.remote, self._folder, secrets.values(), spec.state_dir)
+        self._transfer = Transfer(self.remote, self._folder, secrets, spec.state_dir)
         self._withheld: dict[str, tuple[int, int] | None] = {}
 
     def prepare(self) -> None:

@@ -7,12 +7,12 @@ import posixpath
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from hostprep.node.supervisor.copying.result_files import ResultFile
-from hostprep.node.supervisor.saves import is_weights
+from hostprep.node.supervisor.copying.secret_search import SecretSearch
 from hostprep.protocol.results_record import CopiedFile
 from hostprep.runtime.checkpoints.remotes import Remote
 from hostprep.wording import some_of
@@ -20,18 +20,12 @@ from hostprep.wording import some_of
 _BLOCK = 4 * 2**20
 # What a failed upload has to send again at the most, and enough files for rclone's parallel transfers.
 _BATCH_BYTES, _BATCH_FILES = 4 * 2**30, 4
-# A shorter value, or a short word, is in many a file by chance: in any tokenizer, for one.
-_SHORTEST_SECRET, _SHORTEST_SECRET_WORD = 8, 20
 
 
 class Transfer:
-    def __init__(self, remote: Remote, folder: str, secrets: Iterable[str], scratch: str) -> None:
+    def __init__(self, remote: Remote, folder: str, secrets: Mapping[str, str], scratch: str) -> None:
         self._remote, self._folder, self._scratch = remote, folder, scratch
-        self._secrets = [
-            os.fsencode(value)
-            for value in secrets
-            if len(value) >= (_SHORTEST_SECRET_WORD if value.isalpha() else _SHORTEST_SECRET)
-        ]
+        self._secrets = SecretSearch(secrets)
 
     def send(self, files: list[ResultFile]) -> dict[str, CopiedFile | None]:
         """Gives None for a file that holds a secret, and nothing for one that has gone."""
@@ -64,14 +58,14 @@ class Transfer:
             raise OSError(f"{name} did not arrive whole")
 
     def examine(self, file: ResultFile) -> CopiedFile | None:
-        """Weights go whatever they hold, as they do in a checkpoint."""
-        secrets = [] if is_weights(file.path) and file.path.name != "training_args.bin" else self._secrets
+        secrets = self._secrets.forms_for(file.path)
         digest, tail, overlap = hashlib.sha256(), b"", max(map(len, secrets), default=1)
         with open(file.path, "rb") as opened:
             status = os.fstat(opened.fileno())
             while block := opened.read(_BLOCK):
                 digest.update(block)
-                if any(secret in tail + block for secret in secrets):
+                window = tail + block if secrets else b""
+                if any(secret in window for secret in secrets):
                     return None
                 tail = block[-overlap:]
         return CopiedFile(size=status.st_size, sha256=digest.hexdigest(), changed=status.st_mtime_ns)
