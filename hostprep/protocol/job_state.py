@@ -69,6 +69,7 @@ class JobState(Progress):
     sealed_seconds: float = 0  # the part of those that a checkpoint holds
     folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
     is_folder_shared: bool = True  # by all nodes, in the last stage that trained
+    first_nodes_step: int | None = None  # of a script's own checkpoint that only the first node has saved
     from_step: int | None = None  # until the ranks have gone back to it
     stale: list[str] = field(default_factory=list)  # later stages that are yet to begin again
     sound_step: int | None = None

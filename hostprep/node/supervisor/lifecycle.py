@@ -72,7 +72,7 @@ class Lifecycle:
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
         waits = Waits(self._tick, self._idle, self._show_waiting, self._wait_for_peers)
         self._copier = Copier(host, store, backend, self._rendezvous, waits)
-        self._side_work = SideWork(host.spec, store, host.stop, self._copier)
+        self._side_work = SideWork(host.spec, store, host.stop, self._copier, backend)
         self._has_launched = self._has_locks = False
         self._survivors: set[int] = set()
         self._outage: Failure | None = None  # that answers for the end of the last launch
@@ -410,6 +410,7 @@ class Lifecycle:
         self._host.watchdog.alive()
         if not self._host.volumes.outage:
             self._side_work.serve()
+            self._side_work.tell_of_checkpoints(self._rendezvous)
         if self._stop.made:
             self._acknowledge_stop()
         if self._state.phase == "running":

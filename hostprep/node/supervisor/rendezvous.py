@@ -6,6 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, cast
 
 from hostprep.node.jobs.causes.names import SYMPTOMS
@@ -17,12 +18,17 @@ from hostprep.protocol.job_state import ENDED, End, MemberStage
 # the controller, which prepares the folders, keeps the state and pays for every failure.
 Role = Literal["peer", "controller", "follower"]
 
+# Each takes a checkpoint's step, and the name of a file in it. A download appends what the path lacks.
+FindFile = Callable[[int, str], Path | None]
+Download = Callable[[int, str, Path], None]
+
 FRESH_SECONDS = 5
 _EXCHANGE_SECONDS = 0.5
 # For the ranks here to tell of their own errors, or to end a save that all have made.
 _GRACE_SECONDS = 8
 _FAREWELL_SECONDS = 5
 _HAVE_LEFT = {"stopped": "is stopped", "interrupted": "has shut down", "finished": "has finished"}
+_NO_FILES = "the members of this job send each other no files"
 _OTHER_KEY = "has another key, so it belongs to another start of the job (`hostprep job restart` fixes that)"
 
 
@@ -88,6 +94,17 @@ class Backend(ABC):
     def open(self) -> str | None:
         """Returns what keeps this member from serving the table."""
         return None
+
+    def serve_files(self, find: FindFile, receive: Callable[[int, str, Download], None]) -> None:
+        """`receive` takes the step that another member sends to the first, and that member's name."""
+        return
+
+    def download(self, step: int, name: str, target: Path) -> None:
+        """From the first member."""
+        raise OSError(_NO_FILES)
+
+    def send_to_first(self, step: int) -> None:
+        raise OSError(_NO_FILES)
 
     def has_other_key(self, rank: int) -> bool:
         return False
@@ -169,6 +186,11 @@ class Rendezvous:
 
     def checkpoints(self) -> dict[str, str]:
         return {self._names[rank]: member.checkpoint for rank, member in self.peers().items()}
+
+    def first_checkpoint(self) -> str:
+        """As the first member has last told of it in this launch."""
+        first = self.peers().get(0)
+        return first.checkpoint if first and first.attempt_id in self._launch else ""
 
     def first_offer(self) -> str | None:
         """None on the first member itself."""

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.copying.copier import Copier
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.own_resume.resumer import Resumer
-from hostprep.node.supervisor.rendezvous import Rendezvous
+from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.signals import StopRequest
 from hostprep.node.supervisor.state_store import StateStore
+from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.job_spec import JobSpec
 
 
@@ -19,16 +21,18 @@ class _TimeIsUpError(Exception):
 
 
 class SideWork:
-    def __init__(self, spec: JobSpec, store: StateStore, stop: StopRequest, copier: Copier) -> None:
+    def __init__(
+        self, spec: JobSpec, store: StateStore, stop: StopRequest, copier: Copier, backend: Backend
+    ) -> None:
         self._spec, self._store, self._stop = spec, store, stop
-        self._copier = copier
+        self._copier, self._backend = copier, backend
         self._is_settling = False
         self._stop_began: float | None = None
 
     @cached_property
     def resumer(self) -> Resumer | None:
         """Not before it is needed, since it looks at the job's folders."""
-        return Resumer(self._spec, self._store) if self._spec.resume_checkpoints else None
+        return Resumer(self._spec, self._store, self._backend) if self._spec.resume_checkpoints else None
 
     def make_offer(self, rendezvous: Rendezvous, idle: Callable[[], None]) -> None:
         if resumer := self.resumer:
@@ -49,6 +53,15 @@ class SideWork:
         for work in (self.resumer, self._copier) if not is_ending else ():
             if work:
                 work.serve()
+
+    def tell_of_checkpoints(self, rendezvous: Rendezvous) -> None:
+        """So that a node which saves nothing knows that the run had one, should the first node be lost."""
+        state = self._store.state
+        if not (self.resumer and self.resumer.is_launched):
+            return
+        rendezvous.publish(checkpoint=Path(state.checkpoint or "no checkpoint").name)
+        if not state.checkpoint:
+            state.first_nodes_step = step_of(Path(rendezvous.first_checkpoint())) or state.first_nodes_step
 
     def settle(self, tick: Callable[[], None], has_finished: bool, is_last: bool) -> None:
         """After an attempt. Only the job's end waits for copies; a relaunch would lose the time."""

@@ -26,7 +26,7 @@ _MOST_LOSSES = 120
 # What a new start of the same run goes on with.
 _OF_THE_RUN = (
     *(name for name in PROGRESS_FIELDS if name not in ("copy_problem", "seconds_per_step")),
-    *("losses", "folders", "is_folder_shared"),
+    *("losses", "folders", "is_folder_shared", "first_nodes_step"),
     *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume", "saved_step"),
     *("began", "ended", "saved", "unprotected", "lost"),
     *("wall_seconds", "step_seconds", "sealed_seconds", "results_id"),

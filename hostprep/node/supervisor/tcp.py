@@ -10,13 +10,15 @@ import hashlib
 import hmac
 import json
 import math
+import os
 import secrets
 import socket
 import socketserver
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,15 @@ from typing import Any
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.failure import Failure
-from hostprep.node.supervisor.rendezvous import FRESH_SECONDS, Backend, MemberState, MemberTable, View
+from hostprep.node.supervisor.rendezvous import (
+    FRESH_SECONDS,
+    Backend,
+    Download,
+    FindFile,
+    MemberState,
+    MemberTable,
+    View,
+)
 from hostprep.node.system.machine import describe
 from hostprep.protocol.job_spec import JobSpec
 
@@ -33,6 +43,8 @@ VERSION = 2
 _OPTIONAL_KEYS = ("offer", "copy_token", "results")
 _MEMBER_KEYS = ("ticket", "stage", "cause", "reason", "checkpoint", "origin")
 _TIMEOUT_SECONDS = 3
+_FILE_TIMEOUT_SECONDS, _VERIFYING_SECONDS = 120, 1800
+_BLOCK = 2**20
 _LONGEST_GREETING = 1024
 _LONGEST_LINE = 4 * 2**20
 _MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -53,6 +65,8 @@ class TcpBackend(Backend):
         self._table, self._lock = MemberTable(len(spec.hosts), Clock()), threading.Lock()
         self._server: _Server | None = None
         self._refused: dict[int, float] = {}  # when a rank last showed another key
+        self._find: FindFile = lambda step, name: None
+        self._receive: Callable[[int, str, Download], None] = lambda step, sender, download: None
 
     def open(self) -> str | None:
         # Only once: a supervisor that outlives its start must not learn the next one's key.
@@ -66,18 +80,38 @@ class TcpBackend(Backend):
         return None
 
     def exchange(self, member: MemberState) -> View:
+        with self._connected(_TIMEOUT_SECONDS) as conversation:
+            conversation.send(b"post", _encoded(member))
+            reply = conversation.receive(b"view")
+            members = [fields and _decoded(fields) for fields in reply["notices"]]
+            return View(members, list(map(float, reply["ages"])), reply["launch"])
+
+    def serve_files(self, find: FindFile, receive: Callable[[int, str, Download], None]) -> None:
+        self._find, self._receive = find, receive
+
+    def download(self, step: int, name: str, target: Path) -> None:
+        with self._connected(_FILE_TIMEOUT_SECONDS) as conversation:
+            _download(conversation, b"post", step, name, target)
+
+    def send_to_first(self, step: int) -> None:
+        """The first node asks for each file on this connection, since no other node listens."""
+        with self._connected(_VERIFYING_SECONDS) as conversation:
+            conversation.send(b"post", {"sends": step})
+            while "file" in (request := conversation.receive(b"ask")):
+                _send_file(conversation, self._find, request)
+            if request["error"]:
+                raise OSError(request["error"])
+
+    @contextlib.contextmanager
+    def _connected(self, timeout: float) -> Iterator["_Conversation"]:
         try:
-            connection = socket.create_connection(self._address, _TIMEOUT_SECONDS)
+            connection = socket.create_connection(self._address, timeout)
             with connection, connection.makefile("rwb") as stream:
                 greeting = _greet(stream, version=VERSION, group=self._group, rank=self.rank)
                 challenge = _read(stream, _LONGEST_GREETING)
                 if "nonce" not in json.loads(challenge):
                     raise ValueError("no rendezvous")
-                conversation = _Conversation(stream, self._key, greeting + b"\n" + challenge)
-                conversation.send(b"post", _encoded(member))
-                reply = conversation.receive(b"view")
-            members = [fields and _decoded(fields) for fields in reply["notices"]]
-            return View(members, list(map(float, reply["ages"])), reply["launch"])
+                yield _Conversation(stream, self._key, greeting + b"\n" + challenge)
         except WrongKeyError:
             self._refused[0] = time.monotonic()
             raise
@@ -93,22 +127,36 @@ class TcpBackend(Backend):
             self._server.shutdown()
             self._server.server_close()
 
-    def _answer(self, stream: BufferedIOBase) -> None:
+    def _answer(self, connection: socket.socket, stream: BufferedIOBase) -> None:
         greeting = _read(stream, _LONGEST_GREETING)
         version, group, rank = (json.loads(greeting)[name] for name in ("version", "group", "rank"))
         if (version, group) != (VERSION, self._group) or rank not in range(len(self.names)):
             return
         conversation = _Conversation(stream, self._key, greeting + b"\n" + _greet(stream))
         try:
-            member = _decoded(conversation.receive(b"post"))
+            request = conversation.receive(b"post")
         except WrongKeyError:
             self._refused[rank] = time.monotonic()
             _write(stream, b"refused")
             return
+        if "file" in request or "sends" in request:
+            connection.settimeout(_FILE_TIMEOUT_SECONDS)
+            self._transfer(conversation, request, self.names[rank])
+            return
         with self._lock:
-            view = self._table.exchange(rank, member)
+            view = self._table.exchange(rank, _decoded(request))
         members = [each and _encoded(each) for each in view.members]
         conversation.send(b"view", {"notices": members, "ages": view.ages, "launch": view.launch})
+
+    def _transfer(self, conversation: "_Conversation", request: dict[str, Any], peer: str) -> None:
+        if "file" in request:
+            return _send_file(conversation, self._find, request)
+        problem = ""
+        try:
+            self._receive(request["sends"], peer, partial(_download, conversation, b"ask"))
+        except OSError as error:
+            problem = f"on {self.names[0]}, {describe(error)}"
+        return conversation.send(b"ask", {"error": problem})
 
 
 def _read_key(path: str) -> bytes:
@@ -147,7 +195,9 @@ class _Server(socketserver.ThreadingTCPServer):
     block_on_close = False
     request_queue_size = 256
 
-    def __init__(self, address: tuple[str, int], answer: Callable[[BufferedIOBase], None]) -> None:
+    def __init__(
+        self, address: tuple[str, int], answer: Callable[[socket.socket, BufferedIOBase], None]
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         super().__init__(address, socketserver.BaseRequestHandler)
         self._answer = answer
@@ -157,7 +207,36 @@ class _Server(socketserver.ThreadingTCPServer):
         # Whatever else knocks, such as a port scanner or another job, gets no answer.
         with contextlib.suppress(OSError, *_MALFORMED), request.makefile("rwb") as stream:
             request.settimeout(_TIMEOUT_SECONDS)
-            self._answer(stream)
+            self._answer(request, stream)
+
+
+def _download(conversation: _Conversation, role: bytes, step: int, name: str, target: Path) -> None:
+    with open(target, "ab") as file:
+        conversation.send(role, {"file": name, "step": step, "offset": file.tell()})
+        digest = _pass_on(conversation.stream, file, conversation.receive(b"size")["size"])
+        if conversation.receive(b"digest")["sha256"] != digest:
+            file.truncate(0)
+            raise OSError(f"{name} has arrived damaged")
+
+
+def _send_file(conversation: _Conversation, find: FindFile, request: dict[str, Any]) -> None:
+    """One that is not there arrives empty."""
+    path, offset = find(request["step"], request["file"]), request["offset"]
+    with open(path if path and path.is_file() else os.devnull, "rb") as file:
+        size = max(os.fstat(file.fileno()).st_size - offset, 0)
+        file.seek(offset)
+        conversation.send(b"size", {"size": size})
+        conversation.send(b"digest", {"sha256": _pass_on(file, conversation.stream, size)})
+
+
+def _pass_on(source: BufferedIOBase, target: BufferedIOBase, size: int) -> str:
+    digest = hashlib.sha256()
+    while size:
+        if not (block := source.read(min(size, _BLOCK))):
+            raise OSError("the file is cut off")
+        digest.update(block)
+        size -= target.write(block)
+    return digest.hexdigest()
 
 
 def _encoded(member: MemberState) -> dict[str, str]:

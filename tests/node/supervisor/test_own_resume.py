@@ -5,7 +5,9 @@ import pytest
 from hostprep.errors import RefusalError
 from hostprep.node.supervisor.own_resume.arguments import command_resuming_from, differences, options_of
 from hostprep.node.supervisor.own_resume.choice import Offer, agreed_step
+from hostprep.node.supervisor.own_resume.sending import is_whole
 from hostprep.node.supervisor.proposal import resume_lines
+from hostprep.protocol.manifest import Fingerprint, Manifest
 
 
 @pytest.mark.parametrize(
@@ -96,3 +98,21 @@ def test_lines_are_proposed_from_the_files_and_the_source(job, tmp_path, files, 
     spec = job(command=["python", "train.py", "config.py"])
     told = resume_lines(spec, [str(tmp_path / file) for file in files])
     assert told == f'resume: {{checkpoints: "{pattern}", args: {words}}}'
+
+
+@pytest.mark.parametrize(
+    ("names", "ranks", "is_sent"),
+    [
+        ("ckpt.pt", [0], True),
+        ("epoch_0/model-00001-of-00002.safetensors epoch_0/random_states_1.pkl", [1], True),
+        ("ckpt_500.pt", [0, 1], True),
+        ("step_4/random_states_1.pkl", [1], False),
+        ("ckpt_500_1.pt", [1], False),
+        ("step_4/model.pt step_4/optimizer0.pt step_4/optimizer1.pt", [0, 1], False),
+        ("step_4/__0_0.distcp", [0], False),
+        ("global_step4/zero_pp_rank_0_mp_rank_00_optim_states.pt", [0], False),
+    ],
+)
+def test_one_ranks_shard_is_never_handed_to_another_node(names, ranks, is_sent):
+    files = dict.fromkeys(names.split(), Fingerprint(5000, ""))
+    assert is_whole(Manifest(4, 4, 1, files, ranks)) is is_sent

@@ -177,3 +177,42 @@ def test_two_nodes_go_on_from_the_same_save(tmp_path, supervisors, layout, copy_
     first, second = (node.ended("finished") for node in nodes)
     assert (first.weights, first.starts[-1] in (4, 8)) == (calm.weights, True), first.output
     assert (first.state.run_ids, "put back" in second.output) == (second.state.run_ids, False)
+
+
+@pytest.mark.full
+def test_without_a_copy_a_new_node_gets_a_survivors_checkpoint_and_never_begins_anew(tmp_path, supervisors):
+    (tmp_path / "peer.key").write_text("a secret")
+    port = free_port() - 2000
+    nodes = [LoopJob(tmp_path / name, supervisors, node=rank, port=port) for rank, name in enumerate("ab")]
+
+    gone = []
+
+    def replace(node):
+        (aside := node.root.with_name(f"{node.root.name}-{len(gone)}")).mkdir()
+        gone.append(aside)
+        folders = [at for at in (node.out, node.store, node.root / "state") if at.exists()]
+        return {folder.rename(aside / folder.name): folder for folder in folders}
+
+    def launch(*more):
+        for node in nodes:
+            node.launch(args=["--kind", "plain", *more])
+        return nodes
+
+    assert [node.ended("finished").sealed[-1:] for node in launch("--steps", "8")] == [[8], []]
+    lost = replace(nodes[0])
+    for node in launch():
+        assert "had a checkpoint of step" in node.ended("failed", "no-checkpoint").state.reason
+
+    for aside, folder in lost.items():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(exist_ok=True)
+        aside.rename(folder)
+    replace(nodes[1])
+    first, second = (node.ended("finished") for node in launch("--steps", "12"))
+    assert (first.starts, first.state.step, second.state.run_ids) == ([8], 12, first.state.run_ids)
+    assert "getting the checkpoint of step 8" in second.output
+
+    replace(nodes[0])
+    first, second = (node.ended("finished") for node in launch())
+    assert (first.starts, first.state.step, second.state.run_ids) == ([8], 16, first.state.run_ids)
+    assert first.output.count("getting the checkpoint of step 8") == 1

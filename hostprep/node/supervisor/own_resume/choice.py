@@ -17,7 +17,7 @@ from hostprep.protocol.manifest import Manifest
 from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.run.record import NEW_RUN, require_accepted
 
-_START_OVER = "To begin again at step 0, restart the job with --from-step 0."
+START_OVER = "To begin again at step 0, restart the job with --from-step 0."
 _ADOPTED = "adopted"
 _MOST_OFFERED = 50
 
@@ -57,7 +57,7 @@ def agreed_step(offers: list[Offer], names: list[str], folder: Path) -> int | No
     raise RefusalError(
         f"the nodes have no checkpoint in common ({told}), and do not share {folder}. If a node was "
         "replaced, put the one that saved them back. Otherwise put that folder on shared storage, or set "
-        f"checkpoints.copy_to, from which a node gets what it lacks. {_START_OVER}",
+        f"checkpoints.copy_to, from which a node gets what it lacks. {START_OVER}",
         "no-checkpoint",
     )
 
@@ -217,7 +217,7 @@ class Choice:
     def _none_usable(self, problems: str) -> RefusalError:
         return RefusalError(
             f"no checkpoint in {self._store.pattern.base} is usable ({problems}). "
-            f"Mount or restore them. {_START_OVER}",
+            f"Mount or restore them. {START_OVER}",
             "no-checkpoint",
         )
 

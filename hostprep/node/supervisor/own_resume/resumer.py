@@ -1,7 +1,10 @@
 """Hands the script a checkpoint before each launch, and seals, prunes and copies its saves meanwhile."""
 
 import contextlib
+import errno
+import threading
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +12,11 @@ from hostprep.errors import RefusalError
 from hostprep.node.supervisor import systemd, workspace
 from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.output import masked, say
-from hostprep.node.supervisor.own_resume import arguments
-from hostprep.node.supervisor.own_resume.choice import Choice, Offer, agreed_step
+from hostprep.node.supervisor.own_resume import arguments, sending
+from hostprep.node.supervisor.own_resume.choice import START_OVER, Choice, Offer, agreed_step
 from hostprep.node.supervisor.own_resume.copies import StoreCopies
 from hostprep.node.supervisor.own_resume.store import Launch, Store, paths_of
+from hostprep.node.supervisor.rendezvous import Backend, Download
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.checkpoint_folder import steps_in
@@ -23,26 +27,40 @@ from hostprep.runtime.checkpoints import late_files
 
 _LOOK_SECONDS = 0.25
 _PROBE = ".launch-"
+# The first node may have made its next offer before the checkpoint had arrived.
+_MOST_SENDINGS = 3
 
 
 class Resumer:
-    def __init__(self, spec: JobSpec, states: StateStore) -> None:
+    def __init__(self, spec: JobSpec, states: StateStore, backend: Backend) -> None:
         self._spec, self._states, self._state = spec, states, states.state
         self._store = Store(spec)
+        self._backend, self._offering = backend, threading.Lock()
+        backend.serve_files(lambda step, name: sending.file_to_send(self._store, step, name), self._receive)
         self.sealer, self.copier = Background(), Background()
         self._launch, self._offer = Launch(), Offer()
         self._copies: StoreCopies | None = None
         self._handed: Path | None = None
         self._made: list[Path] = []
-        self._is_launched = False
+        self._sent: list[tuple[int, str]] = []
+        self.is_launched = False
         self._next_look = 0.0
         self._copying: int | None = None
         self._tried_to_copy: Manifest | None = None
 
     def make_offer(self, of_first_node: str | None) -> str:
         """It reads the newest checkpoint, and may download it."""
+        with self._offering:
+            return self._make_offer(of_first_node)
+
+    def _receive(self, step: int, sender: str, download: Download) -> None:
+        """Never in the middle of an offer, which would take the checkpoint for another run's."""
+        with self._offering:
+            sending.receive(self._store, step, sender, download)
+
+    def _make_offer(self, of_first_node: str | None) -> str:
         self._store = Store(self._spec)  # the last launch may have made a link on the pattern's path
-        spec, store, self._is_launched = self._spec, self._store, False
+        spec, store, self.is_launched = self._spec, self._store, False
         first = None if of_first_node is None else Offer.loads(of_first_node)
         if first and (store.folder / f"{_PROBE}{first.launch_id}").exists():
             self._offer = Offer(follows=True)
@@ -57,11 +75,15 @@ class Resumer:
             self._copies = StoreCopies(
                 config, store, workspace.environment(spec, workspace.read_secrets(spec))
             )
+        if first and first.saves and not spec.copy_to:
+            self._get_from_first_node(first.saves[0][0])
         options = arguments.options_of(spec.arguments) | {"ranks": self._ranks()}
         run_id = first.run_id if first else uuid.uuid4().hex[:12]
         launch = Launch(uuid.uuid4().hex[:12], run_id, config.start.id, systemd.boot_id(), options)
         self._launch, self._choice = launch, Choice(config, store, self._copies, launch)
         self._offer = self._choice.offer()
+        if not (self._offer.saves or (first and first.saves)):
+            self._require_nothing_lost()
         if first is None:
             (store.folder / f"{_PROBE}{launch.id}").touch()
         return self._offer.dumps()
@@ -69,7 +91,12 @@ class Resumer:
     def agree(self, texts: dict[str, str]) -> None:
         """`texts` are the offers of all nodes, by their names and in rank order."""
         offers, store, state = list(map(Offer.loads, texts.values())), self._store, self._state
-        step = agreed_step(offers, list(texts), store.pattern.base)
+        try:
+            step = agreed_step(offers, list(texts), store.pattern.base)
+        except RefusalError as refusal:
+            if refusal.cause == "no-checkpoint" and not offers[0].saves:
+                self._send_to_first_node(offers, refusal)
+            raise
         is_shared = all(offer.follows for offer in offers[1:])
         if not self._offer.follows:
             self._go_back_to(step)
@@ -86,7 +113,8 @@ class Resumer:
         state.folders = list(dict.fromkeys([*state.folders, str(store.folder)]))
         state.checkpoint = str(store.path(sealed.step)) if sealed else None
         state.step, state.from_step, state.stages = step, None, {}
-        self._is_launched, self._tried_to_copy = True, None
+        state.is_folder_shared = is_shared
+        self.is_launched, self._tried_to_copy = True, None
         if not self._offer.follows:
             say(
                 f"resuming from {self._handed}, of step {step}" if sealed else "starting without a checkpoint"
@@ -101,7 +129,7 @@ class Resumer:
 
     def serve(self) -> None:
         now = self._states.clock.monotonic()
-        if not self._is_launched or now < self._next_look:
+        if not self.is_launched or now < self._next_look:
             return
         self._next_look = now + _LOOK_SECONDS
         if not self._offer.follows:
@@ -110,7 +138,7 @@ class Resumer:
 
     def absorb(self) -> None:
         with contextlib.suppress(OSError):
-            if self._is_launched and (steps := steps_in(self._store.folder)):
+            if self.is_launched and (steps := steps_in(self._store.folder)):
                 self._states.absorb_own_checkpoint(newest := self._store.path(steps[-1]))
                 if self._copies and not self._offer.follows and not self.copier.is_busy:
                     self._start_copy(manifest_if_any(newest))
@@ -123,7 +151,7 @@ class Resumer:
             for save in Channel(Path(self._spec.state_dir)).announced_saves().values()
             if save.is_owed or (has_finished and save.matches)
         ]
-        if self._offer.follows or not self._is_launched:
+        if self._offer.follows or not self.is_launched:
             return
         with contextlib.suppress(OSError):
             if last := max(announced, key=lambda save: save.step, default=None):
@@ -134,7 +162,7 @@ class Resumer:
 
     def prune(self) -> None:
         """The last pruning may have spared a checkpoint that was being copied."""
-        if self._copies and self._is_launched and not self._offer.follows:
+        if self._copies and self.is_launched and not self._offer.follows:
             with contextlib.suppress(OSError):
                 self._store.prune(self._launch.is_shared, None)
 
@@ -148,6 +176,42 @@ class Resumer:
             list(store.seal_waiting(last))
         store.drop_waiting()
         store.remove_leftovers(_PROBE)
+
+    def _get_from_first_node(self, step: int) -> None:
+        """A node that has saved parts of its own needs those, so all go back to a step that it has."""
+        spec, held = self._spec, self._store.manifests().values()
+        has_own = any((sealed.progress or {}).get("node") == spec.rank for sealed in held)
+        has_begun = Channel(Path(spec.state_dir)).has_own_save() and not self._state.checkpoint
+        if not (has_own or has_begun):
+            with _transfer(f"get the checkpoint of step {step} from {spec.hosts[0]}"):
+                sending.receive(self._store, step, spec.hosts[0], self._backend.download)
+
+    def _send_to_first_node(self, offers: list[Offer], refusal: RefusalError) -> None:
+        """The nodes then meet again. Only the sender can tell that its checkpoint is a shard."""
+        spec, saves = self._spec, [offer.saves for offer in offers if offer.saves]
+        step, _ = save = max(set.intersection(*map(set, saves)), default=(0, ""))
+        sender = next((rank for rank, offer in enumerate(offers) if save in offer.saves), None)
+        if sender is None:
+            return
+        if sender == spec.rank:
+            sealed = self._store.manifests().get(step)
+            if not (sealed and sending.is_whole(sealed)) or self._sent.count(save) == _MOST_SENDINGS:
+                return
+            with _transfer(f"send the checkpoint of step {step} to {spec.hosts[0]}"):
+                self._backend.send_to_first(step)
+            self._sent.append(save)
+        reason = f"{spec.hosts[0]} lacks the checkpoint of step {step}, which {spec.hosts[sender]} has"
+        raise RefusalError(reason, "peer") from refusal
+
+    def _require_nothing_lost(self) -> None:
+        """A new first node cannot know that the one before it had saved."""
+        if step := self._state.first_nodes_step:
+            raise RefusalError(
+                f"the run had a checkpoint of step {step} on the node that was its first, and "
+                f"{self._spec.hosts[0]} has none. Put that node back, or restore its {self._store.folder}. "
+                f"{START_OVER}",
+                "no-checkpoint",
+            )
 
     def _go_back_to(self, step: int | None) -> None:
         chosen = self._choice.chosen
@@ -164,9 +228,8 @@ class Resumer:
     def _warn_unless_shared(self) -> None:
         if not self._launch.is_shared and not self._copies:
             say(
-                f"WARNING: the nodes do not share {self._store.pattern.base}, so the job resumes only if "
-                "each saves what it loads, and one lost node loses the run. Set checkpoints.copy_to, or use "
-                "shared storage."
+                f"WARNING: the nodes do not share {self._store.pattern.base}, so the run is lost with a node "
+                "that saves what no other does. Set checkpoints.copy_to, or use shared storage."
             )
 
     def _seal(self) -> None:
@@ -193,3 +256,12 @@ class Resumer:
             state.copy_problem = masked(problem, workspace.read_secrets(self._spec).values())
             say(f"WARNING: {state.copy_problem}")
         self._copying = None
+
+
+@contextlib.contextmanager
+def _transfer(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = "disk-full" if error.errno == errno.ENOSPC else "peers-unreachable"
+        raise RefusalError(f"cannot {purpose}: {error}", cause) from error
