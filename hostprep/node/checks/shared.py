@@ -1,14 +1,23 @@
 """The shared folder, on its server and on the nodes that mount it."""
 
+from pathlib import PurePosixPath
+
 from hostprep.errors import UnsupportedError
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Verdict
 from hostprep.node.probe.records import applied
-from hostprep.node.probe.shared import SharedFolder, last_applied, nfs_unreached, nfs_use, shared_folder
-from hostprep.node.probe.storage import mounts
+from hostprep.node.probe.shared import (
+    NfsUse,
+    SharedFolder,
+    last_applied,
+    nfs_unreached,
+    nfs_use,
+    shared_folder,
+)
+from hostprep.node.probe.storage import boot_mounts, mounts
 from hostprep.node.probe.system import system
 from hostprep.node.system import nfs
-from hostprep.node.system.mounts import holding
+from hostprep.node.system.mounts import holding, is_own_disk
 from hostprep.node.writer.applied import Applied
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted, some_of
@@ -29,9 +38,20 @@ def is_working(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     use = snapshot[nfs_use]
     if ":/" in folder["origin"] and not is_mounted and use and folder["mount"] in use["their_exports"]:
         raise UnsupportedError("this host exports the folder by itself")
-    if not (":/" in folder["origin"] or last["peers"] or is_mounted):
+    mount = snapshot[mounts].get(folder["mount"])
+    is_local = is_own_disk(mount) and not snapshot[system]["container"]
+    if not (":/" in folder["origin"] or last["peers"] or (is_mounted and not is_local)):
         raise UnsupportedError("this host has no peers to share a folder with")
+    if mount and is_local and not _is_its_source(folder, use):
+        summary = f"{folder['mount']} is on {mount['source']}, a disk of this host's own, and is not shared"
+        return Verdict("fail", summary, [], "hostprep plan --only storage")
     return _on_client(snapshot, folder)
+
+
+def _is_its_source(folder: SharedFolder, use: NfsUse | None) -> bool:
+    _, is_source, path = folder["origin"].partition(":/")
+    exports = use["their_exports"] if use and is_source else {}
+    return any(PurePosixPath("/", path.lstrip("/")).is_relative_to(export) for export in exports)
 
 
 def _on_client(snapshot: Snapshot, folder: SharedFolder) -> Verdict:
@@ -72,8 +92,8 @@ def _lacks_its_volume(snapshot: Snapshot, folder: SharedFolder, last: Applied) -
     table, scratch = snapshot[mounts], last["config"]["storage"].get("scratch")
     if folder["unit_source"]:
         return folder["mount"] not in table
-    volume = scratch.get("mount", "/data") if scratch is not None else None
-    return volume is not None and folder["mount"].startswith(f"{volume}/") and volume not in table
+    volumes = [*snapshot[boot_mounts], *([] if scratch is None else [scratch.get("mount", "/data")])]
+    return any(PurePosixPath(folder["mount"]).is_relative_to(at) and at not in table for at in volumes)
 
 
 def is_in_shared_folder(snapshot: Snapshot, path: str) -> bool:

@@ -7,6 +7,7 @@ from typing import TypedDict
 from hostprep.node.system.machine import Machine
 
 FSTAB = "/etc/fstab"
+_LOCAL_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
 
 
 class Mount(TypedDict):
@@ -35,6 +36,10 @@ def mounts(machine: Machine) -> dict[str, Mount]:
 def holding(table: dict[str, Mount], path: str) -> Mount | None:
     above = [point for point in table if point == "/" or f"{path}/".startswith(f"{point}/")]
     return table[max(above, key=len)] if above else None
+
+
+def is_own_disk(mount: Mount | None) -> bool:
+    return mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS
 
 
 def first_data_in(machine: Machine, folder: str) -> str | None:

@@ -130,6 +130,53 @@ def test_a_running_job_keeps_its_folder(fleet):
     )
 
 
+def test_the_server_goes_on_serving_a_job_that_runs_only_on_other_nodes(fleet):
+    apply(fleet)
+    fleet["node2"].sections["jobs"] = {"demo": {"state": "running", "output_dir": "/shared/runs/demo"}}
+    fleet.configure()
+    assert statuses(apply(fleet, limit=["node1"])) == {"node1": "pending"}
+    with fleet.command("rollback") as seen:
+        Rollback.plan(seen, None, lambda *_: None).apply()
+    assert (fleet["node1"].exists(nfs.EXPORTS), nfs.SERVER in fleet["node1"].active) == (True, True)
+    del fleet["node2"].sections["jobs"]
+    apply(fleet)
+    assert (fleet["node1"].exists(nfs.EXPORTS), nfs.SERVER in fleet["node1"].active) == (False, False)
+
+
+@pytest.mark.parametrize("text", [FROM_NODE1, FROM_FILER])
+def test_a_clients_own_disk_does_not_pass_for_the_shared_folder(fleet, text):
+    client = fleet["node2"]
+    client.mount("/dev/sdb1", "/shared", "ext4", "8:17")
+    parts = [*SHARED, *(part for part in PARTS if part.name in ("training.user", "storage.trim"))]
+    fleet.configure(text, training="runs_dir: /shared/mine")
+    report = fleet.apply(parts=parts)["node2"]
+    assert "/dev/sdb1, a disk of this host's own, is mounted at /shared" in reasons(report, "error")
+    assert (client.source_at("/shared"), client.names("/shared")) == ("/dev/sdb1", [])
+    assert finding(client).status == "fail"
+
+
+@pytest.mark.parametrize("text", [FROM_NODE1, ""])
+def test_a_mount_that_someone_has_put_in_the_place_of_hostpreps_stays(fleet, text):
+    apply(fleet)
+    client = fleet["node2"]
+    client.path(UNIT).unlink()
+    client.unmount("/shared")
+    client.mount("other:/vol", "/shared", "nfs4")
+    fleet.configure(text)
+    apply(fleet)
+    assert client.source_at("/shared") == "other:/vol"
+
+
+def test_doctor_fails_a_server_whose_disk_in_fstab_is_not_mounted(fleet):
+    server = fleet["node1"]
+    server.put({"/etc/fstab": "/dev/sdb1 /shared ext4 nofail 0 2\n"})
+    server.mount("/dev/sdb1", "/shared", "ext4", "8:17")
+    apply(fleet)
+    assert finding(server).status == "pass"
+    server.unmount("/shared")
+    assert "the volume that holds it is not mounted" in finding(server).summary
+
+
 @pytest.mark.parametrize(
     ("server", "address", "said"),
     [
@@ -307,3 +354,13 @@ def test_a_snapshot_from_before_the_shared_folder_is_still_judged(machine):
     old = Snapshot({name: found for name, found in host.snapshot.sections.items() if name not in new}, {})
     assert run_checks(old, host.config.check_policy, ["disk.shared"])["disk.shared"].status == "skip"
     assert ids.commands_to_create(replace(host, snapshot=old), "learner") == []
+
+
+def test_doctor_passes_a_host_that_binds_its_own_source(fleet):
+    server = fleet["node1"]
+    fleet.configure("storage: {shared: {source: '10.0.0.1:/srv/team'}}")
+    server.put({"/etc/exports": "/srv *(rw)\n"})
+    apply(fleet)
+    server.unmount("/shared")
+    server.mount("/dev/sda1", "/shared", "ext4", "8:1")
+    assert (finding(server).status, notes(plans(fleet)["node1"], "error")) == ("pass", {})

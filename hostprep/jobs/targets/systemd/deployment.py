@@ -11,7 +11,7 @@ from hostprep.jobs.file.schema import Job
 from hostprep.jobs.gpus import usable_gpus
 from hostprep.jobs.launch.spec import copy_target
 from hostprep.node.probe.storage import mounts
-from hostprep.node.system.mounts import holding
+from hostprep.node.system.mounts import holding, is_own_disk
 from hostprep.protocol.job_spec import is_folder
 from hostprep.protocol.job_status import Place
 from hostprep.provision.host import Host
@@ -25,7 +25,6 @@ STARTS_FROM = {
     "start": ("pending", "stopped", "failed"),
     "restart": ("pending", "stopped", "failed", "finished"),
 }
-_LOCAL_FILE_SYSTEMS = ("ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs")
 
 
 @dataclass(frozen=True)
@@ -115,5 +114,4 @@ def gpus_on(host: Host, job: Job) -> list[str]:
 
 
 def is_on_own_disk(host: Host, path: str) -> bool:
-    mount = holding(host.snapshot[mounts], path)
-    return mount is not None and mount["fstype"] in _LOCAL_FILE_SYSTEMS
+    return is_own_disk(holding(host.snapshot[mounts], path))

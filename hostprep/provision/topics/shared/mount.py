@@ -18,6 +18,7 @@ from hostprep.provision.topics.network import NAME_THE_NETWORK
 from hostprep.provision.topics.shared import packages, server
 from hostprep.provision.topics.shared.place import (
     bind_source,
+    has_own_disk_instead,
     is_in_place,
     is_under,
     own_export,
@@ -125,6 +126,11 @@ def on_server(host: Host) -> Iterator[Item]:
 def on_client(host: Host) -> Iterator[Item]:
     shared, folder = settings(host), probed(host)
     point, scratch = shared.mount, host.config.storage.scratch
+    if has_own_disk_instead(host) and not folder["unit_source"]:
+        raise CannotError(
+            f"{host.snapshot[mounts][point]['source']}, a disk of this host's own, is mounted at {point}",
+            "Choose another storage.shared.mount, or mount that disk elsewhere.",
+        )
     if theirs := _someone_elses(host):
         remedy = "Make sure that it is the same folder as on the other nodes."
         yield Note("held", point, f"{theirs}, and is left as it is", remedy)

@@ -14,6 +14,7 @@ from hostprep.provision.topics.shared import mount, packages, server
 from hostprep.provision.topics.shared.ids import differing_ids
 from hostprep.provision.topics.shared.place import (
     bind_source,
+    has_own_disk_instead,
     is_in_place,
     is_left_out,
     is_server,
@@ -83,7 +84,7 @@ def _folders(host: Host) -> Iterator[Item]:
     else:
         is_theirs = bool(shared.source) or not probed(host)["unit_source"]
         is_there = shared.mount in host.snapshot[mounts] or own_export(host) == shared.mount
-        is_ready = is_theirs and is_there and not probed(host)["fault"]
+        is_ready = is_theirs and is_there and not (probed(host)["fault"] or has_own_disk_instead(host))
     if not is_ready:
         return
     top, why = source or shared.mount, "the folder that all nodes share"

@@ -13,6 +13,7 @@ from hostprep.node.probe.shared import SharedFolder, shared_folder
 from hostprep.node.probe.storage import boot_mounts, mounts
 from hostprep.node.probe.system import system
 from hostprep.node.system import nfs
+from hostprep.node.system.mounts import is_own_disk
 from hostprep.protocol import paths
 from hostprep.protocol.snapshot import NotReadError
 from hostprep.provision.host import Host
@@ -104,12 +105,19 @@ def is_mount_point(host: Host) -> bool:
     return bool(bind_source(host) or (mount and not nfs.is_nfs(mount)))
 
 
+def has_own_disk_instead(host: Host) -> bool:
+    """A container cannot tell, since its runtime may give several nodes one folder of their host's."""
+    if not is_own_disk(host.snapshot[mounts].get(settings(host).mount)) or host.snapshot[system]["container"]:
+        return False
+    return not (is_server(host) or is_left_out(host) or own_export(host))
+
+
 def is_in_place(host: Host) -> bool:
     """Whether what is written under it now ends up in the shared folder."""
     point, scratch, table = settings(host).mount, host.config.storage.scratch, host.snapshot[mounts]
     if host.snapshot[system]["container"]:
         return True
-    if is_server(host) and nfs.is_nfs(table.get(point)):
+    if (is_server(host) and nfs.is_nfs(table.get(point))) or has_own_disk_instead(host):
         return False
     if scratch and is_under(point, scratch.mount) and scratch.mount not in table:
         return False
