@@ -4,6 +4,7 @@ from hostprep.errors import UnsupportedError
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Verdict
 from hostprep.node.probe.scratch import block_disks, scratch_volume
+from hostprep.node.probe.storage import mounts
 from hostprep.node.system.scratch import disk_text
 from hostprep.protocol import paths
 from hostprep.protocol.snapshot import NotReadError, Snapshot
@@ -15,7 +16,9 @@ def is_mounted(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
     try:
         state = snapshot[scratch_volume]
     except NotReadError:
-        raise UnsupportedError("this snapshot does not speak of a scratch volume") from None
+        if mounts.name not in snapshot.sections:
+            raise
+        raise UnsupportedError("the release that saved this snapshot made no scratch volumes") from None
     record, point = state["record"], state["listed_at"]
     if record and not record["is_finished"]:
         remedy = f"`hostprep apply` finishes it. If it is no longer wanted, delete {paths.SCRATCH}."
