@@ -66,7 +66,7 @@ def blank(vm, *indexes):
 def start_afresh(vm):
     vm.run("""
         umount /data; mdadm --stop --scan; udevadm settle
-        sed -i /x-hostprep/d /etc/fstab; rm -f /var/lib/hostprep/scratch.json""")
+        sed -i /x-hostprep/d /etc/fstab; rm -f /var/lib/hostprep/scratch.json; systemctl daemon-reload""")
     blank(vm, 1, 2)
     vm.run("echo 1 > /proc/sys/vm/drop_caches; udevadm trigger --settle --subsystem-match=block")
 
@@ -76,11 +76,10 @@ def set_trap(vm, program, arguments, meanwhile):
     vm.run(f"install /dev/stdin /usr/local/sbin/{program}", input=script)
 
 
-def interrupt(site, step):
-    start_afresh(site.vm)
+def interrupt(site, step, flags=""):
     set_trap(site.vm, *STEPS[step])
-    site.run(f"{APPLY} --format", status=1)
-    assert site.vm.run("ls /usr/local/sbin").stdout == ""
+    said = site.run(f"{APPLY} {flags}", status=1).said
+    assert site.vm.run("ls /usr/local/sbin").stdout == "", f"it did not get as far as {step}: {said}"
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +92,7 @@ def site(tmp_path_factory):
             mkdir /tmp/files; echo precious > /tmp/files/model; mkfs.ext4 -q -d /tmp/files {device(vm, 0)}
             head -c 1M /dev/urandom | dd of={device(vm, 3)} bs=1M seek=1 iflag=fullblock""")
         site.with_data = digests(vm, 0, 3)
+        site.configure(KEY)
         yield site
 
 
@@ -166,9 +166,10 @@ def test_disks_that_come_back_blank_are_named_and_formatted_only_with_the_flag(s
     assert vm.run("findmnt -no FSTYPE -T /data/runs; grep -c x-hostprep /etc/fstab").stdout == "xfs\n1\n"
 
 
-@pytest.mark.parametrize("step", STEPS)
-def test_killed_at_any_step_the_next_apply_finishes(site, step):
-    interrupt(site, step)
+def test_killed_at_each_step_the_next_apply_goes_on_without_the_flag(site):
+    start_afresh(site.vm)
+    for index, step in enumerate(STEPS):
+        interrupt(site, step, "" if index else "--format")
     site.run(APPLY)
     assert site.vm.run(MOUNT).stdout.split() == ["xfs", "rw,noatime"]
     site.vm.run("touch /data/x; source=$(findmnt -no SOURCE /data); umount /data && xfs_repair -n $source")
@@ -176,7 +177,8 @@ def test_killed_at_any_step_the_next_apply_finishes(site, step):
 
 
 def test_files_that_someone_has_put_on_an_unfinished_volume_stay(site):
-    interrupt(site, "after the file system")
+    start_afresh(site.vm)
+    interrupt(site, "after the file system", "--format")
     site.vm.run("mount /dev/md/hostprep-* /mnt && echo mine > /mnt/file")
     assert "it is mounted at /mnt" in site.run(f"{APPLY} --format", status=1).said
     site.vm.run("umount /mnt")
