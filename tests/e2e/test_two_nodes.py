@@ -52,15 +52,18 @@ def wait_for_more_steps(node):
     wait_for_checkpoint(node, "pair", sealed() + 8)
 
 
-def test_a_power_cut_on_one_node_leaves_the_weights_unchanged(lab, operator):
+def after_a_calm_run(lab, operator):
     first, second = (lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2"))
     operator.manage(first, second)
     shutil.copytree(STARTER / "job", operator.folder / "job")
     operator.run("apply --only training")
     operator.write("job/job.yaml", JOB.format(name="calm", steps=24, pause=0, more=""))
     operator.run("job start job/job.yaml")
-    undisturbed = weights(first, "calm")
+    return first, second, weights(first, "calm")
 
+
+def test_a_power_cut_on_one_node_leaves_the_weights_unchanged(lab, operator):
+    first, second, undisturbed = after_a_calm_run(lab, operator)
     operator.write("job/job.yaml", JOB.format(name="pair", steps=24, pause=0.4, more=""))
     operator.run("job start job/job.yaml")
     wait_for_checkpoint(second, "pair", 4)
@@ -74,14 +77,7 @@ def test_a_power_cut_on_one_node_leaves_the_weights_unchanged(lab, operator):
 
 @pytest.mark.full
 def test_the_first_node_is_replaced_and_the_other_has_the_only_checkpoints(lab, operator):
-    first, second = (lab.container(name, preinstalled=True, training=True) for name in ("node1", "node2"))
-    operator.manage(first, second)
-    shutil.copytree(STARTER / "job", operator.folder / "job")
-    operator.run("apply --only training")
-    operator.write("job/job.yaml", JOB.format(name="calm", steps=24, pause=0, more=""))
-    operator.run("job start job/job.yaml")
-    undisturbed = weights(first, "calm")
-
+    first, second, undisturbed = after_a_calm_run(lab, operator)
     operator.write("job/job.yaml", JOB.format(name="pair", steps=24, pause=0.5, more=""))
     assert "loses the run" not in operator.run("job start job/job.yaml").stdout
     wait_for_checkpoint(second, "pair", 8)
@@ -94,7 +90,6 @@ def test_the_first_node_is_replaced_and_the_other_has_the_only_checkpoints(lab, 
 
     assert weights(third, "pair") == undisturbed
     log = operator.run("job logs pair --limit node3 -n 2000").stdout
-    print(log)
     assert "from node2 to node3" in log
     assert int(re.search(r"resuming from \S+-(\d+)", log)[1]) >= 8
     assert state_of(third, "pair")["run_ids"] == before["run_ids"]

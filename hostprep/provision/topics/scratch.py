@@ -1,6 +1,5 @@
 """The scratch volume. Nothing here unmounts or erases it."""
 
-import shlex
 import uuid
 from collections.abc import Iterator
 
@@ -17,6 +16,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.changes import key
 from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import EVERYTHING, CannotError, Item, Note, Resource, keys, package
+from hostprep.provision.topics.mount_points import require_vacant
 from hostprep.provision.topics.scratch_disks import choose, is_listed, named, not_added, require_read
 from hostprep.wording import size_text
 
@@ -85,14 +85,7 @@ def _require_vacant(host: Host, point: str) -> None:
     if point in host.snapshot[mounts]:
         return
     found = host.snapshot[scratch_points][point]
-    if found["real_path"] != point:
-        raise CannotError(f"{point} is a link to {found['real_path']}", "Name a real folder as its `mount`.")
-    if found["data"]:
-        aside = shlex.join(["sudo", "mv", point, f"{point}.old"])
-        raise CannotError(
-            f"{point} holds data, such as {found['data']}, which a mount would hide",
-            f"Stop the jobs, run `{aside}` there, apply again, and move the data back.",
-        )
+    require_vacant(point, found["real_path"], found["data"])
 
 
 def _members(host: Host, volume: Volume, is_finished: bool) -> list[BlockDisk]:

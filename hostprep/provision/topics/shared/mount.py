@@ -14,6 +14,7 @@ from hostprep.protocol import paths
 from hostprep.protocol.changes import key
 from hostprep.provision.host import Host
 from hostprep.provision.resources import EVERYTHING, CannotError, Item, Note, Resource, file, keys
+from hostprep.provision.topics.mount_points import require_vacant
 from hostprep.provision.topics.network import NAME_THE_NETWORK
 from hostprep.provision.topics.shared import packages, server
 from hostprep.provision.topics.shared.place import (
@@ -64,15 +65,7 @@ def _someone_elses(host: Host) -> str | None:
 
 def _require_vacant(host: Host) -> None:
     folder = probed(host)
-    point = folder["mount"]
-    if folder["real_path"] != point:
-        raise CannotError(f"{point} is a link to {folder['real_path']}", "Name a real folder as its `mount`.")
-    if folder["data"]:
-        aside = shlex.join(["sudo", "mv", point, f"{point}.old"])
-        raise CannotError(
-            f"{point} holds data, such as {folder['data']}, which a mount would hide",
-            f"Run `{aside}` there, apply again, and copy what you need into the shared folder.",
-        )
+    require_vacant(folder["mount"], folder["real_path"], folder["data"])
 
 
 def _unit(host: Host, source: str, fstype: str, options: str, why: str) -> Iterator[Item]:
