@@ -32,10 +32,9 @@ FIRST_JOB = unit(
 )
 
 
-def job_unit(*folders):
+def job_unit():
     layout = SimpleNamespace(workdir="/data/jobs/demo", output_dir="/data/runs/demo", user="trainer")
     values = {"program": "/p", "environment_file": "/e", "stop_timeout": 600, "gave_up": 70, "container": "c"}
-    values["folders"] = [layout.workdir, layout.output_dir, *folders]
     return render(
         "hostprep-job.service.j2", name="demo", layout=layout, training=configuration().training, **values
     )
@@ -64,7 +63,7 @@ def apply(machine, part):
     install(machine, {path: state["content"] for path, state in wanted(machine.plan(part), "file").items()})
 
 
-def boot(machine):
+def boot(machine, *further):
     """The cycles that systemd finds, and the units that each unit waits for."""
     env = {"SYSTEMD_UNIT_PATH": f"{machine.path(UNITS)}:/lib/systemd/system", "SYSTEMD_LOG_LEVEL": "debug"}
     argv = [
@@ -75,6 +74,7 @@ def boot(machine):
         JOB,
         SETTINGS,
         "docker.service",
+        *further,
     ]
     done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
     dumps = re.split(r"-> Unit (\S+):", done.stdout)[1:]
@@ -104,11 +104,13 @@ def test_there_is_no_cycle_and_nothing_starts_too_early(machine, fabric, docker,
 @pytest.mark.parametrize("point", ["/lambda/nfs/my-work", "/.hidden/50% of \\ a 'disk'", "/données"])
 def test_a_job_follows_the_mount_that_holds_its_copies(machine, point):
     prepare(machine, "550")
-    install(machine, {JOB: job_unit(f"{point}/copies")})
+    volumes = "hostprep-volumes@demo.service"
+    text = render("hostprep-volumes.service.j2", name="demo", program="/p", folders=[f"{point}/copies"])
+    install(machine, {JOB: job_unit(), volumes: text})
     apply(machine, "driver.settings")
     mount = subprocess.check_output(["systemd-escape", "--path", "--suffix=mount", point], text=True).strip()
-    cycles, after = boot(machine)
-    assert (cycles, mount in after[JOB]) == ([], True)
+    cycles, after = boot(machine, volumes)
+    assert (cycles, volumes in after[JOB], mount in after[volumes]) == ([], True, True)
 
 
 @needs_systemd
