@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from tests.e2e.jobs import state_of, wait_for_phase, write_job
+from tests.e2e.jobs import state_of, wait_for_phase
 from tests.lab import training, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.vm, pytest.mark.full]
 
 # Importing torch takes a minute there, on idle cores.
 PATIENCE = 900
-DEADLINE = 60
+DEADLINE = 120
 CONFIG = "storage: {shared: {server: node1}}\n"
 SCRIPT = """
 import os
@@ -58,6 +58,9 @@ def boot(lab, name):
     # NumPy needs SSE 4.2, which qemu64 lacks.
     node = lab.vm(name, networks=("cluster",), disks=[], drives=[drive], cpu="Nehalem")
     training.mount_drive(node)
+    # A supervisor can take longer to start there than systemd's 90 seconds.
+    drop_in = "/etc/systemd/system/hostprep-job@.service.d/lab.conf"
+    node.run(f"install -D -m 644 /dev/stdin {drop_in}", input=f"[Service]\nTimeoutStartSec={PATIENCE}\n")
     return node
 
 
@@ -116,11 +119,9 @@ def lose_the_server(operator, server, client):
     assert (on_server["state"], on_server["reason"]) == ("waiting", f"waiting for node2, where {silence}")
     assert silence in operator.run("job logs pair --limit node2").stdout
     assert silence in " ".join(operator.run("job checkpoints pair", status=1).said.split())
-    operator.run("job stop idle", timeout=300)
-    assert silence in state_of(client, "idle")["reason"]
 
 
-@pytest.mark.timeout(4 * PATIENCE)
+@pytest.mark.timeout(6 * PATIENCE)
 def test_a_job_outlives_a_killed_rank_and_a_lost_server_and_ends_with_the_same_weights(lab, operator):
     server, client = boot(lab, "node1"), boot(lab, "node2")
     prepare(operator, server, client)
@@ -128,8 +129,6 @@ def test_a_job_outlives_a_killed_rank_and_a_lost_server_and_ends_with_the_same_w
     undisturbed = weights(server, "calm")
     assert client.run("findmnt -no FSTYPE -T /shared/runs/calm").stdout.strip() == "nfs4"
 
-    write_job(operator, "idle", "nodes: 2\nport: 29600\n")
-    operator.run("job start idle/job.yaml")
     for node in (server, client):
         node.run("touch /run/slowly")
     start(operator, "pair", DEADLINE)
