@@ -26,7 +26,7 @@ def seal(folder, step, run_id, settings):
 def on_nodes(count, work):
     values, barrier = [None] * count, threading.Barrier(count, timeout=60)
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda rank: work(ThreadRanks(rank, values, barrier)), range(count)))
+        return list(pool.map(lambda rank: work(ThreadRanks(rank, values, barrier, [])), range(count)))
 
 
 def earlier_launches(folder, *configs):
