@@ -10,7 +10,14 @@ from pathlib import Path
 from hostprep.atomic import replace_file
 from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system.machine import Machine
+from hostprep.protocol.formats import parse_versioned
 from hostprep.protocol.job_spec import JobSpec
+
+_VERSION = 1
+
+
+def read_claim(path: Path) -> list[str]:
+    return list(parse_versioned(path.read_bytes(), str(path), _VERSION)["hosts"])
 
 
 class FolderClaim:
@@ -26,16 +33,16 @@ class FolderClaim:
         spec = self._spec
         if spec.code_archive and is_shared(Machine(), spec.output_dir) and not self._is_made(token):
             with suppress(OSError):  # the parent is somebody else's
-                claim = json.dumps({"version": 1, "hosts": spec.hosts}).encode()
+                claim = json.dumps({"version": _VERSION, "hosts": spec.hosts}).encode()
                 if not (self._claim.exists() and self._claim.read_bytes() == claim):
                     replace_file(self._claim, claim)
                 self._claimed_for.write_text(token)
 
     def later_hosts(self, token: str) -> list[str]:
         """Those to which a later start has given the folder, if this node is not among them."""
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, KeyError):
             if self._is_made(token):
-                hosts: list[str] = json.loads(self._claim.read_bytes())["hosts"]
+                hosts = read_claim(self._claim)
                 return [] if self._spec.hosts[self._spec.rank] in hosts else hosts
         return []
 

@@ -9,42 +9,25 @@ from typing import NoReturn
 from hostprep.errors import HostprepError, RefusalError
 from hostprep.node.jobs import requirements
 from hostprep.node.jobs.causes.names import SYMPTOMS
-from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.supervisor import devices, policy
 from hostprep.node.supervisor.attempt import Attempt
-from hostprep.node.supervisor.copying.copier import Copier, Waits
+from hostprep.node.supervisor.copying.copier import Copier
 from hostprep.node.supervisor.ending import Ending
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Failure
 from hostprep.node.supervisor.member_host import MemberHost
+from hostprep.node.supervisor.operators import Operators
 from hostprep.node.supervisor.outage_guard import OutageGuard
 from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.preflight_wait import PreflightWait
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.side_work import SideWork
 from hostprep.node.supervisor.state_store import StateStore
+from hostprep.node.supervisor.waits import EndError, Waits
 from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import End
 from hostprep.protocol.resource_locks import TakenError, folder_key
-
-_TICK_SECONDS = 0.1
-_LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
-# Nodes never start or end at the very same moment.
-_PEERS_ARE_LATE_SECONDS = 10
-_PEERS_ARE_NEWS_SECONDS = 120
-_BUILD = (
-    "import sys, deepspeed.accelerator as device\n"
-    "for name in sys.argv[1:]: device.get_accelerator().create_op_builder(name).load(verbose=False)"
-)
-
-
-@dataclass
-class _EndError(Exception):
-    """The job does not go on."""
-
-    phase: End
-    why: Failure
-    is_own: bool = True  # news that no other member tells
 
 
 @dataclass
@@ -59,25 +42,22 @@ class Lifecycle:
         self, host: MemberHost, store: StateStore, backend: Backend, unrecovered: Safeguards | None = None
     ) -> None:
         """`unrecovered` could not yet look at the job's folders, since a volume was away."""
-        self._host, self._spec, self._stop, self._clock = host, host.spec, host.stop, host.clock
+        self._host, self._spec, self._stop = host, host.spec, host.stop
         self._store, self._state = store, store.state
         self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role
-        # A follower leaves the files, the log and the webhook to its controller.
+        # A follower leaves the files and the webhook to its controller.
         follows = self._role == "follower"
         self._safeguards = None if follows else unrecovered or Safeguards(host.spec, store)
         self._was_away = unrecovered is not None
         self._rendezvous.outage = lambda: host.volumes.failure
         self.guard = OutageGuard(host, store, self._rendezvous)
-        self._say: Callable[[str], None] = (lambda _: None) if follows else say
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
-        waits = Waits(self._tick, self._idle, self._show_waiting, self._wait_for_peers)
-        self._copier = Copier(host, store, backend, self._rendezvous, waits)
+        self._waits = Waits(host, store, self._rendezvous, self._role, self._webhook, self._serve_side_work)
+        self._preflight = PreflightWait(host, store, self._rendezvous, self._waits)
+        self._copier = Copier(host, store, backend, self._rendezvous, self._waits)
         self._side_work = SideWork(host.spec, store, host.stop, self._copier, backend)
         self._has_launched = self._has_locks = False
-        self._survivors: set[int] = set()
         self._outage: Failure | None = None  # that answers for the end of the last launch
-        self._phase_after_stop: End | None = None
-        self._told_of: str | None = None  # the cause of the wait that the webhook knows of
 
     def run(self, is_forced: bool = False, unpaid: Failure | None = None) -> tuple[End, Failure]:
         """`unpaid` ended the last attempt along with its supervisor, and has spent no retry yet."""
@@ -85,7 +65,7 @@ class Lifecycle:
         if end.phase != "finished":
             self._rendezvous.leave(end.phase, end.why)
         if self._has_launched and not self._host.volumes.look():
-            self._side_work.settle(self._tick, end.phase == "finished", is_last=True)
+            self._side_work.settle(self._waits.tick, end.phase == "finished", is_last=True)
         self._store.note(end.why)
         if end.phase in ("finished", "failed") and end.is_own:
             self._webhook.send(replace(self._state, phase=end.phase))
@@ -96,17 +76,17 @@ class Lifecycle:
             self._rendezvous.leave(end.phase, end.why)
         return end.phase, end.why
 
-    def _run_to_end(self, is_forced: bool, unpaid: Failure | None) -> _EndError:
+    def _run_to_end(self, is_forced: bool, unpaid: Failure | None) -> EndError:
         while True:
             try:
                 self._run_attempts(is_forced and not self._has_launched, unpaid)
-            except _EndError as error:
+            except EndError as error:
                 return error
             except _OutageError as error:
                 self._rendezvous.end_attempt(error.why)
             except (HostprepError, OSError) as error:
                 if not (outage := self._host.volumes.look()):
-                    return _EndError("failed", Failure.of_refusal(error))
+                    return EndError("failed", Failure.of_refusal(error))
                 self._rendezvous.end_attempt(outage)
             self._was_away, unpaid = True, None
 
@@ -115,9 +95,9 @@ class Lifecycle:
         last = Failure(state.cause, state.reason)
         self._rendezvous.publish(failure=last)
         self._rendezvous.open()
-        self._survivors = self._host.launcher.sweep_orphans()
+        self._preflight.sweep_orphans()
         if self._store.out_of_retries() and state.results_copied is not False:
-            raise _EndError("failed", policy.exhausted(last, state.failures_in_a_row))
+            raise EndError("failed", policy.exhausted(last, state.failures_in_a_row))
         self._recover_volumes()
         if self._copier.is_owed():
             self._rendezvous.end_attempt(self._finish())
@@ -126,10 +106,10 @@ class Lifecycle:
         elif is_forced:
             say("not waiting for the health checks, as asked")
         else:
-            self._wait_for_preflight()
+            self._preflight.wait()
         self._copier.require_other_disk()
         self._prepare()
-        self._say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
+        self._waits.say(f"starting {self._spec.name}" + (f" again: {state.reason}" if state.reason else ""))
         while True:
             try:
                 self._meet_peers()
@@ -158,7 +138,7 @@ class Lifecycle:
         while volumes.look():
             self._was_away = True
             while volumes.outage:
-                self._idle()
+                self._waits.idle()
 
     def _require_volumes(self) -> None:
         if outage := self._host.volumes.look():
@@ -167,7 +147,7 @@ class Lifecycle:
     def _require_safe_launch(self) -> None:
         self._require_volumes()
         if self._safeguards and (obstacle := self._safeguards.obstacle()):
-            raise _EndError("failed", obstacle)
+            raise EndError("failed", obstacle)
 
     def _take_locks(self) -> None:
         spec, host = self._spec, self._host
@@ -178,7 +158,7 @@ class Lifecycle:
                 host.locks.take(key)
             except TakenError as taken:
                 remedy = "Stop it, or give this job another output_dir or other CUDA_VISIBLE_DEVICES."
-                raise _EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
+                raise EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
         self._has_locks = True
 
     def _prepare(self) -> None:
@@ -200,33 +180,27 @@ class Lifecycle:
         if (spec := self._spec).setup:
             self._rendezvous.publish_busy("it is running the job's setup")
             ending = self._launch(replace(spec, command=spec.setup, deadlines={}, pin=False, runtime=False))
-            self._heed_ends()
+            self._waits.heed_ends()
             if failure := ending.setup_failure():
-                raise _OutageError(self._outage) if self._outage else _EndError("failed", failure)
+                raise _OutageError(self._outage) if self._outage else EndError("failed", failure)
 
     def _build_operators(self) -> None:
-        """Beforehand and once, so that no rank compiles while the others wait under a timeout."""
-        spec, mark = self._spec, Path(self._spec.state_dir, "operators")
-        wanted = " ".join([spec.image or "", spec.python, *spec.builders])
-        if not spec.builders or (mark.exists() and mark.read_text() == wanted):
+        if (operators := Operators(self._spec)).are_built():
             return
-        say(f"building DeepSpeed's operators ({', '.join(spec.builders)}), which takes minutes")
+        say(f"building DeepSpeed's operators ({', '.join(self._spec.builders)}), which takes minutes")
         self._rendezvous.publish_busy("it is building DeepSpeed's operators")
-        python = [*spec.setup, "python"] if spec.setup else [spec.python]
-        build = replace(spec, command=[*python, "-c", _BUILD, *spec.builders], deadlines={}, pin=False)
-        if self._launch(build).status == 0:
-            mark.write_text(wanted)
+        if self._launch(operators.build_spec()).status == 0:
+            operators.mark_built()
         elif not self._stop.made:
             say("WARNING: they could not be built; DeepSpeed will try again if it needs them")
-        self._heed_ends()
+        self._waits.heed_ends()
 
     def _launch(self, spec: JobSpec, safeguards: Safeguards | None = None) -> Ending:
         self._require_volumes()
-        attempt = Attempt(spec, self._host, self._store, self._rendezvous, self._tick)
+        attempt = Attempt(spec, self._host, self._store, self._rendezvous, self._waits.tick)
         ending = attempt.run(safeguards)
-        self._survivors, self._outage = attempt.survivors, attempt.outage
-        if self._survivors:
-            say(f"WARNING: {self._unkillable().summary}")
+        self._outage = attempt.outage
+        self._preflight.note_survivors(attempt.survivors)
         return ending
 
     def _meet_peers(self) -> None:
@@ -234,17 +208,16 @@ class Lifecycle:
         self._copier.before_meeting()
         self._wait_to_launch(lambda: rendezvous.awaited_for_controller(even_as_peer=bool(resumer)))
         self._host.get_ready(self._state)
-        self._side_work.make_offer(rendezvous, self._idle)
+        self._side_work.make_offer(rendezvous, self._waits.idle)
         checkpoint = Path(self._state.checkpoint or "no checkpoint").name
         self._rendezvous.publish(checkpoint=checkpoint)
         self._wait_to_launch(self._rendezvous.awaited_for_launch)
         self._copier.after_meeting()
-        self._side_work.agree(rendezvous, self._idle)
+        self._side_work.agree(rendezvous, self._waits.idle)
         if not resumer and self._role == "peer" and (others := self._rendezvous.checkpoints()):
             told = ", ".join(f"{host} has {found}" for host, found in others.items())
             say(f"all {len(others) + 1} nodes are ready; this one has {checkpoint}, {told}")
-        self._told_of = None
-        self._store.enter("running", NO_FAILURE)
+        self._waits.show_running()
 
     def _wait_to_launch(self, awaited: Callable[[], str | None]) -> None:
         def with_volumes() -> str | None:
@@ -252,7 +225,7 @@ class Lifecycle:
                 raise _OutageError(outage)
             return awaited()
 
-        self._wait_for_peers(with_volumes)
+        self._waits.for_peers(with_volumes)
 
     def _attempt(self) -> Failure:
         """Returns only if the job may have to be launched again."""
@@ -266,22 +239,22 @@ class Lifecycle:
         if self._role == "controller":
             self._wait_for_followers(failure)
         if is_stopped and (outage := self._host.volumes.failure):
-            raise self._stopped(f", and {outage.reason}{self._store.what_a_stop_kept()}")
+            raise self._waits.stopped(f", and {outage.reason}{self._store.what_a_stop_kept()}")
         self._wait_for_volumes()
         if self._safeguards and self._was_away:
             self._safeguards.note_losses(was_away=True)
-        self._side_work.settle(self._tick, has_finished=False, is_last=False)
+        self._side_work.settle(self._waits.tick, has_finished=False, is_last=False)
         if self._safeguards:
             self._safeguards.after_launch(is_complete=not failure)
         if is_stopped:
             has_trained = ending.heartbeat and ending.heartbeat.step
-            raise self._stopped(self._store.what_a_stop_kept() if has_trained else "")
-        if failure := failure or self._wait_for_peers(self._rendezvous.awaited_for_finish):
+            raise self._waits.stopped(self._store.what_a_stop_kept() if has_trained else "")
+        if failure := failure or self._waits.for_peers(self._rendezvous.awaited_for_finish):
             return failure
         self._state.failures_in_a_row = self._state.repairs_in_a_row = 0
         self._wait_for_volumes()  # for the last copies
         if spec.copy_to:
-            self._side_work.settle(self._tick, has_finished=True, is_last=False)
+            self._side_work.settle(self._waits.tick, has_finished=True, is_last=False)
         return self._finish()
 
     def _finish(self) -> Failure:
@@ -291,9 +264,9 @@ class Lifecycle:
             if failure := self._copier.finish([resumer.copier] if resumer else []):
                 return failure
         except RefusalError as refusal:
-            raise _EndError("failed", Failure(refusal.cause, str(refusal))) from None
+            raise EndError("failed", Failure(refusal.cause, str(refusal))) from None
         self._state.failures_in_a_row = 0
-        raise _EndError("finished", NO_FAILURE, is_own=self._spec.rank == 0)
+        raise EndError("finished", NO_FAILURE, is_own=self._spec.rank == 0)
 
     def _wait_for_followers(self, failure: Failure | None) -> None:
         """Even in a stop: their ranks may still write to the folders, or run to their end."""
@@ -302,131 +275,36 @@ class Lifecycle:
         else:
             self._rendezvous.publish(stage="done")
         while self._rendezvous.has_running_peers():
-            self._tick()
+            self._waits.tick()
 
     def _decide(self, failure: Failure) -> policy.Decision:
         self._store.note(failure)
         if self._role == "follower":
             return policy.Decision("retry", failure)
         if self._role == "controller":
-            self._heed_ends()
-            self._wait_for_peers(self._rendezvous.awaited_for_failures)
+            self._waits.heed_ends()
+            self._waits.for_peers(self._rendezvous.awaited_for_failures)
             failure = self._rendezvous.culprit() or failure
             if failure.cause == "peer":  # which is free, and nobody else would pay
                 failure = replace(failure, cause="killed")
         elif failure.cause in SYMPTOMS:
-            self._wait_for_peers(self._rendezvous.awaited_for_failures)
+            self._waits.for_peers(self._rendezvous.awaited_for_failures)
             if culprit := self._rendezvous.culprit():
                 return policy.Decision("retry", culprit)
         return policy.decide(self._spec, self._state, failure)
 
     def _carry_out(self, decision: policy.Decision) -> None:
         if decision.action == "stop":
-            raise _EndError("failed", decision.failure)
+            raise EndError("failed", decision.failure)
         self._store.note(decision.failure)
         self._store.count_restart()
-        self._say(decision.announcement)
+        self._waits.say(decision.announcement)
         self._store.enter("waiting" if decision.action == "repair" else "running")
         # A fault that a check can see is waited out for just as long as it lasts.
-        if not (decision.action == "repair" and self._wait_for_preflight()):
-            self._pause(decision.pause)
-            self._wait_for_preflight()
+        if not (decision.action == "repair" and self._preflight.wait()):
+            self._waits.pause(decision.pause)
+            self._preflight.wait()
 
-    def _wait_for_preflight(self) -> bool:
-        """Whether it had to wait."""
-        before = self._store.noted()
-        pause, longest = _LOOK_AGAIN_SECONDS
-        has_waited = False
-        while found := self._obstacles(before.cause):
-            has_waited = True
-            reason = "; ".join(f"{each.summary} ({each.check})" for each in found)
-            self._show_waiting(Failure(found[0].cause, reason, found[0].remedy, before.last_output))
-            self._rendezvous.publish_busy(reason)
-            self._pause(pause)
-            pause = min(pause + 1, longest)
-        if has_waited:
-            self._say("the node is fit to train again")
-            self._store.enter("running", before)
-        return has_waited
-
-    def _obstacles(self, last_cause: str) -> list[Obstacle]:
-        found = self._host.obstacles(last_cause)
-        if problem := self._rendezvous.open():
-            found.append(Obstacle("job.port", problem, "Give the job another `port`.", "port-in-use"))
-        self._survivors = self._host.launcher.running(self._survivors)
-        return [*found, self._unkillable()] if self._survivors else found
-
-    def _unkillable(self) -> Obstacle:
-        pids = ", ".join(map(str, sorted(self._survivors)))
-        remedy = "It is probably stuck in a driver or on a mount: see dmesg, or reboot."
-        return Obstacle("job.processes", f"process {pids} of the job cannot be killed", remedy, "unkillable")
-
-    def _wait_for_peers(self, awaited: Callable[[], str | Failure | None]) -> Failure | None:
-        """`awaited` says what for, or "" while that is nothing to tell of."""
-        before, began = self._store.noted(), self._clock.monotonic()
-        while isinstance(told := awaited(), str):
-            self._idle()
-            if not told:
-                began = self._clock.monotonic()
-                if self._state.phase == "waiting":
-                    self._store.enter("running", NO_FAILURE)
-            elif (waited := self._clock.monotonic() - began) > _PEERS_ARE_LATE_SECONDS:
-                is_news = waited > _PEERS_ARE_NEWS_SECONDS and self._spec.rank < 2
-                self._show_waiting(Failure("peer", told), is_news)
-        self._store.note(before)
-        return told
-
-    def _show_waiting(self, why: Failure, is_news: bool = True) -> None:
-        if (self._state.phase, self._state.reason) != ("waiting", why.reason):
-            self._say(why.reason if why.cause == "peer" else f"waiting: {why.reason}. {why.remedy}")
-            self._store.enter("waiting", why)
-        if is_news:
-            self._tell_of_waiting()
-
-    def _tell_of_waiting(self) -> None:
-        if self._state.phase == "waiting" and self._told_of != self._state.cause:
-            self._told_of = self._state.cause
-            self._webhook.send(self._state)
-
-    def _pause(self, seconds: float) -> None:
-        until = self._clock.monotonic() + seconds
-        while self._clock.monotonic() < until:
-            self._idle()
-
-    def _idle(self) -> None:
-        """A moment between attempts."""
-        self._tick()
-        self._store.refresh()
-        self._heed_ends()
-
-    def _heed_ends(self) -> None:
-        if self._stop.made:
-            raise self._stopped()
-        if ending := self._rendezvous.ending():
-            raise _EndError(*ending, is_own=self._role == "controller")
-
-    def _tick(self) -> None:
-        self._clock.sleep(_TICK_SECONDS)
-        self._host.watchdog.alive()
-        if not self._host.volumes.outage:
-            self._side_work.serve()
-            self._side_work.tell_of_checkpoints(self._rendezvous)
-        if self._stop.made:
-            self._acknowledge_stop()
-        if self._state.phase == "running":
-            self._told_of = None
-        elif self._state.cause != "peer":
-            self._tell_of_waiting()
-
-    def _acknowledge_stop(self) -> End:
-        """Decided when the request comes: a shutdown during the save does not undo a user's stop."""
-        if self._phase_after_stop is None:
-            self._phase_after_stop = "interrupted" if self._host.is_shutting_down() else "stopped"
-            purpose = "to save" if self._state.resume == "hostprep" else "to end"
-            self._say(f"stopping; the job has {self._spec.stop_timeout} s {purpose}")
-        return self._phase_after_stop
-
-    def _stopped(self, of_the_steps: str = "") -> _EndError:
-        phase = self._acknowledge_stop()
-        why = Failure.of("shutdown") if phase == "interrupted" else ASKED_TO_STOP
-        return _EndError(phase, replace(why, reason=why.reason + of_the_steps))
+    def _serve_side_work(self) -> None:
+        self._side_work.serve()
+        self._side_work.tell_of_checkpoints(self._rendezvous)

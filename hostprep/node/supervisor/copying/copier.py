@@ -3,7 +3,6 @@
 import math
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import masked, say
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.state_store import StateStore
+from hostprep.node.supervisor.waits import Waits
 from hostprep.node.supervisor.workspace import read_secrets
 from hostprep.protocol.job_state import LEVELS
 
@@ -26,16 +26,6 @@ _NO_ANSWER_SECONDS = 30
 _COPYING = "training has ended, and its results are being copied"
 _NOT_COPIED = "training has ended, but its results are not copied"
 _KEEP_THE_NODE = "Keep this node, and check checkpoints.copy_to. A restart does not train again."
-
-
-@dataclass(frozen=True)
-class Waits:
-    """The lifecycle's ways to let time pass. Only `tick` does not end the job at a stop."""
-
-    tick: Callable[[], None]
-    idle: Callable[[], None]
-    show: Callable[[Failure], None]
-    for_peers: Callable[[Callable[[], str | Failure | None]], Failure | None]
 
 
 class Copier:
