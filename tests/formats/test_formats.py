@@ -9,6 +9,7 @@ from hostprep.bench.results_file import read_run
 from hostprep.errors import HostprepError, RefusalError
 from hostprep.fleet.saved import read_snapshot
 from hostprep.node.supervisor import supervise
+from hostprep.node.supervisor.folder_claim import read_claim
 from hostprep.node.system import scratch
 from hostprep.node.writer import applied, journal, steps
 from hostprep.node.writer.ledger import Ledger
@@ -69,6 +70,7 @@ FORMATS = {
         lambda _, path: ResultsRecord.loads(path.read_bytes(), "").files["final/model.safetensors"]["size"],
         7,
     ),
+    "hosts.json": ("/.hostprep-calm.hosts", lambda _, path: read_claim(path), ["node1", "node2"]),
     "bench.json": ("/bench.json", lambda _, path: list(read_run(path)["node1"]["values"]), ["matmul"]),
 }
 
