@@ -35,6 +35,8 @@ class S3Server:
         self.env = NO_CLOUD | {
             "RCLONE_S3_PROVIDER": "Other",
             "RCLONE_S3_ENDPOINT": f"http://127.0.0.1:{self.port}",
+            # The server can answer 500 when two uploads make one folder, and these clients do not retry.
+            "RCLONE_TRANSFERS": "1",
         }
         (folder / "bucket").mkdir(parents=True)
 
