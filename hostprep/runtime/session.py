@@ -16,7 +16,7 @@ from typing import Any
 from hostprep.errors import RefusalError
 from hostprep.protocol.manifest import list_files
 from hostprep.protocol.resource_locks import ResourceLocks, TakenError, folder_key
-from hostprep.runtime.checkpoints.copies import Copies
+from hostprep.runtime.checkpoints.copies import BEST_STEP, Copies
 from hostprep.runtime.checkpoints.disk_space import DiskSpace
 from hostprep.runtime.checkpoints.finalizer import Finalizer
 from hostprep.runtime.checkpoints.folder import Checkpoints
@@ -195,6 +195,7 @@ class Session:
             progress = progress | {
                 "weights": digests,
                 lineage.KEY: self.stage.launches,
+                BEST_STEP: best_step,
                 "is_for_stop": self.is_stopping,
                 "has_loss": not self._steps_without_loss,
             }

@@ -64,3 +64,41 @@ def test_a_script_with_its_own_checkpoints_has_the_last_one_and_its_model_copied
     assert toy.finish("raise SystemExit('it must not run again')").state.copied_step == 4
     assert (copy_folder / "demo/checkpoint-4/step_4.pt").read_bytes() == (toy.out / "step_4.pt").read_bytes()
     assert {path.name for path in (copy_folder / "demo/_outputs").iterdir()} == {"final.pt", FILE_NAME}
+
+
+BEST = """
+    import time
+    copy = Path(COPY, "demo")
+    def end_the_outage():
+        while "failed" not in Path("../state/report.json").read_text():
+            time.sleep(0.05)
+        (copy / "checkpoint-2").unlink()
+    def kill_once_copied():
+        while not (copy / "checkpoint-6/hostprep-manifest.json").exists():
+            time.sleep(0.05)
+        kill()
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    evaluation = {"eval_strategy": "steps", "eval_steps": 2, "more": {"eval_dataset": rows_of(range(30))}}
+    train(at=AT, save_total_limit=2, learning_rate=0.002, **best, **evaluation)
+"""
+
+
+def test_a_best_checkpoint_that_missed_its_upload_is_copied_later(toy, calm, copy_folder):
+    script = BEST.replace("COPY", repr(str(copy_folder)))
+    toy.fields = {"copy_to": str(copy_folder)}
+    (copy_folder / "demo").mkdir()
+    (copy_folder / "demo/checkpoint-2").touch()  # in the way of the best one
+    toy.fail("killed", script.replace("AT", "{3: end_the_outage, 7: kill_once_copied}")).lose_the_machine()
+    assert toy.finish().trained() == [7, 8, 9, 10]
+    assert toy.weights == calm.finish(script.replace("AT", "{}")).weights, toy.output
+
+
+def test_no_folder_is_left_without_a_copy_of_its_last_checkpoint(toy, copy_folder):
+    script = f"""
+        (in_the_way := Path({str(copy_folder)!r}, "demo/_workdir/fold-1")).parent.mkdir(parents=True)
+        train("fold-1", max_steps=2, at={{1: in_the_way.touch}})
+        in_the_way.unlink()
+        train("fold-2", max_steps=2)
+    """
+    toy.finish(script, copy_to=str(copy_folder))
+    assert [steps_in(copy_folder / f"demo/_workdir/fold-{n}") for n in (1, 2)] == [[2], [2]]

@@ -29,6 +29,7 @@ from hostprep.runtime.checkpoints.remotes import remote_at
 _NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+|\.node-\d+)?")
 
 _RESTORING = ".restoring"
+BEST_STEP = "best_step"  # in a manifest's progress
 
 T = TypeVar("T")
 
@@ -100,6 +101,25 @@ class Copies:
                 self._remote.move(name, target)
 
     def upload(self, step: int) -> None:
+        """The best one goes first if it was passed over: without it, a resumed run ends otherwise."""
+        if (best := self._best_at(step)) != step and self._is_all_here(best):
+            try:
+                self._upload(best)
+            except OSError:
+                if self._is_all_here(best):  # or a better one has had it pruned meanwhile
+                    raise
+        self._upload(step)
+
+    def _best_at(self, step: int) -> int:
+        sealed = manifest.manifest_if_any(self._checkpoints.path(step))
+        return int((sealed.progress or {}).get(BEST_STEP) or step) if sealed else step
+
+    def _is_all_here(self, step: int) -> bool:
+        if not (sealed := manifest.manifest_if_any(source := self._checkpoints.path(step))):
+            return False
+        return all(manifest.is_note(at, it.size) or (source / at).exists() for at, it in sealed.files.items())
+
+    def _upload(self, step: int) -> None:
         source, name = self._folder / f"checkpoint-{step}", self._own_name(step)
         sealed = manifest.read_manifest(source)
         if name in self._listing():
@@ -124,7 +144,7 @@ class Copies:
     def prune(self, limit: int, copied: int) -> None:
         """Once `copied` is there from every node. What this node still has stays there too."""
         own = sorted(step for name, step in self._listing().items() if name == self._own_name(step))
-        keep = {copied, *steps_in(self._folder)}
+        keep = {copied, self._best_at(copied), *steps_in(self._folder)}
         for step in surplus([step for step in own if step <= copied], limit, keep):
             part = self._manifest(self._own_name(step))
             if part is None or self._checkpoints.owner.owns(part):
