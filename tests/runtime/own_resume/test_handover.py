@@ -216,3 +216,25 @@ def test_without_a_copy_a_new_node_gets_a_survivors_checkpoint_and_never_begins_
     first, second = (node.ended("finished") for node in launch())
     assert (first.starts, first.state.step, second.state.run_ids) == ([8], 16, first.state.run_ids)
     assert first.output.count("getting the checkpoint of step 8") == 1
+
+
+def two_nodes(tmp_path, supervisors, kind="plain", **settings):
+    (tmp_path / "peer.key").write_text("a secret")
+    settings["port"] = free_port() - 2000
+    return [LoopJob(tmp_path / at, supervisors, kind, node=rank, **settings) for rank, at in enumerate("ab")]
+
+
+def finish_on(nodes, steps):
+    for node in nodes:
+        node.launch(args=[*node.settings["args"], "--steps", str(steps)])
+    first, _ = (node.ended("finished") for node in nodes)
+    return first
+
+
+@pytest.mark.full
+def test_a_copy_that_lags_does_not_keep_a_node_from_the_first_ones_save(tmp_path, supervisors, copy_folder):
+    nodes = two_nodes(tmp_path, supervisors, checkpoints={"copy_to": str(copy_folder)})
+    finish_on(nodes, 8)
+    for part in copy_folder.glob("demo/_workdir/out/checkpoint-*"):
+        shutil.rmtree(part)
+    assert finish_on(nodes, 12).starts == [8]

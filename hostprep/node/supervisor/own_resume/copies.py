@@ -24,6 +24,10 @@ class StoreCopies:
         found = self._copies.all_parts().items()
         self.parts = {name: part for name, part in found if "paths" in (part.progress or {})}
 
+    def has_own_part(self, run_id: str) -> bool:
+        self.look()
+        return any(_node_of(at) == self._job.rank and it.run_id == run_id for at, it in self.parts.items())
+
     def restorable(self) -> dict[int, Parts]:
         """A node that has never saved anything loads what the first one has."""
         rank, nodes = self._job.rank, {_node_of(name) for name in self.parts}

@@ -75,7 +75,7 @@ class Resumer:
             self._copies = StoreCopies(
                 config, store, workspace.environment(spec, workspace.read_secrets(spec))
             )
-        if first and first.saves and not spec.copy_to:
+        if first and first.saves and not self._may_have_own_copy(first.run_id):
             self._get_from_first_node(first.saves[0][0])
         options = arguments.options_of(spec.arguments) | {"ranks": self._ranks()}
         run_id = first.run_id if first else uuid.uuid4().hex[:12]
@@ -176,6 +176,13 @@ class Resumer:
             list(store.seal_waiting(last))
         store.drop_waiting()
         store.remove_leftovers(_PROBE)
+
+    def _may_have_own_copy(self, run_id: str) -> bool:
+        """A node that takes another's place needs that one's part. No other depends on an upload."""
+        try:
+            return bool(self._copies and self._copies.has_own_part(run_id))
+        except OSError:
+            return not (self._state.first_nodes_step or self._store.manifests())
 
     def _get_from_first_node(self, step: int) -> None:
         """A node that has saved parts of its own needs those, so all go back to a step that it has."""
