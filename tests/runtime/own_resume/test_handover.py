@@ -238,3 +238,33 @@ def test_a_copy_that_lags_does_not_keep_a_node_from_the_first_ones_save(tmp_path
     for part in copy_folder.glob("demo/_workdir/out/checkpoint-*"):
         shutil.rmtree(part)
     assert finish_on(nodes, 12).starts == [8]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("has_copy", [False, True])
+def test_a_node_that_saves_only_its_random_state_gets_the_rest(tmp_path, supervisors, copy_folder, has_copy):
+    calm = LoopJob(tmp_path / "calm", supervisors, "accelerate", 2).finish()
+    settings = {"checkpoints": {"copy_to": str(copy_folder)}} if has_copy else {}
+    nodes = two_nodes(tmp_path, supervisors, "accelerate", **settings)
+    finish_on(nodes, 8)
+    for folder in (nodes[1].out, nodes[1].store, nodes[1].root / "state") if has_copy else ():
+        shutil.rmtree(folder)
+    assert (finish_on(nodes, 16).starts, nodes[0].weights) == ([8], calm.weights)
+    assert not list(copy_folder.glob("demo/_workdir/out/*.node-1/*/optimizer.bin"))
+
+
+@pytest.mark.full
+def test_what_a_node_was_once_sent_is_no_part_of_its_later_saves(tmp_path, supervisors):
+    calm = LoopJob(tmp_path / "calm", supervisors, "parts", 2).finish()
+    nodes = two_nodes(tmp_path, supervisors, "parts")
+    ending = '            (folder / "step.json").write_text(json.dumps(step))\n'
+    seeds = """        (self.out / "last").mkdir(exist_ok=True)
+        torch.save(torch.get_rng_state(), self.out / f"last/rng_{RANK}.pt")
+"""
+    for script in (node.work / "train.py" for node in nodes):
+        script.write_text(script.read_text().replace(ending, ending + seeds))
+    finish_on(nodes, 4)
+    for folder in (nodes[1].out, nodes[1].store, nodes[1].root / "state"):
+        shutil.rmtree(folder)
+    finish_on(nodes, 12)
+    assert (finish_on(nodes, 16).starts, nodes[0].weights) == ([12], calm.weights)

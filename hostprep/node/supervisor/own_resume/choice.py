@@ -96,6 +96,11 @@ class Choice:
             raise RefusalError(f"cannot go back to step {step}: {problem}. Steps: {steps}.", "no-checkpoint")
         self._settle_on(step or None, {})
 
+    def amend(self, sealed: Manifest) -> None:
+        """The chosen one has got more files."""
+        self.chosen = sealed
+        self._folder.put_in_place(sealed)
+
     def reject(self, step: int, problem: str) -> None:
         """So that the next offer leaves it out."""
         self._set_aside({step: problem})

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hostprep.node.supervisor.own_resume.store import Store
+from hostprep.node.supervisor.own_resume.store import BORROWED, Store
 from hostprep.protocol.manifest import Manifest
 from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.checkpoints.copies import Copies, Parts
@@ -55,7 +55,7 @@ class StoreCopies:
         self._copies.ending = "" if is_shared else f".node-{self._job.rank}"
         self._checkpoints.owner = Owner(run_id=sealed.run_id)
         # A node that saves nothing has restored another's part, which is there already.
-        if is_shared or self._is_own(sealed):
+        if is_shared or (self._is_own(sealed) and not self._was_there_before(sealed)):
             self._copies.upload(sealed.step)
         if not is_shared:
             self.look()
@@ -68,6 +68,14 @@ class StoreCopies:
         if sealed.is_finite:
             everywhere = sealed.step if is_shared else min(newest.values(), default=0)
             self._copies.prune(self._job.keep or _LEAST_KEPT, everywhere)
+
+    def _was_there_before(self, sealed: Manifest) -> bool:
+        """Before it got the first node's files, which need no second copy."""
+        if BORROWED not in (sealed.progress or {}):
+            return False
+        self.look()
+        own = (part for name, part in self.parts.items() if _node_of(name) == self._job.rank)
+        return any(part.save_id == sealed.save_id for part in own)
 
     def _is_own(self, sealed: Manifest) -> bool:
         return (sealed.progress or {}).get("node") == self._job.rank

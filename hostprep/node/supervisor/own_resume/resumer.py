@@ -82,6 +82,8 @@ class Resumer:
         launch = Launch(uuid.uuid4().hex[:12], run_id, config.start.id, systemd.boot_id(), options)
         self._launch, self._choice = launch, Choice(config, store, self._copies, launch)
         self._offer = self._choice.offer()
+        if first:
+            self._complete_from_first_node(first)
         if not (self._offer.saves or (first and first.saves)):
             self._require_nothing_lost()
         if first is None:
@@ -99,9 +101,10 @@ class Resumer:
             raise
         is_shared = all(offer.follows for offer in offers[1:])
         if not self._offer.follows:
-            self._go_back_to(step)
+            self._go_back_to(step, offers[0])
             run_id = self._offer.run_id if step is not None else offers[0].run_id
             self._launch = replace(self._launch, id=offers[0].launch_id, run_id=run_id, is_shared=is_shared)
+            self._launch = replace(self._launch, borrowed=store.borrowed_in(self._choice.chosen))
             store.begin(self._launch)
             self._warn_unless_shared()
             store.remove_leftovers(_PROBE)
@@ -193,6 +196,14 @@ class Resumer:
             with _transfer(f"get the checkpoint of step {step} from {spec.hosts[0]}"):
                 sending.receive(self._store, step, spec.hosts[0], self._backend.download)
 
+    def _complete_from_first_node(self, first: Offer) -> None:
+        own, sender = self._choice.chosen, self._spec.hosts[0]
+        if own and (own.step, own.save_id) in first.saves and self._backend.role == "peer":
+            with _transfer(f"get the checkpoint of step {own.step} from {sender}"):
+                completed = sending.complete(self._store, own, sender, self._backend.download)
+            if completed != own:
+                self._choice.amend(completed)
+
     def _send_to_first_node(self, offers: list[Offer], refusal: RefusalError) -> None:
         """The nodes then meet again. Only the sender can tell that its checkpoint is a shard."""
         spec, saves = self._spec, [offer.saves for offer in offers if offer.saves]
@@ -220,7 +231,7 @@ class Resumer:
                 "no-checkpoint",
             )
 
-    def _go_back_to(self, step: int | None) -> None:
+    def _go_back_to(self, step: int | None, first: Offer) -> None:
         chosen = self._choice.chosen
         if step == (chosen and chosen.step):
             return
@@ -231,6 +242,8 @@ class Resumer:
                 raise
             self._choice.reject(step, str(refusal))
             raise RefusalError(f"the checkpoint of step {step} is damaged on this node", "peer") from refusal
+        if self._spec.rank:
+            self._complete_from_first_node(first)
 
     def _warn_unless_shared(self) -> None:
         if not self._launch.is_shared and not self._copies:

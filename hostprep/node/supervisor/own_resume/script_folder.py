@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hostprep.errors import RefusalError
 from hostprep.node.supervisor.output import say
-from hostprep.node.supervisor.own_resume.store import Store, paths_of
+from hostprep.node.supervisor.own_resume.store import BORROWED, Store, paths_of
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import aside_name
 from hostprep.protocol.manifest import Manifest
@@ -37,6 +37,8 @@ class ScriptFolder:
         files = [*(file for match in matches for file in files_of(match)), *self._snapshots.pointers()]
         ended = max((file.stat().st_mtime_ns for file in files), default=0)
         sizes = {name: file.size for name, file in sealed.files.items()} if sealed else {}
+        for name in (sealed.progress or {}).get(BORROWED, []) if sealed else ():
+            del sizes[name]  # or this node's next save would seem to lack them
         step, paths = (sealed.step, paths_of(sealed)) if sealed else (0, [])
         digests = [digest_of(match) for match in matches if str(match.relative_to(self._base)) in paths]
         self._snapshots.set_last(Save(step, [], changed, sizes, ended=ended, digests=digests))

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _READERS = 4
 _LEAST_KEPT = 2
+BORROWED = "borrowed"  # in a manifest's progress: the files that have been added from the first node's part
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Launch:
     boot_id: str = ""
     options: dict[str, str] = field(default_factory=dict)
     is_shared: bool = True
+    borrowed: dict[str, list[int]] = field(default_factory=dict)  # sizes and times of another node's files
 
 
 class Alone:
@@ -70,8 +72,17 @@ class Store:
     def begin(self, launch: Launch) -> None:
         replace_file(self._launch_file, json.dumps(asdict(launch)).encode(), mode=0o600)
 
+    def borrowed_in(self, sealed: Manifest | None) -> dict[str, list[int]]:
+        """The files that another node has saved, as they now lie in the script's folder."""
+        if sealed is None or self._spec.rank == 0:
+            return {}
+        progress = sealed.progress or {}
+        names = progress.get(BORROWED, []) if progress.get("node") == self._spec.rank else sealed.files
+        return {name: list(stamp) for name in names if (stamp := _stamp(self.pattern.base / name))}
+
     def seal_waiting(self, launch: Launch) -> Iterator[Manifest]:
-        for save, files in self.snapshots.waiting():
+        for found, files in self.snapshots.waiting():
+            save = _without_borrowed(found, files, launch)
             there = manifest.manifest_if_any(self.path(save.step))
             if there and there.files.keys() == save.sizes.keys() and _are_alike(files, self.path(save.step)):
                 shutil.rmtree(files)
@@ -168,6 +179,18 @@ class Store:
 
 def paths_of(sealed: Manifest) -> list[str]:
     return list((sealed.progress or {}).get("paths", []))
+
+
+def _without_borrowed(save: Save, files: Path, launch: Launch) -> Save:
+    """What this node was once sent and has not written since is of an earlier step."""
+    stale = {name for name, stamp in launch.borrowed.items() if _stamp(files / name) in (None, tuple(stamp))}
+    sizes = {name: size for name, size in save.sizes.items() if name not in stale}
+    paths = [path for path in save.paths if any(Path(name).is_relative_to(path) for name in sizes)]
+    if not (stale and paths):
+        return save
+    for name in stale:
+        (files / name).unlink(missing_ok=True)
+    return replace(save, paths=paths, sizes=sizes)
 
 
 def _are_alike(one: Path, other: Path) -> bool:
