@@ -341,6 +341,13 @@ write("urls.txt", urllib.parse.quote(token, safe="")); write("names.txt", "acme/
             id="beside the code",
         ),
         pytest.param(
+            "for at in ('a/net.onnx', 'b/forest.joblib', 'c/rows.tar'): write(f'../work/{at}')\n"
+            "for at in ('final', 'd/model.tar'): write(f'../work/{at}', 'PK\\3\\4\\0 model/data.pkl')",
+            ["_workdir/a/net.onnx", "_workdir/b/forest.joblib", "_workdir/final", "_workdir/d/model.tar"],
+            ["_workdir/c/rows.tar"],
+            id="under another name",
+        ),
+        pytest.param(
             "for at in ('final', 'data'): (out.parent / at).mkdir(); (out / at).symlink_to(out.parent / at)\n"
             "write('final/model.bin'); write('final/config.json'); write('data/rows.txt')",
             ["final/model.bin", "final/config.json"],

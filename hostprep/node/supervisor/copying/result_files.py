@@ -1,5 +1,6 @@
 """Which of a run's files are results, and the name that each has in the copy."""
 
+import contextlib
 import math
 import os
 import posixpath
@@ -24,6 +25,7 @@ from hostprep.protocol.manifest import manifest_if_any
 from hostprep.protocol.results_record import FILE_NAME
 from hostprep.protocol.resume_pattern import PathPattern, ResumePattern, is_store
 from hostprep.runtime.checkpoints.copies import place_of
+from hostprep.runtime.checkpoints.file_formats import is_torch_archive
 
 _NEVER = re.compile(
     rf"{SET_ASIDE}|{FILE_NAME}|\.hostprep-.*|\..*\.hostprep-previous|\.nfs[0-9a-f]{{16,}}"
@@ -31,6 +33,7 @@ _NEVER = re.compile(
     # Where programs keep credentials.
     r"|\.(env(\..*)?|netrc|git-credentials|ssh|aws|docker|config|huggingface)|rclone\.conf"
 )
+_EXPORTED = re.compile(r"\.(onnx|joblib|nemo|pb|tflite|pte|pt2|mlmodel|engine|hdf5|pdparams)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,11 @@ class ResultFiles:
             at for at in {at for path in saved for at in (path, *path.parents)} if self._is_left_out(at)
         }
         saved = [path for path in saved if left_out.isdisjoint((path, *path.parents))]
-        folders = {path.parent for path in saved if is_weights(path)}
+        models = set(filter(_is_model, saved))
+        folders = {path.parent for path in models}
         beside = (path for folder in folders for path in folder.glob("*") if describes_a_model(path))
         return [
-            *(path for path in saved if is_weights(path) or path.parent in folders - {self._workdir}),
+            *(path for path in saved if path in models or path.parent in folders - {self._workdir}),
             *filter(self._is_new, beside),
         ]
 
@@ -110,7 +114,7 @@ class ResultFiles:
             if link.resolve().is_relative_to(top) or _NEVER.fullmatch(link.resolve().name):
                 continue
             new = [path for path in self._walk(link) if self._is_new(path)]
-            folders = {path.parent for path in new if is_weights(path)}
+            folders = {path.parent for path in new if _is_model(path)}
             folders = {folder for folder in folders if folder.resolve() not in known}
             yield from (path for path in new if path.parent in folders)
 
@@ -170,6 +174,15 @@ class ResultFiles:
     def _described(self, base: Path, path: Path, is_named: bool = False) -> ResultFile:
         place = place_of(base, self._output, self._workdir).rstrip("/")
         return ResultFile(base, place, str(path.relative_to(base)), is_named)
+
+
+def _is_model(path: Path) -> bool:
+    """torch.save() takes any name, and its tutorials use `.tar`."""
+    if is_weights(path) or _EXPORTED.search(path.name):
+        return True
+    with contextlib.suppress(OSError):
+        return path.is_file() and is_torch_archive(path)
+    return False
 
 
 def _changed_at(path: Path) -> float:
