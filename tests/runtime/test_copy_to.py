@@ -102,3 +102,10 @@ def test_no_folder_is_left_without_a_copy_of_its_last_checkpoint(toy, copy_folde
     """
     toy.finish(script, copy_to=str(copy_folder))
     assert [steps_in(copy_folder / f"demo/_workdir/fold-{n}") for n in (1, 2)] == [[2], [2]]
+
+
+def test_a_trainer_that_computes_its_folder_is_judged_by_that_folder(toy, tmp_path, copy_folder):
+    (backup := tmp_path / "backup").mkdir()
+    script = "from transformers import Trainer\ntrain(os.path.join({!r}, 'sft'), max_steps=2)"
+    assert "is no backup" in toy.refuse("refused", script.format(str(tmp_path)), copy_to=str(backup))
+    assert toy.finish(script.format(str(copy_folder)), copy_to=str(backup)).state.copied_step == 2

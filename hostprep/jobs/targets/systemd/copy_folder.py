@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from hostprep.jobs.targets.systemd.deployment import Deployment
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.storage import mounts, real_path_in
-from hostprep.node.supervisor.copying.place_checks import SAVES_ELSEWHERE, folder_named_in, folders_in_source
+from hostprep.node.supervisor.copying.place_checks import (
+    SAVES_ELSEWHERE,
+    chooses_its_folder,
+    folder_named_in,
+    folders_in_source,
+)
 from hostprep.node.system.mounts import holding
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
@@ -21,7 +26,8 @@ def copy_on_same_disk(host: Host, deployment: Deployment) -> Iterator[Note]:
     copy, output = layout.copy_folder, layout.output_dir
     if copy is None or settings.resume_option or folder_named_in(settings.args):
         return
-    if folders_in_source(deployment.job.folder, [settings.script or "", *(settings.command or ())]):
+    code, words = deployment.job.folder, [settings.script or "", *(settings.command or ()), *settings.args]
+    if folders_in_source(code, words) or chooses_its_folder(code, words, output):
         return
     status = host.snapshot[jobs].get(deployment.name)
     saved_in = status["folders"] if status and status["output_dir"] == output else []

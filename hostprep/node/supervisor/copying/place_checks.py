@@ -21,6 +21,10 @@ _OUTPUT_OPTION = re.compile(r"--(output|out|save|default[-_]root)[-_]dir")
 _OUTPUT_IN_SOURCE = re.compile(
     r"""^[^#\n]*\b(?:(?:output|default_root)_dir|OUTPUT_DIR) *= *f?["'](/[^"'{\n]+)""", re.MULTILINE
 )
+_IMPORTS_TRAINER = re.compile(
+    r"^\s*from (transformers|trl)\S* import (\([^)]*|.*)Trainer|^\s*(from|import) (pytorch_)?lightning\b",
+    re.MULTILINE,
+)
 SAVES_ELSEWHERE = " If the script saves elsewhere, name that folder as output_dir."
 _SHARE_IT = (
     "Name a bucket or a folder that all nodes mount, or remove it. Earlier copies stay on each node; move "
@@ -36,15 +40,28 @@ def protected_folders(spec: JobSpec, state: JobState, place: CopyPlace) -> list[
         return [Path(spec.workdir, named)]
     # A folder in the source may be unused too, so it only ever puts a refusal off.
     apart = [at for at in folders_in_source(Path(spec.workdir), spec.command) if not place.overlap(at)]
-    return list(map(Path, state.folders)) or apart or [Path(spec.output_dir)]
+    is_unknown = spec.runtime and chooses_its_folder(Path(spec.workdir), spec.command, spec.output_dir)
+    return list(map(Path, state.folders)) or apart or ([] if is_unknown else [Path(spec.output_dir)])
+
+
+def chooses_its_folder(workdir: Path, command: list[str], output_dir: str) -> bool:
+    """A script with a Trainer that is never told the job's output folder. It shows its own before a step."""
+    text = "\n".join([*command, *_sources(workdir, command)])
+    return (
+        bool(_IMPORTS_TRAINER.search(text)) and "HOSTPREP_OUTPUT_DIR" not in text and output_dir not in text
+    )
 
 
 def folders_in_source(workdir: Path, command: Iterable[str]) -> list[Path]:
+    return [Path(at) for source in _sources(workdir, command) for at in _OUTPUT_IN_SOURCE.findall(source)]
+
+
+def _sources(workdir: Path, command: Iterable[str]) -> list[str]:
     found = []
     for script in (word for text in command for word in text.split() if word.endswith(".py")):
         with contextlib.suppress(OSError):
-            found += _OUTPUT_IN_SOURCE.findall((workdir / script).read_text(errors="replace"))
-    return list(map(Path, found))
+            found.append((workdir / script).read_text(errors="replace"))
+    return found
 
 
 def folder_named_in(arguments: list[str]) -> str | None:
