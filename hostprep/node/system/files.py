@@ -88,7 +88,7 @@ def write(machine: Machine, path: str, file: File, validate: Callable[[str], Non
             with open(descriptor, "wb") as stream:
                 stream.write(file.data)
                 stream.flush()
-                _grant(descriptor, file.access)
+                grant(descriptor, file.access)
                 os.fsync(descriptor)
             if validate:
                 validate(f"/proc/{os.getpid()}/fd/{folder}/{draft}")
@@ -126,13 +126,23 @@ def write_folder(machine: Machine, path: str, access: Permissions) -> None:
             os.mkdir(target, 0o700, dir_fd=folder)
         descriptor = os.open(target, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
         try:
-            _grant(descriptor, access)
+            grant(descriptor, access)
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
         if is_new:
             os.rename(target, name, src_dir_fd=folder, dst_dir_fd=folder)
             _sync(folder)
+
+
+@contextmanager
+def open_folder(machine: Machine, path: str) -> Iterator[int]:
+    with _entry(machine, path) as (folder, name):
+        descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def remove_folder_if_empty(machine: Machine, path: str) -> None:
@@ -170,7 +180,7 @@ def _discard(folder: int, name: str) -> None:
         (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
 
 
-def _grant(descriptor: int, access: Permissions) -> None:
+def grant(descriptor: int, access: Permissions) -> None:
     os.fchown(descriptor, access.uid, access.gid)
     os.fchmod(descriptor, access.mode)
 

@@ -197,6 +197,27 @@ def test_nothing_is_formatted_for_a_folder_that_holds_data(machine):
 
 
 @pytest.mark.parametrize(
+    ("moment", "content", "kept"),
+    [("exists", {"/data/model": ""}, True), ("exists", {}, True), ("run", {}, False)],
+)
+def test_systemd_may_mount_the_volume_first(machine, monkeypatch, moment, content, kept):
+    finished(machine, mounted=False)
+    machine.path("/data/runs").mkdir(parents=True)
+    usual = machine.exists
+
+    def mount_it(*argv, **_):
+        if argv[0] in ("/data", "mount"):
+            machine.put(
+                {"/proc/self/mountinfo": ROOT + "2 1 259:0 / /data rw - xfs /dev/nvme0n1 rw\n"} | content
+            )
+        return subprocess.CompletedProcess(argv, 32, "", "already mounted") if argv[1:] else usual(*argv)
+
+    monkeypatch.setattr(machine, moment, mount_it)
+    WRITABLE["mounted"].write(machine, "/data", "mounted")
+    assert machine.path("/data/runs").exists() == kept
+
+
+@pytest.mark.parametrize(
     ("files", "kind", "reason"),
     [
         ({"/proc/self/mountinfo": ROOT + "2 1 8:17 / /data rw - xfs /dev/sdb1 rw\n"}, "held", "/dev/sdb1"),

@@ -46,17 +46,28 @@ class Mounted(Writable):
             shared_mount.stop_retrying(machine, unit)
         if name in mounts(machine):
             return
-        _clear(machine, name)
-        if unit:
-            shared_mount.attach(machine, unit)
-            return
-        machine.output("mount", "--target", name, timeout=_TIMEOUT)
-        # `nofail` makes mount succeed without its device.
-        if name not in mounts(machine):
-            raise HostprepError(f"{name} was not mounted, since its device is missing")
+        try:
+            _clear(machine, name)
+            _mount(machine, name, unit)
+        except (HostprepError, OSError):
+            # systemd mounts it too, at any moment, if a unit has been waiting for it.
+            if name not in mounts(machine):
+                raise
 
     def path(self, name: str) -> str:
         return name
+
+
+def _mount(machine: Machine, point: str, unit: nfs.MountUnit | None) -> None:
+    if point in mounts(machine):
+        return
+    if unit:
+        shared_mount.attach(machine, unit)
+        return
+    machine.output("mount", "--target", point, timeout=_TIMEOUT)
+    # `nofail` makes mount succeed without its device.
+    if point not in mounts(machine):
+        raise HostprepError(f"{point} was not mounted, since its device is missing")
 
 
 def _clear(machine: Machine, point: str) -> None:
@@ -66,7 +77,14 @@ def _clear(machine: Machine, point: str) -> None:
             f"{point} holds data, such as {data}, so nothing was mounted over it",
             "Move that away, and apply again.",
         )
-    files.write_folder(machine, point, files.Permissions.ours(0o755))
-    for _, folders, _, descriptor in os.fwalk(machine.path(point), topdown=False):
-        for folder in folders:
-            os.rmdir(folder, dir_fd=descriptor)
+    access = files.Permissions.ours(0o755)
+    if not machine.exists(point):
+        files.write_folder(machine, point, access)
+    # Once it is open, a volume that is mounted over it is out of reach.
+    with files.open_folder(machine, point) as top:
+        if point in mounts(machine):
+            return
+        files.grant(top, access)
+        for _, folders, _, descriptor in os.fwalk(".", topdown=False, dir_fd=top):
+            for folder in folders:
+                os.rmdir(folder, dir_fd=descriptor)
