@@ -29,7 +29,7 @@ def _unit_word(value: str) -> str:
     return '"' + _unit_text(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def _mount_units(paths: list[str]) -> list[str]:
+def mount_units(paths: list[str]) -> list[str]:
     """The names that systemd has for mounts at or above these paths."""
     points = {at for path in map(PurePosixPath, paths) for at in (path, *path.parents) if at.name}
     return sorted(mount_unit(str(at)) for at in points)
@@ -62,6 +62,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals["managed"] = "Written by hostprep; the next apply replaces any edit."
     environment.filters.update(
-        unit_text=_unit_text, unit_word=_unit_word, mount_units=_mount_units, env_value=_environment_value
+        unit_text=_unit_text, unit_word=_unit_word, mount_units=mount_units, env_value=_environment_value
     )
     return environment

@@ -218,6 +218,7 @@ def test_the_servers_data_goes_on_its_scratch_volume_or_is_not_exported(fleet):
     assert "What=/data/shared\n" in content(plan, UNIT)
     assert content(plan, nfs.EXPORTS).endswith(",mountpoint)\n")
     assert list(wanted(plan, "directory")) == ["/data/shared", "/data/shared/runs"]
+    assert "Wants=hostprep-exports.service\n" in content(plan, f"{UNIT}.d/hostprep.conf")
 
     fleet["node1"].put({"/shared/model": "weights"})
     plan = plans(fleet)["node1"]
@@ -225,7 +226,10 @@ def test_the_servers_data_goes_on_its_scratch_volume_or_is_not_exported(fleet):
     assert "stays where it is" in notes(plan, "warning")["/shared"]
 
     fleet.configure("storage: {scratch: /data, shared: {server: node1, mount: /data/all}}")
-    assert content(plans(fleet)["node1"], nfs.EXPORTS).endswith(",mountpoint=/data)\n")
+    plan = plans(fleet)["node1"]
+    assert content(plan, nfs.EXPORTS).endswith(",mountpoint=/data)\n")
+    assert "After=data.mount\n" in content(plan, "/etc/systemd/system/hostprep-exports.service")
+    assert "/etc/systemd/system/data.mount.d/hostprep.conf" in wanted(plan, "file")
 
 
 def test_a_server_on_disks_that_a_stop_erases_is_warned_of(fleet):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hostprep.assets import render
+from hostprep.assets import mount_unit, mount_units, render
 from hostprep.config.schema import HostConfig
 from hostprep.node.probe.shared import NfsUse, nfs_use
 from hostprep.node.probe.storage import boot_mounts, lifetimes_in, mounts, nvme_disks
@@ -16,11 +16,20 @@ from hostprep.provision.resources import EVERYTHING, CannotError, Item, Note, Re
 from hostprep.provision.topics.network import NAME_THE_NETWORK
 from hostprep.provision.topics.shared import packages
 from hostprep.provision.topics.shared.ids import coming_ids
-from hostprep.provision.topics.shared.place import bind_source, is_in_place, is_under, probed, settings
+from hostprep.provision.topics.shared.place import (
+    bind_source,
+    is_in_place,
+    is_under,
+    probed,
+    settings,
+    shared_in,
+)
 from hostprep.wording import some_of
 
 _CONFIGURATION = "/etc/nfs.conf.d/hostprep.conf"
 _ORDER = f"{paths.UNITS}/{nfs.SERVER}.d/hostprep.conf"
+_FLUSH = "hostprep-exports.service"
+_FLUSH_FILE = f"{paths.UNITS}/{_FLUSH}"
 _STATD, _RPCBIND = ["rpc-statd.service"], ["rpcbind.service", "rpcbind.socket"]
 
 
@@ -28,9 +37,15 @@ def _drop_in(unit: str) -> str:
     return f"{paths.UNITS}/{unit}.d/hostprep.conf"
 
 
-def reads(_: HostConfig) -> list[str]:
+def reads(config: HostConfig) -> list[str]:
     drop_ins = map(_drop_in, _STATD + _RPCBIND)
-    return [*keys("file", _CONFIGURATION, _ORDER, nfs.EXPORTS, *drop_ins), *unit_keys(nfs.SERVER)]
+    return [*keys("file", _CONFIGURATION, _ORDER, *drop_ins), *_export_keys(config), *unit_keys(nfs.SERVER)]
+
+
+def _export_keys(config: HostConfig) -> list[str]:
+    shared = shared_in(config)
+    assert shared
+    return keys("file", nfs.EXPORTS, _FLUSH_FILE, *map(_drop_in, mount_units([shared.mount])))
 
 
 def export(host: Host) -> Iterator[Item]:
@@ -53,15 +68,23 @@ def export(host: Host) -> Iterator[Item]:
     yield file(_ORDER, order, "the server starts after the folder's volume", reloads=("systemd",))
     if not (is_ready_to_bind(host) if source else is_in_place(host)) or absent_below(host):
         reason = "it follows the volume that holds the folder"
-        yield Note("deferred", "the export", reason, keeps=(key("file", nfs.EXPORTS),))
+        yield Note("deferred", "the export", reason, keeps=tuple(_export_keys(host.config)))
         return
-    text = _exports_line(host, clients, point if source else _volume_of(host))
+    if volume := point if source else _volume_of(host):
+        yield from _flush_after(mount_unit(volume))
+    text = _exports_line(host, clients, volume)
     why = "to the peers' cluster addresses alone"
     yield file(nfs.EXPORTS, text, why, reloads=("exports",))
     written = host.snapshot.state("file", nfs.EXPORTS)
     is_loaded = set(clients) <= set(use["exported"].get(point, ()))
     if written and written["content"] == text and use["is_serving"] and not is_loaded:
         yield Resource("reload", "exports", "done", "the server has not loaded them", found="pending")
+
+
+def _flush_after(volume: str) -> Iterator[Item]:
+    why = "clients go on when the folder's volume is mounted late"
+    yield file(_FLUSH_FILE, render(f"{_FLUSH}.j2", volume=volume), why, reloads=("systemd",))
+    yield file(_drop_in(volume), render("exported-volume.conf.j2", unit=_FLUSH), why, reloads=("systemd",))
 
 
 def is_ready_to_bind(host: Host) -> bool:
