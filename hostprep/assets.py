@@ -4,8 +4,10 @@ import os
 import re
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-import jinja2
+if TYPE_CHECKING:
+    import jinja2
 
 _PACKAGE = Path(__file__).parent
 # An editable install imports the checkout, where the folders lie beside the package.
@@ -50,7 +52,9 @@ def _environment_value(value: str) -> str:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment() -> "jinja2.Environment":
+    import jinja2  # most commands render nothing
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([_DATA / "templates", _DATA / "systemd"]),
         autoescape=jinja2.select_autoescape(["html.j2"]),

@@ -1,5 +1,6 @@
 """The node's program: one zipapp, the same bytes for the same code."""
 
+import hashlib
 import importlib.util
 import io
 import zipfile
@@ -27,11 +28,28 @@ def node_files() -> dict[str, bytes]:
 
 
 @cache
-def node_program() -> bytes:
+def _members() -> dict[str, bytes]:
     members = {name: content for name, content in node_files().items() if "/supervisor/ray/" not in name}
-    members["__main__.py"] = _MAIN
+    return dict(sorted((members | {"__main__.py": _MAIN}).items()))
+
+
+@cache
+def node_digest() -> str:
+    """Tells a node which program is meant, without the cost of packing it."""
+    digest = hashlib.sha256()
+    for name, content in _members().items():
+        digest.update(b"%s %d\n%s" % (name.encode(), len(content), content))
+    return digest.hexdigest()[:32]
+
+
+def node_loader() -> str:
+    return _members()["hostprep/node/loader.py"].decode()
+
+
+@cache
+def node_program() -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in sorted(members.items()):
+        for name, content in _members().items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

@@ -1,5 +1,6 @@
 """Numbers and lists as people read them."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -36,3 +37,22 @@ def duration_text(seconds: float) -> str:
         return f"{minutes} min"
     hours = round(minutes / 60)
     return f"{minutes // 60} h {minutes % 60} min" if hours < 24 else f"{hours // 24} d {hours % 24} h"
+
+
+def host_ranges(names: Sequence[str]) -> str:
+    """Every name, briefly: node[1-3,7], login."""
+    runs: dict[tuple[str, str], list[list[str]]] = {}
+    for name in names:
+        found = re.fullmatch(r"(.*?)([0-9]*)([^0-9]*)", name, re.DOTALL)
+        assert found is not None
+        own, number = runs.setdefault((found[1], found[3] if found[2] else f"\0{name}"), []), found[2]
+        if number and own and number == str(int(last := own[-1][-1]) + 1).zfill(len(last)):
+            own[-1].append(number)
+        else:
+            own.append([number])
+    told = []
+    for (before, after), own in runs.items():
+        numbers = ",".join(run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in own)
+        is_one = len(own) == len(own[0]) == 1
+        told.append(after[1:] if not own[0][0] else f"{before}{numbers if is_one else f'[{numbers}]'}{after}")
+    return ", ".join(told)

@@ -22,7 +22,7 @@ def test_it_probes_with_nothing_but_the_standard_library(tmp_path):
     (tmp_path / "node.pyz").write_bytes(node_program())
     probe = (
         "import json, sys; sys.path.insert(0, 'node.pyz')\n"
-        "from hostprep.node.main import Machine, ProbeRequest, take_snapshot\n"
+        "from hostprep.node.probe.collect import Machine, ProbeRequest, take_snapshot\n"
         "print(json.dumps(take_snapshot(Machine(), ProbeRequest()).sections))"
     )
     done = subprocess.run([sys.executable, "-IS", "-c", probe], cwd=tmp_path, capture_output=True, check=True)

@@ -66,8 +66,10 @@ def test_every_command_line_parses(page):
 def test_every_flag_that_is_named_with_a_command_is_one_of_its_own(page):
     for name, command in commands():
         known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
-        for mention in re.findall(rf"`(?:hostprep )?{name} ([^`]*)`", page.read_text()):
-            assert set(re.findall(r"(?<!\S)--?[A-Za-z][\w-]*", mention)) <= known, mention
+        program = "hostprep " if name == "ssh" else "(?:hostprep )?"  # a bare `ssh` is OpenSSH's
+        for mention in re.findall(rf"`{program}{name} ([^`]*)`", page.read_text()):
+            own = mention.partition("-- ")[0]
+            assert set(re.findall(r"(?<!\S)--?[A-Za-z][\w-]*", own)) <= known, mention
 
 
 @each_page

@@ -24,6 +24,13 @@ PARTS = {
         "*/topics/test_driver_*.py*",
     ],
     "jobs": ["*/e2e/test_jobs.py*", "*/test_image.py*", "*/e2e/test_placement.py*", "*/e2e/test_recipe.py*"],
+    "fleet": [
+        "*/e2e/test_transports.py*",
+        "*/e2e/test_top.py*",
+        "*/e2e/test_queue.py*",
+        "*/e2e/test_push.py*",
+        "*/e2e/test_remote.py*",
+    ],
     "published-ports": ["*/e2e/test_published_ports.py*", "*/test_firewall_lifecycle.py*"],
     "installers": ["*/test_installers.py*"],
     "logins": ["*/e2e/test_second_login.py*", "*/test_penalties.py*"],

@@ -21,7 +21,7 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List the runs that changed the hosts, newest first, with their changes."""
-    from hostprep.cli.reports import failure_json, print_failures
+    from hostprep.cli.host_reports import failure_json, print_failures
     from hostprep.provision.history import read_journals
 
     with hosts.reach("history", hosts.settings()) as fleet:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hostprep.cli.job import Config, JobFile
+from hostprep.cli.job import JobFile
+from hostprep.cli.job_starting import Config
 from hostprep.cli.terminal import err, say
 
 

@@ -1,21 +1,24 @@
 """How a job's status and its checkpoints are shown."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from hostprep.cli.reports import failure_json, print_failures
-from hostprep.cli.terminal import Piece, out, print_json, say
+from hostprep.cli.host_reports import print_failures, print_hosts_json
+from hostprep.cli.terminal import Piece, out, say
 from hostprep.fleet.failures import HostFailure
 from hostprep.jobs.control import Statuses
-from hostprep.jobs.fetching import Fetched, is_empty
-from hostprep.node.jobs.outputs import Checkpoint
 from hostprep.protocol.job_state import RESUME_TEXTS
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.progress import PROGRESS_FIELDS
+from hostprep.protocol.queue import shown_state
 from hostprep.wording import counted, duration_text, size_text, some_of
 
-_STYLES = {"running": "green", "finished": "bold green", "failed": "bold red"}
+if TYPE_CHECKING:
+    from hostprep.jobs.fetching import Fetched
+    from hostprep.node.jobs.outputs import Checkpoint
+
+STATE_STYLES = {"queued": "cyan", "running": "green", "finished": "bold green", "failed": "bold red"}
 _CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "dim"}
 _JSON_FIELDS = (
     *("state", "cause", "reason", "remedy", "ended", *PROGRESS_FIELDS, "losses", "seconds_left"),
@@ -24,18 +27,6 @@ _JSON_FIELDS = (
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _SPARKLINE_WIDTH = 40
 _RESTARTS_SHOWN = 5
-
-
-def print_hosts_json(
-    found: Mapping[str, Any], failures: Mapping[str, HostFailure], fields: Callable[[Any], dict[str, Any]]
-) -> None:
-    """`fields` gets None for a host that gave no answer."""
-    print_json(
-        hosts=[
-            {"name": host, **fields(found.get(host)), "error": failure_json(failures.get(host))}
-            for host in dict.fromkeys([*found, *failures])
-        ]
-    )
 
 
 def report_statuses(statuses: Statuses, failures: dict[str, HostFailure], as_json: bool) -> None:
@@ -68,7 +59,8 @@ def _jobs_json(installed: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _print_status(name: str, hosts: list[str], job: JobStatus) -> None:
-    say((f"{name} on {some_of(hosts)}", "bold"), ": ", (job["state"], _STYLES.get(job["state"], "yellow")))
+    state = shown_state(job)
+    say((f"{name} on {some_of(hosts)}", "bold"), ": ", (state, STATE_STYLES.get(state, "yellow")))
     for label, value in _rows(job):
         say((f"{label:<12}", "dim"), value, indent=2)
     for line in job["last_output"][-10:]:
@@ -90,7 +82,7 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
         yield "training", f"{job['training_share']:.0%} of the time"
     if job["run_ids"]:
         yield "run", job["run_ids"][0] + (f", {len(job['stages'])} stages" if len(job["stages"]) > 1 else "")
-    if job["state"] != "finished":
+    if shown_state(job) not in ("finished", "queued"):
         yield "resume", (RESUME_TEXTS[job["resume"]], "yellow" if job["resume"] == "no" else "")
     if job["checkpoint"]:
         yield "checkpoint", job["checkpoint"]
@@ -130,7 +122,7 @@ def sparkline(values: list[float], encoding: str = "utf-8") -> str:
     return "".join(bars[round((mean - low) / span * (len(bars) - 1))] for mean in means)
 
 
-def print_checkpoints(name: str, found: Mapping[str, list[Checkpoint]]) -> None:
+def print_checkpoints(name: str, found: Mapping[str, list["Checkpoint"]]) -> None:
     for host, listed in found.items():
         say((f"{name} on {host}", "bold"), "" if listed else ": no checkpoints")
         has_stages = len({each["stage"] for each in listed} - {None}) > 1
@@ -147,7 +139,9 @@ def print_checkpoints(name: str, found: Mapping[str, list[Checkpoint]]) -> None:
             )
 
 
-def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, HostFailure], as_json: bool) -> None:
+def report_fetch(fetched: Mapping[str, "Fetched"], failures: dict[str, HostFailure], as_json: bool) -> None:
+    from hostprep.jobs.fetching import is_empty
+
     if as_json:
         print_hosts_json(fetched, failures, _fetched_json)
         return
@@ -172,7 +166,7 @@ def report_fetch(fetched: Mapping[str, Fetched], failures: dict[str, HostFailure
     print_failures(failures, out)
 
 
-def _fetched_json(each: Fetched | None) -> dict[str, Any]:
+def _fetched_json(each: "Fetched | None") -> dict[str, Any]:
     if each is None:
         return {"folder": None, "files": [], "size": 0, "left_out": [], "looked_in": []}
     return {"folder": str(each.folder)} | {

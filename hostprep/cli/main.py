@@ -1,13 +1,29 @@
 """The `hostprep` command. Commands import what they need when they run, so that --help stays quick."""
 
 import io
+import itertools
 import sys
 from typing import Annotated
 
 import typer
 
 from hostprep import __version__
-from hostprep.cli import bench, confirm, doctor, history, job, job_moving, model, prepare, starter
+from hostprep.cli import (
+    bench,
+    confirm,
+    doctor,
+    history,
+    job,
+    job_moving,
+    job_starting,
+    job_tunnels,
+    model,
+    prepare,
+    push,
+    remote,
+    starter,
+    top,
+)
 from hostprep.cli.exits import Exit
 from hostprep.cli.terminal import print_error, print_json
 from hostprep.errors import HostprepError, InputError, UnreachableError
@@ -27,6 +43,28 @@ app.command(epilog="Example: hostprep doctor -i hosts.ini")(doctor.doctor)
 app.command(epilog="Example: hostprep bench -i hosts.ini --save before.json")(bench.bench)
 app.command(epilog="Example: hostprep history -i hosts.ini")(history.history)
 app.command(epilog="Example: hostprep rollback -i hosts.ini")(history.rollback)
+app.command(epilog="Example: hostprep top -i hosts.ini")(top.top)
+app.command(epilog="Example: hostprep ssh node1 -i hosts.ini")(remote.ssh)
+app.command(
+    "exec",
+    epilog="Example: hostprep exec -i hosts.ini -- df -h /data",
+    context_settings={"allow_interspersed_args": False},  # the command's own options stay its own
+)(remote.exec_)
+app.command(epilog="Example: hostprep push corpus -i hosts.ini")(push.push)
+job.app.command(epilog="Example: hostprep job run job/job.yaml")(job_starting.run)
+job.app.command(epilog="Example: hostprep job start job/job.yaml -i hosts.ini")(job_starting.start)
+job.app.command(epilog="Example: hostprep job restart job/job.yaml -i hosts.ini")(job_starting.restart)
+job.app.command(epilog="Example: hostprep job status example -i hosts.ini")(job.status)
+job.app.command(epilog="Example: hostprep job checkpoints example -i hosts.ini")(job.checkpoints)
+job.app.command(epilog="Example: hostprep job fetch example results -i hosts.ini")(job.fetch)
+job.app.command(epilog="Example: hostprep job logs example -i hosts.ini -f")(job.logs)
+job.app.command(epilog="Example: hostprep job stop example -i hosts.ini")(job.stop)
+job.app.command(epilog="Example: hostprep job remove example -i hosts.ini")(job.remove)
+job.app.command(epilog="Example: hostprep job logs example -i hosts.ini -n 2000 | hostprep job explain -")(
+    job.explain
+)
+job.app.command(epilog="Example: hostprep job forward example 8888 -i hosts.ini")(job_tunnels.forward)
+job.app.command(epilog="Example: hostprep job tensorboard example -i hosts.ini")(job_tunnels.tensorboard)
 job.app.command("import", epilog="Example: hostprep job import train.dstack.yml > job.yaml")(
     job_moving.import_
 )
@@ -58,7 +96,7 @@ def main() -> None:
         app(prog_name="hostprep")
     except HostprepError as error:
         print_error(error.message, error.remedy)
-        if "--json" in sys.argv:
+        if "--json" in itertools.takewhile("--".__ne__, sys.argv):
             print_json(error={"message": error.message, "remedy": error.remedy})
         sys.exit(
             {InputError: Exit.BAD_INPUT, UnreachableError: Exit.UNREACHABLE}.get(type(error), Exit.FAILED)

@@ -4,7 +4,7 @@ import functools
 import getpass
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +13,6 @@ import typer
 
 from hostprep.cli.terminal import err, say
 from hostprep.errors import InputError
-from hostprep.fleet.transport.standby import keeping_one_ready
 
 if TYPE_CHECKING:
     from hostprep.config.loading import Settings
@@ -76,7 +75,7 @@ class Hosts:
         Path | None, _ansible_file("--private-key", "--key-file", help="Log in with this key.")
     ] = None
     ask_pass: Annotated[bool, _ansible("--ask-pass", "-k", help="Ask for the SSH password.")] = False
-    become: Annotated[bool, _ansible("--become", "-b", hidden=True)] = False
+    become: Annotated[bool, _ansible("--become", "-b", help="Run exec's command as root.")] = False
     become_method: Annotated[str | None, _ansible(help="Become root with this instead of sudo.")] = None
     ask_become_pass: Annotated[bool, _ansible("--ask-become-pass", "-K", help="Ask for sudo's password.")] = (
         False
@@ -114,28 +113,25 @@ class Hosts:
         from hostprep.fleet.inventory import read_inventory
         from hostprep.fleet.invocation import new_invocation
         from hostprep.fleet.transport.ansible import AnsibleTransport
+        from hostprep.fleet.transport.ssh import SshTransport
 
         connection = self._connection()
         with new_invocation(command) as invocation:
-            transport = AnsibleTransport(connection, invocation)
-            fleet = Fleet(
-                connection,
-                settings,
-                invocation,
-                read_inventory(transport, settings),
-                transport,
-                HostProgress(),
-            )
+            ansible = AnsibleTransport(connection, invocation)
+            inventory = read_inventory(ansible, settings)
+            transport = SshTransport(ansible, inventory, self.forks)
+            fleet = Fleet(connection, settings, invocation, inventory, transport, HostProgress())
             try:
-                yield fleet
+                with closing(transport):
+                    yield fleet
             except KeyboardInterrupt:
                 if invocation.changes_hosts:
                     say("\nInterrupted. Nothing is half-written; run the command again to finish.", to=err)
                 raise
             finally:
-                if fleet.failures.keys() & fleet.selected:
+                if fleet.failures.keys() & fleet.selected and invocation.log.exists():
                     invocation.keep_log = True
-                    say(("Ansible's full log: ", "dim"), str(invocation.log), to=err, wrap=False)
+                    say(("The full log: ", "dim"), str(invocation.log), to=err, wrap=False)
 
     def _connection(self) -> "Connection":
         from hostprep.fleet.connection import Connection
@@ -191,8 +187,7 @@ def on_hosts(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_options(**values: Any) -> None:
         hosts = Hosts(**{name: values.pop(name) for name in shared})
-        with keeping_one_ready() if hosts.inventory else nullcontext():
-            command(hosts=hosts, **values)
+        command(hosts=hosts, **values)
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -6,9 +6,9 @@ from itertools import groupby
 
 from rich.console import Console
 
+from hostprep.cli.host_reports import failure_json, print_failures
 from hostprep.cli.options import all_topics
 from hostprep.cli.terminal import out, print_json, say
-from hostprep.fleet.failures import HostFailure
 from hostprep.protocol.changes import REBOOT, Change
 from hostprep.provision import describe
 from hostprep.provision.reports import HostReport
@@ -144,16 +144,6 @@ def _print_notes(notes: Iterable[Note], to: Console) -> None:
             say((remedy, "dim"), indent=4, to=to)
 
 
-def print_failures(failures: dict[str, HostFailure], to: Console) -> None:
-    holders: dict[HostFailure, list[str]] = {}
-    for name, failure in failures.items():
-        holders.setdefault(failure, []).append(name)
-    for failure, names in holders.items():
-        say((some_of(names, 12), "bold"), (f" {failure.status}: ", "red"), failure.message, to=to)
-        if failure.remedy:
-            say(failure.remedy, indent=2, to=to)
-
-
 def print_notes(reports: Sequence[HostReport], to: Console, wanted: Callable[[Note], bool]) -> None:
     for names, shared in _fold(reports, with_changes=False).items():
         if notes := list(filter(wanted, shared.notes)):
@@ -187,10 +177,6 @@ def change_json(change: Change) -> dict[str, object]:
     fields = {name: getattr(change, name) for name in ("topic", "kind", "name", "before", "after", "why")}
     states = {name: describe.shown(change, fields[name]) for name in ("before", "after")}
     return fields | states | {"needs": describe.needs(change)}
-
-
-def failure_json(failure: HostFailure | None) -> dict[str, str] | None:
-    return {"message": failure.message, "remedy": failure.remedy} if failure else None
 
 
 def print_reports_json(reports: Sequence[HostReport], planned: bool, **more: object) -> None:

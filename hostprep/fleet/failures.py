@@ -3,11 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from hostprep.errors import HostprepError, UnreachableError
 from hostprep.fleet.support import SUPPORTED
-from hostprep.node.checks.findings import Verdict
 from hostprep.node.system.dpkg import WAIT_FOR_APT
+
+if TYPE_CHECKING:
+    from hostprep.node.checks.findings import Verdict
+
+Refuser = Literal["ssh", "sudo"] | None
 
 _MOST_LINES = 8
 
@@ -17,6 +22,8 @@ class HostFailure:
     message: str
     remedy: str = ""
     unreachable: bool = False
+    # Trying again would not help, and could get the controller banned or the account locked.
+    refused_by: Refuser = None
 
     @classmethod
     def of(cls, error: HostprepError) -> "HostFailure":
@@ -26,12 +33,14 @@ class HostFailure:
     def status(self) -> str:
         return "unreachable" if self.unreachable else "failed"
 
-    def as_verdict(self, summary: str) -> Verdict:
+    def as_verdict(self, summary: str) -> "Verdict":
+        from hostprep.node.checks.findings import Verdict  # which imports every check
+
         return Verdict("unknown" if self.unreachable else "fail", summary, [self.message], self.remedy)
 
 
 # The first match wins. A cause may use the match's groups, as \1.
-_KNOWN = [
+_OF_SSH = [
     (
         r"REMOTE HOST IDENTIFICATION HAS CHANGED",
         "its SSH host key is not the one in your known_hosts",
@@ -53,16 +62,8 @@ _KNOWN = [
         "Check the user (-u or ansible_user) and the key (--private-key). A key with a passphrase must be "
         "in ssh-agent; `ssh-copy-id` installs a key on the host.",
     ),
-    (
-        r"Could not resolve hostname ([^:\s]+)",
-        r"the name \1 does not resolve",
-        "Correct it in the inventory, or give the host an ansible_host.",
-    ),
-    (
-        r"connect to host (\S+) port (\d+): ([^\r\n]+)",
-        r"cannot connect to \1 port \2: \3",
-        "Check that the machine is up, and its ansible_host and ansible_port.",
-    ),
+]
+_OF_SUDO = [
     (
         r"Missing sudo password|a password is required|interactive authentication is required",
         "sudo needs a password",
@@ -75,6 +76,18 @@ _KNOWN = [
         "Log in as root or as a user with full sudo rights (-u USER).",
     ),
     (r"sudo: (?:command )?not found", "sudo is not installed", "Log in as root, and say so with -u root."),
+]
+_OTHERS = [
+    (
+        r"Could not resolve hostname ([^:\s]+)",
+        r"the name \1 does not resolve",
+        "Correct it in the inventory, or give the host an ansible_host.",
+    ),
+    (
+        r"connect to host (\S+) port (\d+): ([^\r\n]+)",
+        r"cannot connect to \1 port \2: \3",
+        "Check that the machine is up, and its ansible_host and ansible_port.",
+    ),
     (r"hostprep-no-python", "the host has no python3", "Install it there: `sudo apt-get install python3`."),
     (
         r'(?s)PRETTY_NAME="?([^"\r\n]+).*hostprep-unsupported (Python [\d.]+)',
@@ -138,14 +151,18 @@ _KNOWN = [
         "Correct the job's requirements, and check that the host can reach its package index.",
     ),
 ]
+_KNOWN: dict[Refuser, list[tuple[str, str, str]]] = {"ssh": _OF_SSH, "sudo": _OF_SUDO, None: _OTHERS}
 
 
 def explain(event: Mapping[str, str]) -> HostFailure:
     said, unreachable = event["message"], event["event"] == "unreachable"
     if event["remedy"]:
         return HostFailure(said, event["remedy"])
-    for pattern, cause, remedy in _KNOWN:
-        if found := re.search(pattern, said):
-            return HostFailure(found.expand(cause).strip(), remedy, unreachable)
+    for refused_by, known in _KNOWN.items():
+        for pattern, cause, remedy in known:
+            if found := re.search(pattern, said):
+                return HostFailure(found.expand(cause).strip(), remedy, unreachable, refused_by)
     ending = "\n".join([line.strip() for line in said.splitlines() if line.strip()][-_MOST_LINES:])
-    return HostFailure(ending if unreachable else f"{event['task']} failed: {ending}", "", unreachable)
+    return HostFailure(
+        ending if unreachable or not event["task"] else f"{event['task']} failed: {ending}", "", unreachable
+    )

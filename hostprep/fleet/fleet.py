@@ -73,6 +73,11 @@ class Fleet:
         with closing(self.progress):
             return self.note(self.transport.put(plans, uploads, self.progress.working)).begun
 
+    def update(self, outcome: Outcome) -> None:
+        """For a stream, in which a host's latest word stands."""
+        still = {host: failure for host, failure in self.failures.items() if host not in outcome.replies}
+        self.failures = still | outcome.failures
+
     def note(self, outcome: Outcome) -> Outcome:
         """A host's first failure stands."""
         self.failures = outcome.failures | self.failures

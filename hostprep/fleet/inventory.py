@@ -1,14 +1,15 @@
 """The hosts of an inventory, each with its configuration. No host is contacted."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from hostprep.config.loading import Settings
 from hostprep.config.schema import HostConfig
 from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
+from hostprep.fleet.inventory_cache import InventoryCache
 from hostprep.fleet.inventory_files import check_source, origin_of, unreadable, vault_remedy
+from hostprep.fleet.route import Route
 from hostprep.fleet.transport.ansible import AnsibleTransport
 from hostprep.wording import some_of
 
@@ -19,6 +20,7 @@ class InventoryHost:
     variables: dict[str, object]  # the hostprep_* ones behind it
     is_local: bool
     uses_password: bool
+    route: Route | None = field(default=None, repr=False)  # None where only Ansible can reach it
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,15 @@ class Inventory:
 
 
 def read_inventory(ansible: AnsibleTransport, settings: Settings) -> Inventory:
-    connection, folder = ansible.connection, ansible.invocation.scratch
+    connection = ansible.connection
     for source in connection.inventories:
         check_source(source)
     pattern = "all" if connection.is_local else settings.config.hosts
-    (folder / "inventory.json").write_text(json.dumps({"pattern": pattern, "limit": connection.limit}))
-    ansible.play("inventory.yml", folder, None)
-    if not (folder / "inventory.json.reply").exists():
-        raise unreadable(ansible)
-    answer = json.loads((folder / "inventory.json.reply").read_bytes())
+    cache = InventoryCache(connection, pattern)
+    if (answer := cache.load()) is None:
+        if (answer := ansible.resolve_inventory(pattern)) is None:
+            raise unreadable(ansible)
+        cache.store(answer)
 
     sources = ", ".join(connection.inventories)
     if not answer["groups"]["all"]:
@@ -61,6 +63,7 @@ def read_inventory(ansible: AnsibleTransport, settings: Settings) -> Inventory:
             variables=host["variables"],
             is_local=host["is_local"],
             uses_password=host["uses_password"] or connection.uses_password,
+            route=Route(**answer["routes"][name]) if answer["routes"].get(name) else None,
         )
     return Inventory(hosts, answer["selected"], answer["groups"])
 

@@ -42,6 +42,10 @@ class Invocation:
             user = str(os.getuid())
         return f"{user}@{socket.gethostname()}"
 
+    def note(self, text: str) -> None:
+        with self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(f"\n{text}\n")
+
     def knows_dead(self, other: str) -> bool:
         """Whether `other` was started here and has ended. A live run holds a lock on its folder."""
         folder = self.folder.with_name(os.path.basename(other))

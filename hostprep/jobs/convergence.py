@@ -9,7 +9,7 @@ from hostprep.jobs import pausing
 from hostprep.jobs.environment import require_secrets
 from hostprep.jobs.folder import left_behind
 from hostprep.jobs.location import JobLocation
-from hostprep.jobs.placement import job_parts, with_places
+from hostprep.jobs.placement import among_others, job_parts, with_places
 from hostprep.jobs.targets.systemd.deployment import Deployment
 from hostprep.jobs.targets.systemd.starting import STARTED_JOBS, job_part
 from hostprep.jobs.targets.systemd.volumes import restoring_part
@@ -87,6 +87,7 @@ class JobConvergence(Convergence):
         fleet.probe(done, self.request)
 
     def _plan_hosts(self, names: list[str]) -> None:
+        self.deployments = [among_others(self.fleet, deployment) for deployment in self.deployments]
         hosts, parts = self._hosts, [*self.parts, *job_parts(self.fleet, self.deployments)]
         if STARTED_JOBS in self.parts:
             installed = {job for name in names for job in pausing.jobs_on(hosts[name].snapshot)}

@@ -1,4 +1,4 @@
-"""Which hosts a job runs on. That comes from the whole inventory, never from --limit or from who answered."""
+"""Which hosts a job runs on. A job that has nodes keeps them, whatever --limit says and whoever answers."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +16,7 @@ from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import NodeGpus
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.location import JobLocation
+from hostprep.jobs.queueing import by_preference, turn_of
 from hostprep.jobs.shared_output import is_shared_at_first, other_writers, with_shared_folder
 from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment
 from hostprep.jobs.targets.systemd.starting import job_part
@@ -33,7 +34,9 @@ FOR_A_NEW_RUN = "`hostprep job restart JOBFILE --from-step 0` begins a new run."
 IF_SILENT = "Try again once it answers. If it is gone for good, take it out of the inventory."
 
 
-def deployment_of(fleet: Fleet, job: Job, command: Command, asked: Start | None = None) -> Deployment:
+def deployment_of(
+    fleet: Fleet, job: Job, command: Command, asked: Start | None = None, is_to_queue: bool = False
+) -> Deployment:
     _require_enough_nodes(fleet, job)
     refuse_urls(job)
     check_rows(job, is_here=False)
@@ -42,7 +45,15 @@ def deployment_of(fleet: Fleet, job: Job, command: Command, asked: Start | None 
     named = [Path(option.partition("=")[2].rpartition("@")[2]) for option in connection.options]
     private = [*files_of(connection.inventories), *filter(_is_file, named)]
     token = replace(asked or Start(), id=fleet.invocation.id).token
-    return Deployment(job, pack(job, private), node_program(), command, token)
+    return Deployment(job, pack(job, private), node_program(), command, token, is_to_queue=is_to_queue)
+
+
+def among_others(fleet: Fleet, deployment: Deployment) -> Deployment:
+    if deployment.preferred is not None:
+        return deployment
+    placed = replace(deployment, preferred=by_preference(fleet, deployment))
+    position, keeps_turn = turn_of(fleet, placed, nodes_of(fleet, placed))
+    return replace(placed, position=position, keeps_turn=keeps_turn)
 
 
 def _is_file(path: Path) -> bool:
@@ -237,6 +248,8 @@ def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
         return [host.name for host in hosts_of(fleet).values()]
     candidates, wanted = _candidates(fleet, deployment.job), deployment.job.settings.nodes
     had = JobLocation.seen_by(fleet, deployment.name).hosts
+    if deployment.preferred and not (had or deployment.job.settings.hosts):
+        candidates = list(deployment.preferred)
     if len(had) != wanted:
         had = [host for host in had if host in candidates]
     # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.

@@ -29,6 +29,9 @@ class JobStatus(TypedDict):
     output_dir: str | None
     is_output_shared: bool  # over NFS
     gpus: list[str]
+    needs: list[str]  # its GPUs or the CPUs, and its ports
+    queue_position: int
+    is_queued: bool  # its turn has yet to come
     cause: str | None
     reason: str
     remedy: str

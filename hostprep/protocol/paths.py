@@ -74,6 +74,11 @@ class JobPaths:
         return f"{self.folder}/paused"
 
     @property
+    def hold(self) -> str:
+        """Beside its folder, which the jobs of other users cannot enter."""
+        return f"{HOME}/{self.name}.hold"
+
+    @property
     def state_dir(self) -> str:
         return f"{self.folder}/state"
 

@@ -22,20 +22,28 @@ def folder_key(kind: str, folder: str | Path) -> str:
     return f"{kind}/{os.path.realpath(folder)}"
 
 
+def holder_of(key: str) -> str | None:
+    found = re.search(rf"@{_name(key)}/(\S+)", Path("/proc/net/unix").read_text(errors="replace"))
+    return f"job {found[1]}" if found else None
+
+
+def _name(key: str) -> str:
+    return f"hostprep/{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}"
+
+
 class ResourceLocks:
     def __init__(self, job: str) -> None:
         self._job = job
         self._sockets: list[socket.socket] = []
 
     def take(self, key: str) -> None:
-        name = f"hostprep/{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}"
+        name = _name(key)
         try:
             self._bind(name)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            found = re.search(rf"@{name}/(\S+)", Path("/proc/net/unix").read_text(errors="replace"))
-            raise TakenError(f"job {found[1]}" if found else "another job") from None
+            raise TakenError(holder_of(key) or "another job") from None
         self._bind(f"{name}/{self._job}")
 
     def close(self) -> None:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shlex
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +15,15 @@ from ansible.utils.display import Display
 
 REPLY_MARK = "hostprep-reply "
 
-# It must also parse on the Pythons that it turns away.
-LOADER = """
-import json, os, sys
-if sys.version_info < (3, 10) or sys.platform != "linux":
-    os.system("grep -s ^PRETTY_NAME= /etc/os-release >&2")
-    sys.exit("hostprep-unsupported Python %d.%d" % sys.version_info[:2])
-request = json.loads(sys.stdin.buffer.readline())
-program = sys.stdin.buffer.read()
-archive = os.fdopen(os.memfd_create("hostprep"), "wb")
-archive.write(program)
-archive.flush()
-sys.path.insert(0, "/proc/self/fd/%d" % archive.fileno())
-from hostprep.node.main import serve
-serve(request, program)
-"""
-COMMAND = (
-    "python=$(command -v /usr/bin/python3 || command -v python3)"
-    " || { echo hostprep-no-python >&2; exit 1; }; "
-    f'exec "$python" -I -B -c {shlex.quote(LOADER)}'
-)
-
 
 class ActionModule(ActionBase):  # type: ignore[misc]
+    # The first line of its input brings the loader and the request, so every request is this one command.
+    COMMAND = "/bin/sh -c " + shlex.quote(
+        "python=$(command -v /usr/bin/python3 || command -v python3)"
+        " || { echo hostprep-no-python >&2; exit 1; }; echo hostprep-ready; "
+        'exec "$python" -I -B -c "import json, sys; '
+        "header = json.loads(sys.stdin.buffer.readline().decode()); exec(header['loader']); load(header)\""
+    )
     _supports_check_mode = False
     _VALID_ARGS = frozenset({"request", "reply", "step"})
 
@@ -47,6 +35,7 @@ class ActionModule(ActionBase):  # type: ignore[misc]
         if step := arguments.get("step"):
             request = {"action": "write", "step": str(step), "plan": request | {"playbook_pid": os.getppid()}}
         self._program = (asked.parents[1] / "node.pyz").read_bytes()
+        self._loader_text = zipfile.Path(asked.parents[1] / "node.pyz", "hostprep/node/loader.py").read_text()
 
         if request["action"] == "fetch":
             reply = self._fetch(request["pieces"])
@@ -79,12 +68,16 @@ class ActionModule(ActionBase):  # type: ignore[misc]
         return {"result": results}
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        payload = json.dumps(request).encode() + b"\n" + self._program
-        done = self._low_level_execute_command(f"/bin/sh -c {shlex.quote(COMMAND)}", in_data=payload)
+        header = json.dumps({"loader": self._loader_text, "request": request})
+        payload = f"{header}\n{len(self._program)}\n".encode() + self._program
+        done = self._low_level_execute_command(
+            self.COMMAND, in_data=payload, sudoable=not request.get("as_login")
+        )
         for line in reversed(done["stdout"].splitlines()):
             if line.startswith(REPLY_MARK):
                 return dict(json.loads(line.removeprefix(REPLY_MARK)))
-        said = (done["stderr"] + done["stdout"]).strip()[-2000:]
+        printed = re.sub(r"hostprep-(ready|needs-program)\s+", "", done["stdout"])
+        said = (done["stderr"] + printed).strip()[-2000:]
         raise AnsibleActionFail(said or f"hostprep's program ended with status {done['rc']} and no reply")
 
     def _ask_over_new_login(self, request: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class CallbackModule(CallbackBase):  # type: ignore[misc]
     def v2_runner_on_ok(self, result: Any) -> None:
         if result.task.args.get("step") == "begin":
             self._emit("begun", result.host.get_name())
+        elif "reply" in result.task.args:
+            self._emit("answered", result.host.get_name())
 
     def v2_runner_on_failed(self, result: Any, ignore_errors: bool = False) -> None:
         self._failure("failed", result)

@@ -1,6 +1,7 @@
 """Someone at the lab's controller, who types hostprep commands in a project folder."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ class Operator:
         self.lab = lab
         self.folder = folder
         self.program = program
-        self.env = {"XDG_STATE_HOME": folder / ".state"}
+        self.env = {"XDG_STATE_HOME": folder / ".state", "XDG_CACHE_HOME": folder / ".cache"}
 
     def manage(self, *nodes, **variables):
         self.lab.inventory(self.folder / "hosts.ini", nodes, **variables)
@@ -41,12 +42,16 @@ class Operator:
 
     def hosts(self, command, status=0, **options):
         """The hosts of the command's JSON, by name."""
-        document = json.loads(self.run(f"{command} --json", status, **options).stdout)
+        document = json.loads(
+            self.run(re.sub(r"(?= -- )|$", " --json", command, count=1), status, **options).stdout
+        )
         assert document["version"] == 1
         return {host["name"]: host for host in document["hosts"]}
 
     def _argv(self, command):
-        return [self.program, *shlex.split(command), "-i", "hosts.ini"]
+        words = shlex.split(command)
+        end = words.index("--") if "--" in words else len(words)
+        return [self.program, *words[:end], "-i", "hosts.ini", *words[end:]]
 
 
 def names(changes):

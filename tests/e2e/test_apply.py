@@ -206,7 +206,7 @@ def test_bad_hosts_neither_stop_nor_hide_the_good_one(lab, operator):
         assert cause in hosts[name]["error"]["message"]
         assert remedy in hosts[name]["error"]["remedy"]
     assert not nodes["fedora"].host.file("/var/lib/hostprep").exists
-    assert "Missing sudo password" in Path(done.stderr.split("full log: ")[1].strip()).read_text()
+    assert "a password is required" in Path(done.stderr.split("full log: ")[1].strip()).read_text()
     operator.run(f"apply {ONLY_TRAINING} --limit good,keyless --timeout 1", status=4)
 
 

@@ -53,6 +53,14 @@ def test_nvidia_smi_and_nvml_tell_the_same(hostprep, flags):
     assert [(sent[name], live[name]) for name in judged if sent[name]["status"] != live[name]["status"]] == []
 
 
+def test_top_reads_the_card_through_nvml(hostprep, nvml, sizes, record_property):
+    (host,) = json.loads(hostprep("top", "--json", env=nvml).stdout)["hosts"]
+    record_property("top", json.dumps(gpu := host["gpus"][0]))
+    assert (host["problems"], len(host["gpus"])) == ([], len(sizes))
+    assert gpu["memory_total"] / 2**20 == pytest.approx(sizes[0], rel=0.02)
+    assert [name for name in ("load", "temperature", "power", "throttling") if gpu[name] is None] == []
+
+
 def test_fit_finds_the_cards_memory(hostprep, nvml, sizes):
     (hostprep.folder / "config.json").write_text(json.dumps(LLAMA_8B))
     done = hostprep("model", "fit", ".", "--local", "--json", status=None, env=nvml)

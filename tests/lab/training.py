@@ -47,6 +47,12 @@ def wheelhouse(release):
     return cached(f"{release}-wheelhouse", (pins, PACKAGES, target), build)
 
 
+def tensorboard(release):
+    """A folder of packages for the node's Python."""
+    options = [*_target_options(images.base(release)), "tensorboard", "setuptools"]
+    return cached(f"{release}-tensorboard", options, lambda to: _pip("install", f"--target={to}", *options))
+
+
 def environment(release):
     """A virtual environment made by the node's own Python, at the path where nodes see it."""
     layers, wheels = images.layers(release, preinstalled=True), wheelhouse(release)

@@ -13,7 +13,9 @@ from hostprep.fleet.invocation import new_invocation
 from hostprep.jobs import control
 from hostprep.jobs.convergence import JobConvergence
 from hostprep.jobs.file.loading import listed_jobs, load_job
+from hostprep.jobs.file.overrides import Overrides
 from hostprep.jobs.placement import deployment_of
+from hostprep.jobs.start import start
 from hostprep.node.system.files import Permissions
 from hostprep.protocol.job_spec import Start
 from tests.stand_ins.transport import InProcessTransport, StandInNode
@@ -85,9 +87,10 @@ class StandInFleet:
             work.apply(serial)
             return work.reports
 
-    def start(self, command="start", limit=None, **asked):
+    def start(self, command="start", limit=None, queue=False, name=None, **asked):
+        job = load_job(self.folder / "job/job.yaml", Overrides(name))
         with self.command(f"job {command}", limit) as fleet:
-            reports, _ = control.start(fleet, load_job(self.folder / "job/job.yaml"), command, Start(**asked))
+            reports, _ = start(fleet, job, command, Start(**asked), queue)
             return {report.name: report for report in reports}
 
     def stop(self, job="demo", remove=False):

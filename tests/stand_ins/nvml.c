@@ -1,4 +1,5 @@
 /* Stand-in for libnvidia-ml.so.1, so that the real pynvml has hardware to talk to. It has two GPUs.
+ * Files in LIVE set their number and what they are doing.
  * STAND_IN_NVML is "healthy", "lost", "mismatch", "unloaded", "hang", "crash", "geforce", or one of the
  * faults of the second GPU that are named below. Without that variable it
  * plays along with the stand-in driver of packages.py, and keeps the GPUs' settings in files. */
@@ -59,7 +60,7 @@ const char *nvmlErrorString(int code) { return "stand-in error"; }
 
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { return snprintf(out, size, "%s", version) < 0; }
 
-int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 2, 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = get(LIVE "count", 0, 2), 0; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *gpu) {
     *gpu = index + 1;
@@ -112,6 +113,12 @@ struct field {
     unsigned long long value;
 };
 
+struct process {
+    unsigned pid;
+    unsigned long long memory;
+    unsigned gpu_instance, compute_instance;
+};
+
 struct fabric {
     char cluster[16];
     unsigned status, clique;
@@ -138,10 +145,12 @@ int nvmlDeviceGetRemappedRows(size_t gpu, unsigned *corrected, unsigned *rows, u
 int nvmlDeviceGetRetiredPagesPendingStatus(size_t gpu, unsigned *pending) { return 3; }
 
 int nvmlDeviceGetCurrentClocksEventReasons(size_t gpu, unsigned long long *reasons) {
-    return *reasons = SICK("brake") ? 0x88 : 0x4 /* the power cap */, 0;
+    return *reasons = SICK("brake") ? 0x88 : get(LIVE "reasons", gpu, 0x4 /* the power cap */), 0;
 }
 
-int nvmlDeviceGetTemperature(size_t gpu, unsigned sensor, unsigned *now) { return *now = SICK("hot") ? 90 : 60, 0; }
+int nvmlDeviceGetTemperature(size_t gpu, unsigned sensor, unsigned *now) {
+    return *now = SICK("hot") ? 90 : get(LIVE "celsius", gpu, 60), 0;
+}
 
 int nvmlDeviceGetTemperatureThreshold(size_t gpu, unsigned kind, unsigned *limit) {
     return *limit = (unsigned[]){92, 89, 95, 87}[kind], 0;
@@ -172,16 +181,22 @@ int nvmlDeviceGetGpuFabricInfoV(size_t gpu, unsigned *fabric) {
     return SICK("route") ? 0 : 25; /* the others' driver is too old */
 }
 
-int nvmlDeviceGetUtilizationRates(size_t gpu, unsigned *rates) { return rates[0] = rates[1] = 0; }
+int nvmlDeviceGetUtilizationRates(size_t gpu, unsigned *rates) { return rates[0] = rates[1] = get(LIVE "load", gpu, 0), 0; }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(size_t gpu, unsigned *count, unsigned *pid) {
-    *count = SICK("leftover");
-    if (*count && pid)
-        *pid = 4242;
-    return *count && !pid ? 7 /* ask again with room */ : 0;
+int nvmlDeviceGetPowerUsage(size_t gpu, unsigned *milliwatts) {
+    return *milliwatts = get(LIVE "power", gpu, 70) * 1000, 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(size_t gpu, unsigned *count, struct process *process) {
+    unsigned pid = SICK("leftover") ? 4242 : get(LIVE "pid", gpu, 0);
+    *count = pid != 0;
+    if (*count && process)
+        *process = (struct process){pid, (unsigned long long)get(LIVE "mebibytes", gpu, 0) << 20};
+    return *count && !process ? 7 /* ask again with room */ : 0;
 }
 
 int nvmlDeviceGetMemoryInfo(size_t gpu, unsigned long long *sizes) {
+    sizes[2] = (unsigned long long)get(LIVE "mebibytes", gpu, 0) << 20; /* after the total and the free */
     return *sizes = (is("geforce") ? 24ULL : 80ULL) << 30, 0;
 }
 

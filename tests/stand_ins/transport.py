@@ -13,7 +13,7 @@ from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.transport.base import Outcome
 from hostprep.fleet.transport.local import LocalTransport
 from hostprep.node.jobs.status import stored_state
-from hostprep.node.main import answer
+from hostprep.node.serving import answer
 from hostprep.node.system import files
 from hostprep.protocol import paths
 from hostprep.protocol.job_state import JobState

@@ -8,7 +8,7 @@ from typing import Any
 from hostprep.errors import HostprepError, UnsupportedError
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.transport.base import OnWork, Outcome, Transport
-from hostprep.node.main import answer
+from hostprep.node.serving import answer
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.host_plan import HostPlan
 from hostprep.protocol.requests import PieceRequest, Request

@@ -13,6 +13,7 @@ from hostprep.errors import InputError
 from hostprep.jobs.file.accelerate_file import read_accelerate_file
 from hostprep.jobs.file.deepspeed_file import DeepSpeedFile, section
 from hostprep.jobs.file.exposure import exposures
+from hostprep.jobs.file.overrides import Overrides
 from hostprep.jobs.file.resumability import can_resume
 from hostprep.jobs.file.schema import CheckpointSettings, Job, JobFile, Pip
 from hostprep.models.strategies import AUTO, PRESETS
@@ -23,8 +24,8 @@ _USUAL_REQUIREMENTS = ["torch", "transformers", "accelerate"]
 _MOST_INCLUDES = 10
 
 
-def load_job(path: Path) -> Job:
-    return job_from(read_yaml(path), path)
+def load_job(path: Path, overrides: Overrides | None = None) -> Job:
+    return job_from((overrides or Overrides()).applied_to(read_yaml(path)), path)
 
 
 def job_from(document: Document, path: Path) -> Job:

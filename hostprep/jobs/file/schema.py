@@ -137,7 +137,7 @@ class JobFile(_JobOptions):
     nodes: Positive = 1
     """How many hosts run the job."""
     hosts: Annotated[list[Word], OneOrMany, Field(default_factory=list)]
-    """Hosts or groups to take the nodes from, in rank order. Default: the inventory's first."""
+    """Hosts or groups to take the nodes from, in rank order. Default: the first that are free."""
     processes: Literal["auto"] | Positive = "auto"
     """Processes on each node; `auto` is one for each GPU, or one without any."""
     requires: Annotated[Requires, NoneAsEmpty] = Requires()

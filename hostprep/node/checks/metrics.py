@@ -14,11 +14,12 @@ from hostprep.node.probe.records import jobs
 from hostprep.node.system import files, store
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.queue import QUEUED, shown_state
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 
 FOLDER = "/var/lib/prometheus/node-exporter"
 POLICY_FILE, POLICY_VERSION = "/etc/hostprep/doctor.json", 1
-_JOB_STATES = ("pending", "running", "waiting", "stopped", "finished", "failed")
+_JOB_STATES = ("pending", QUEUED, "running", "waiting", "stopped", "finished", "failed")
 
 # The names are public, and stay. Prometheus keeps the label "job" for itself.
 METRICS = {
@@ -67,7 +68,7 @@ def exposition(snapshot: Snapshot, policy: CheckPolicy) -> str:
 
 def _of_job(name: str, job: JobStatus) -> Iterator[Sample]:
     for state in dict.fromkeys((*_JOB_STATES, job["state"])):
-        yield "hostprep_job_state", {"name": name, "state": state}, state == job["state"]
+        yield "hostprep_job_state", {"name": name, "state": state}, state == shown_state(job)
     values = {
         "step": job["step"],
         "max_steps": job["max_steps"],

@@ -8,6 +8,7 @@ from hostprep.node.checks.findings import Verdict
 from hostprep.node.checks.idle_units import why_idle
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import failed_units
+from hostprep.protocol.queue import shown_state
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted
 
@@ -30,7 +31,7 @@ def no_failed_units(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
 
 
 def no_failed_jobs(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
-    """No job has given up, or waits."""
+    """No job has given up, or waits for anything but its turn."""
     installed = snapshot[jobs]
     if not installed:
         raise UnsupportedError("no job is installed")
@@ -38,12 +39,13 @@ def no_failed_jobs(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
         remedy = f"see why with `hostprep job logs {next(iter(failed))}`; `hostprep job start` resumes it"
         evidence = [f"{name}: {reason}" for name, reason in failed.items()]
         return Verdict("fail", f"{counted(len(failed), 'job')} failed", evidence, remedy)
-    if waiting := {name: job["reason"] for name, job in installed.items() if job["state"] == "waiting"}:
+    states = {name: shown_state(job) for name, job in installed.items()}
+    if waiting := {name: job["reason"] for name, job in installed.items() if states[name] == "waiting"}:
         evidence = [f"{name}: {reason}" for name, reason in waiting.items()]
         remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is fixed."
         return Verdict("warn", f"{counted(len(waiting), 'job')} waiting", evidence, remedy)
     if hidden := [name for name, job in installed.items() if job["state"] == "unknown"]:
         evidence = [f"{name}: not running" for name in hidden]
         return Verdict("unknown", "only root can read how a job has ended", evidence, "Run doctor with sudo.")
-    evidence = [f"{name}: {job['state']}" for name, job in installed.items()]
+    evidence = [f"{name}: {state}" for name, state in states.items()]
     return Verdict("pass", "no job has failed", evidence)

@@ -6,7 +6,6 @@ It is read with the rights of the job's user, who could otherwise plant a link t
 import contextlib
 import hashlib
 import os
-import pwd
 import re
 import shutil
 import time
@@ -14,21 +13,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
-from hostprep.errors import HostprepError, RefusalError
-from hostprep.node.jobs.status import spec_of
+from hostprep.errors import RefusalError
+from hostprep.node.jobs.status import spec_of, user_of
 from hostprep.node.system.deadline import within
 from hostprep.node.system.machine import Machine
+from hostprep.node.system.users import become
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, is_unfinished, stage_key, step_of, steps_in
 from hostprep.protocol.job_status import JobStatus
-from hostprep.protocol.paths import JobPaths
 from hostprep.protocol.requests import Span
 from hostprep.protocol.resume_pattern import PathPattern, ResumePattern, is_store
 from hostprep.runtime.checkpoints.copies import place_of
 
 T = TypeVar("T")
 
-_STAGE = "/run/hostprep-fetch"
 _LARGEST_PIECE = 256 * 2**20
 _ABANDONED_SECONDS = 3600
 _DEADLINE_SECONDS = 600
@@ -172,7 +170,7 @@ def listing(machine: Machine, name: str, folder: str, only: list[str]) -> Listin
                     files[str(path.relative_to(top))] = (status.st_size, status.st_mtime_ns)
         return files
 
-    space = shutil.disk_usage(machine.path("/run")).free // 4
+    space = shutil.disk_usage(_stage_folder(machine).parent).free // 4
     return Listing(files=_as_user_of(machine, name, look), piece_size=max(min(_LARGEST_PIECE, space), 2**20))
 
 
@@ -181,9 +179,14 @@ def _raise_unless_gone(error: OSError) -> None:
         raise error
 
 
+def _stage_folder(machine: Machine) -> Path:
+    own = [machine.path(top) for top in ("/run", f"/run/user/{os.geteuid()}")]
+    return next((top for top in own if os.access(top, os.W_OK)), Path.home()) / "hostprep-fetch"
+
+
 def stage(machine: Machine, name: str, token: str, folder: str, spans: list[Span]) -> Piece:
     """Lay the spans out in one file, under a name that only the asker knows. No spans clear it away."""
-    stage_folder = machine.path(_STAGE)
+    stage_folder = _stage_folder(machine)
     stage_folder.mkdir(mode=0o711, exist_ok=True)
     for old in stage_folder.iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -218,16 +221,10 @@ def _read(path: Path, offset: int, length: int, listed_time: int) -> bytes | Non
 
 
 def _as_user_of(machine: Machine, name: str, work: Callable[[], T]) -> T:
-    try:
-        user = pwd.getpwuid(machine.path(JobPaths(name).state_dir).stat().st_uid)
-    except KeyError:
-        raise HostprepError(f"the user of job {name} no longer exists") from None
+    user = user_of(machine, name)
 
     def call() -> T:
-        if user.pw_uid != os.geteuid():
-            os.initgroups(user.pw_name, user.pw_gid)
-            os.setgid(user.pw_gid)
-            os.setuid(user.pw_uid)
+        become(user)
         return work()
 
     return within(_DEADLINE_SECONDS, f"the folder of job {name}", call)

@@ -89,6 +89,7 @@ def _uninstall(machine: Machine, name: str, keeps_state: bool) -> None:
             del ledger.owned[key]
     ledger.save(machine)
     files.remove(machine, job.unit_file)
+    files.remove(machine, job.hold)
     files.remove(machine, job.volumes_unit_file)
     machine.run("systemctl", "reset-failed", "--", job.unit)
 

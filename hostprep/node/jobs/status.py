@@ -1,12 +1,14 @@
 """The jobs that are installed on this node: their status and their descriptions."""
 
 import os
+import pwd
 import time
 from contextlib import suppress
 from typing import cast
 
 from hostprep.errors import HostprepError
 from hostprep.node.jobs.copy_status import copy_fields
+from hostprep.node.jobs.queue import entry_of
 from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
@@ -18,12 +20,17 @@ from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import ACTIVE, JobState, ShownPhase
 from hostprep.protocol.job_status import JobStatus, Place
 from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.queue import QueueEntry
 
 _AS_STORED = ("restarts", "history", "losses", "folders", "run_ids", "saved")
 
 
-def statuses(machine: Machine) -> dict[str, JobStatus]:
-    return {name: status(machine, name) for name in machine.names(paths.JOBS) if is_installed(machine, name)}
+def statuses(machine: Machine, only: str | None = None) -> dict[str, JobStatus]:
+    return {name: status(machine, name) for name in installed(machine) if only in (None, name)}
+
+
+def installed(machine: Machine) -> list[str]:
+    return [name for name in machine.names(paths.JOBS) if is_installed(machine, name)]
 
 
 def is_installed(machine: Machine, name: str) -> bool:
@@ -32,26 +39,44 @@ def is_installed(machine: Machine, name: str) -> bool:
     return machine.exists(job.start_token if may_enter else job.unit_file)
 
 
+def is_hidden(machine: Machine, name: str) -> bool:
+    return os.geteuid() != 0 and not os.access(machine.path(JobPaths(name).state_dir), os.X_OK)
+
+
+def require_readable(machine: Machine, name: str) -> None:
+    if is_hidden(machine, name):
+        raise HostprepError(f"job {name} is another user's", "Log in as that user, or as one who has sudo.")
+
+
+def user_of(machine: Machine, name: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(machine.path(JobPaths(name).state_dir).stat().st_uid)
+    except KeyError:
+        raise HostprepError(f"the user of job {name} no longer exists") from None
+
+
 def stored_state(machine: Machine, name: str) -> JobState | None:
     path = f"{JobPaths(name).state_dir}/{job_state.FILE_NAME}"
     stored = files.read(machine, path)
     return JobState.loads(stored.data, path) if stored else None
 
 
-def status(machine: Machine, name: str) -> JobStatus:
+def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> JobStatus:
+    """`unit` has its ActiveState and SubState, where the caller knows them."""
     job = JobPaths(name)
-    token, state, damage, is_hidden = None, None, "", False
+    token, state, damage, is_unread = None, None, "", False
     try:
         token = machine.text(job.start_token)
         state = stored_state(machine, name)
     except PermissionError:
-        is_hidden = True
+        is_unread = True
     except HostprepError as error:
         damage = f"{error.message}. {error.remedy}"
     spec, place = _description(machine, job)
-    phase, reason = _phase(machine, job, state if state and state.start_token == token else None)
-    if is_hidden and phase != "running":
-        phase, reason = "failed" if phase == "failed" else "unknown", "only root and its user can read more"
+    phase, reason = _phase(machine, job, state if state and state.start_token == token else None, unit)
+    if is_unread:
+        phase = phase if phase in ("running", "failed") else "unknown"
+        reason = "only root and its user can read more"
     if damage:
         # Not "pending", or apply would run again a job that may have finished.
         phase, reason = "running" if phase == "running" else "failed", damage
@@ -59,7 +84,9 @@ def status(machine: Machine, name: str) -> JobStatus:
     is_told = bool(reason) and reason == told.reason
     per_step = told.seconds_per_step if phase == "running" else None
     steps_left = max((told.max_steps or 0) - (told.step or 0), 0)
-    wall = told.wall_seconds + (max(time.time() - told.updated, 0) if phase in ACTIVE else 0)
+    is_at_work = phase in ACTIVE and not told.is_queued
+    wall = told.wall_seconds + (max(time.time() - told.updated, 0) if is_at_work else 0)
+    entry = entry_of(machine, name) or QueueEntry(position=0, needs=[])
     resume = "hostprep" if told.checkpoint and told.resume != "option" else told.resume or "unknown"
     known = {
         "state": phase,
@@ -73,6 +100,9 @@ def status(machine: Machine, name: str) -> JobStatus:
         "output_dir": spec.output_dir if spec else None,
         "is_output_shared": spec is not None and is_shared(machine, spec.output_dir),
         "gpus": spec.gpus if spec else [],
+        "needs": entry["needs"],
+        "queue_position": entry["position"],
+        "is_queued": told.is_queued,
         "cause": (told.cause or None) if is_told else None,
         "reason": reason,
         "remedy": told.remedy if is_told else "",
@@ -128,11 +158,14 @@ def _as_written(machine: Machine, path: str) -> State:
     return owned["written"] if owned else None
 
 
-def _phase(machine: Machine, job: JobPaths, state: JobState | None) -> tuple[ShownPhase, str]:
+def _phase(
+    machine: Machine, job: JobPaths, state: JobState | None, unit: dict[str, str] | None
+) -> tuple[ShownPhase, str]:
     """The supervisor's word counts for how a job ended, and systemd's for whether it runs."""
-    unit = machine.unit_properties(job.unit, "ActiveState", "SubState", "Result")
+    machine.require_systemd()
     if state and state.phase in ("finished", "failed"):
         return state.phase, state.reason
+    unit = unit or machine.unit_properties(job.unit, "ActiveState", "SubState", "Result")
     if unit["ActiveState"] == "failed" or (state is None and unit.get("SubState") == "auto-restart"):
         return "failed", f"its supervisor could not run ({unit['Result']})"
     if unit["ActiveState"] != "inactive":

@@ -1,8 +1,8 @@
-"""A job's systemd unit: stopping, pausing and resuming it, and its log."""
+"""A job's systemd unit: stopping, pausing and resuming it."""
 
 import time
-from typing import TypedDict
 
+from hostprep.node.jobs import queue
 from hostprep.node.jobs.status import status, stored_state
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
@@ -13,6 +13,17 @@ _STOP_TIMEOUT = 24 * 3600  # the unit's own TimeoutStopSec ends it long before
 
 
 def stop(machine: Machine, name: str) -> None:
+    _stop(machine, name)
+    queue.release(machine, name)
+
+
+def stop_for_restart(machine: Machine, name: str) -> None:
+    """The jobs that are queued behind it go on waiting, until the controller releases it."""
+    queue.hold(machine, name, queue.RESTART_SECONDS)
+    _stop(machine, name)
+
+
+def _stop(machine: Machine, name: str) -> None:
     job = JobPaths(name)
     files.remove(machine, job.paused)
     stop_unit(machine, name)
@@ -27,6 +38,7 @@ def pause(machine: Machine, name: str) -> None:
     job = JobPaths(name)
     if status(machine, name)["state"] in ACTIVE:
         _write_line(machine, job.paused, machine.text(job.start_token) or "")
+        queue.hold(machine, name)
         stop_unit(machine, name)
 
 
@@ -38,6 +50,7 @@ def resume(machine: Machine, name: str, run: str) -> None:
         _write_line(machine, job.paused, f"{machine.text(job.start_token)}\n{token}")
         _write_line(machine, job.start_token, token)
         machine.output("systemctl", "enable", "--no-reload", "--now", "--", job.unit, timeout=600)
+        queue.release(machine, name)
         files.remove(machine, job.paused)
 
 
@@ -52,17 +65,3 @@ def stop_unit(machine: Machine, name: str) -> None:
         machine.output("systemctl", "disable", "--no-reload", "--", unit)
     if machine.unit_properties(unit, "ActiveState")["ActiveState"] not in ("inactive", "failed"):
         machine.output("systemctl", "stop", "--", unit, timeout=_STOP_TIMEOUT)
-
-
-class Log(TypedDict):
-    lines: list[str]
-    cursor: str | None
-
-
-def log(machine: Machine, name: str, lines: int, cursor: str | None) -> Log:
-    since = f"--after-cursor={cursor}" if cursor else f"--lines={lines}"
-    options = ("--quiet", "--all", "--output=cat", "--show-cursor", f"--unit={JobPaths(name).unit}")
-    said = machine.output("journalctl", *options, since, timeout=120).splitlines()
-    if said and said[-1].startswith("-- cursor: "):
-        cursor = said.pop().removeprefix("-- cursor: ")
-    return Log(lines=said, cursor=cursor)

@@ -9,6 +9,7 @@ from hostprep.node.probe.processes import containers, gpu_processes
 from hostprep.node.probe.records import jobs
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.snapshot import Snapshot, SnapshotSection
+from hostprep.protocol.top import SAMPLER_NAME
 
 SECTIONS: list[SnapshotSection[Any]] = [jobs, containers, gpu_processes]
 
@@ -16,7 +17,7 @@ SECTIONS: list[SnapshotSection[Any]] = [jobs, containers, gpu_processes]
 _NOT_WORK = {
     *("Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "kwin_wayland", "kwin_x11"),
     *("nvidia-persiste", "nvidia-powerd", "nvidia-imex", "nv-fabricmanage"),
-    *("nvidia-smi", "nv-hostengine", "dcgm-exporter", "nvtop"),
+    *("nvidia-smi", "nv-hostengine", "dcgm-exporter", "nvtop", SAMPLER_NAME),
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -18,20 +19,23 @@ from hostprep.node.supervisor.rendezvous import OneNodeBackend
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.tcp import TcpBackend
+from hostprep.node.supervisor.turn import Turn, TurnLostError
 from hostprep.node.supervisor.volume_watch import VolumeWatch
 from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec, Start
 from hostprep.protocol.job_state import End
+from hostprep.protocol.queue import QueueEntry
 
 _GUARD_SECONDS = 0.25
 
 
-def supervise(spec: JobSpec, start_token: str) -> int:
+def supervise(spec: JobSpec, start_token: str, queue_entry: QueueEntry | None = None) -> int:
     """Run the job until it finishes or is stopped (0), or fails for good (EXIT_GAVE_UP).
 
     Call it from the main thread. A token that differs from the stored one is a start by the user.
     """
     processes.keep_capabilities_from_children()
     host = MemberHost(spec, ColdLauncher(spec))
+    host.queue_entry = queue_entry
     with only_supervisor(spec), host.stop.on_signals():
         host.watchdog.start()
         store = StateStore(spec, host.clock)
@@ -40,8 +44,13 @@ def supervise(spec: JobSpec, start_token: str) -> int:
         safeguards.recover_state()
         if not outage:
             safeguards.recover_folders()
-        is_forced = start_token != store.state.start_token and Start.of(start_token).force
+        is_new_start = start_token != store.state.start_token
+        is_forced = is_new_start and Start.of(start_token).force
         runs = store.start(start_token, systemd.boot_id())
+        store.state.is_queued |= is_new_start and queue_entry is not None
+        turn = Turn(host, store)
+        if runs:
+            turn.show_at_start()
         if outage:
             store.show_outage(outage)
             safeguards.put_off_recovery()
@@ -52,7 +61,12 @@ def supervise(spec: JobSpec, start_token: str) -> int:
             return 0
         backend = TcpBackend(spec) if spec.peer_port and len(spec.hosts) > 1 else OneNodeBackend()
         with systemd.keeping_awake(spec.name), contextlib.closing(host.locks):
-            phase, why = _guarded(Lifecycle(host, store, backend, safeguards if outage else None), is_forced)
+            lifecycle = Lifecycle(host, store, backend, safeguards if outage else None, turn)
+            try:
+                phase, why = _guarded(lifecycle, is_forced)
+            except TurnLostError as error:
+                say(f"{spec.name} goes back into the queue: {error}")
+                return os.EX_TEMPFAIL  # the unit starts it again
         say(f"{spec.name} {why.as_ending(phase)}")
         return EXIT_GAVE_UP if phase == "failed" else 0
 

@@ -10,10 +10,9 @@ from pathlib import PurePosixPath
 
 from hostprep.errors import UnreadableError
 from hostprep.node.probe import nvml
+from hostprep.node.system.kfd import amd_gpus
 from hostprep.node.system.machine import Machine
 from hostprep.runtime.pinning import Card, Topology
-
-_KFD = "/sys/class/kfd/kfd/topology/nodes"
 
 
 @dataclass(frozen=True)
@@ -100,11 +99,4 @@ def _numbers(ranges: str) -> set[int]:
 
 
 def _amd_addresses(machine: Machine) -> list[str | None]:
-    """In the order that ROCm counts them."""
-    addresses: list[str | None] = []
-    for node in sorted(machine.names(_KFD), key=int):
-        told = dict(line.split(" ", 1) for line in machine.lines(f"{_KFD}/{node}/properties"))
-        if int(told.get("simd_count", 0)):
-            domain, slot = int(told.get("domain", 0)), int(told["location_id"])
-            addresses.append(f"{domain:04x}:{slot >> 8:02x}:{slot >> 3 & 31:02x}.0")
-    return addresses
+    return list(amd_gpus(machine).values())

@@ -23,6 +23,7 @@ from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.side_work import SideWork
 from hostprep.node.supervisor.state_store import StateStore
+from hostprep.node.supervisor.turn import Turn
 from hostprep.node.supervisor.waits import EndError, Waits
 from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_spec import JobSpec, Start
@@ -39,7 +40,12 @@ class _OutageError(Exception):
 
 class Lifecycle:
     def __init__(
-        self, host: MemberHost, store: StateStore, backend: Backend, unrecovered: Safeguards | None = None
+        self,
+        host: MemberHost,
+        store: StateStore,
+        backend: Backend,
+        unrecovered: Safeguards | None = None,
+        turn: Turn | None = None,
     ) -> None:
         """`unrecovered` could not yet look at the job's folders, since a volume was away."""
         self._host, self._spec, self._stop = host, host.spec, host.stop
@@ -53,6 +59,7 @@ class Lifecycle:
         self.guard = OutageGuard(host, store, self._rendezvous)
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
         self._waits = Waits(host, store, self._rendezvous, self._role, self._webhook, self._serve_side_work)
+        self._turn = turn or Turn(host, store)
         self._preflight = PreflightWait(host, store, self._rendezvous, self._waits)
         self._copier = Copier(host, store, backend, self._rendezvous, self._waits)
         self._side_work = SideWork(host.spec, store, host.stop, self._copier, backend)
@@ -92,6 +99,7 @@ class Lifecycle:
 
     def _run_attempts(self, is_forced: bool, unpaid: Failure | None) -> NoReturn:
         state = self._state
+        self._turn.wait(self._waits, self._rendezvous)
         last = Failure(state.cause, state.reason)
         self._rendezvous.publish(failure=last)
         self._rendezvous.open()
@@ -157,6 +165,8 @@ class Lifecycle:
             try:
                 host.locks.take(key)
             except TakenError as taken:
+                if key.startswith("gpu/"):
+                    self._turn.give_up(f"{taken.holder} has {what}")
                 remedy = "Stop it, or give this job another output_dir or other CUDA_VISIBLE_DEVICES."
                 raise EndError("failed", Failure("taken", f"{taken.holder} has {what}", remedy)) from None
         self._has_locks = True
@@ -223,7 +233,9 @@ class Lifecycle:
         def with_volumes() -> str | None:
             if outage := self._host.volumes.failure:
                 raise _OutageError(outage)
-            return awaited()
+            if told := awaited():
+                self._turn.think_again()
+            return told
 
         self._waits.for_peers(with_volumes)
 

@@ -9,6 +9,7 @@ from hostprep.node.supervisor.volume_watch import Volumes
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
+from hostprep.protocol.queue import QueueEntry
 from hostprep.protocol.resource_locks import ResourceLocks
 
 
@@ -24,6 +25,7 @@ class MemberHost:
         self.watchdog = systemd.Watchdog(self.clock)
         self.locks = ResourceLocks(spec.name)
         self.volumes = Volumes()
+        self.queue_entry: QueueEntry | None = None  # of a job that was started with --queue
 
     def obstacles(self, last_cause: str) -> list[preflight.Obstacle]:
         self.machine = Machine()  # readings are kept for as long as it is the same one

@@ -184,6 +184,10 @@ class Rendezvous:
         self.publish(stage="launched", failure=NO_FAILURE)
         return None
 
+    def unheard(self) -> list[str]:
+        heard = [rank for rank in self.peers() if self._silence(rank) <= FRESH_SECONDS]
+        return [self._names[rank] for rank in self._peers if rank not in heard]
+
     def checkpoints(self) -> dict[str, str]:
         return {self._names[rank]: member.checkpoint for rank, member in self.peers().items()}
 

@@ -48,7 +48,7 @@ class StateStore:
             self.state = JobState.loads(self._path.read_bytes(), str(self._path))
         else:
             self.state = JobState("stopped", start_token="", boot_id="", updated=0)
-        self._counts_time = self.state.phase in (*ACTIVE, "interrupted")
+        self._counts_time = _is_meant_to_train(self.state)
         self._ranks_problem = self.state.copy_problem
         self.started = self.clock.wall()
         _fill_in_stages(self.state)
@@ -76,7 +76,7 @@ class StateStore:
                 last.failures_in_a_row = last.repairs_in_a_row = 0
                 last.last_error = ""
                 self.note(NO_FAILURE)
-            elif last.phase != "waiting" and not self.out_of_retries():
+            elif last.phase != "waiting" and not (last.is_queued or self.out_of_retries()):
                 self.count_restart()
             last.boot_id = boot_id
             self._move_to("running")
@@ -224,7 +224,7 @@ class StateStore:
     def _write(self) -> None:
         state, now = self.state, self.clock.wall()
         state.wall_seconds += max(now - state.updated, 0) if self._counts_time else 0
-        state.updated, self._counts_time = now, state.phase in (*ACTIVE, "interrupted")
+        state.updated, self._counts_time = now, _is_meant_to_train(state)
         self._next_refresh = self.clock.monotonic() + _REFRESH_SECONDS
         try:
             replace_on_any_disk(self._path, self.as_shown().dumps().encode())
@@ -276,6 +276,10 @@ class StateStore:
         if len(losses) > _MOST_LOSSES:  # the one whose neighbours are closest, so that they stay even
             del losses[min(range(1, _MOST_LOSSES), key=lambda at: losses[at + 1][0] - losses[at - 1][0])]
         state.losses = losses
+
+
+def _is_meant_to_train(state: JobState) -> bool:
+    return state.phase in (*ACTIVE, "interrupted") and not state.is_queued
 
 
 def _fill_in_stages(state: JobState) -> None:

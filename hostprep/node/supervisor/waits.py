@@ -10,6 +10,7 @@ from hostprep.node.supervisor.rendezvous import Rendezvous, Role
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_state import End
+from hostprep.protocol.queue import QUEUED
 
 _TICK_SECONDS = 0.1
 # Nodes never start or end at the very same moment.
@@ -59,7 +60,7 @@ class Waits:
             self._acknowledge_stop()
         if self._state.phase == "running":
             self._told_of = None
-        elif self._state.cause != "peer":
+        elif self._state.cause not in ("peer", QUEUED):
             self._tell_webhook()
 
     def idle(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from hostprep.errors import HostprepError, NeedsRootError, UnsupportedError
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+ENVIRONMENT = {"PATH": _PATH, "LC_ALL": "C.UTF-8"}
 
 
 def _explained(error: Exception) -> HostprepError:
@@ -80,7 +81,7 @@ class Machine:
                 encoding="utf-8",
                 errors="replace",
                 timeout=timeout,
-                env={"PATH": _PATH, "LC_ALL": "C.UTF-8"},
+                env=ENVIRONMENT,
             )
         except subprocess.TimeoutExpired:
             raise HostprepError(f"`{shlex.join(argv)}` did not end within {timeout:g} s") from None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hostprep.cli import job, job_moving
+from hostprep.cli import job_moving, job_starting
 from hostprep.errors import InputError
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.protocol import ray_export
@@ -30,7 +30,7 @@ def policy_of_a_run(monkeypatch):
     monkeypatch.setattr("hostprep.jobs.targets.foreground.become_supervisor", lambda s, _: specs.append(s))
 
     def run(**options):
-        job.run(Path("job/job.yaml"), **options)
+        job_starting.run(Path("job/job.yaml"), **options)
         return CheckPolicy(**specs.pop().site)
 
     return run

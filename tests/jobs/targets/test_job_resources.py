@@ -119,15 +119,20 @@ def test_a_followed_log_goes_on_after_a_silence_and_ends_with_the_job(fleet, mon
     fleet.start()
     node = fleet["node1"]
     node.journal.append("one")
-    between_polls = iter(
-        [
-            lambda: setattr(node, "is_up", False),
-            lambda: (setattr(node, "is_up", True), node.journal.append("two")),
-            lambda: fleet.stop(remove=True),
-            lambda: None,
-        ]
-    )
-    monkeypatch.setattr(base, "sleep", lambda _: next(between_polls)())
+    monkeypatch.setattr(base, "REFRESH_SECONDS", 0)
+    lines, losses = [], []
+
+    def come_back(host, failure):
+        losses.append(host)
+        node.journal.append("two")
+        node.is_up = True
+
     with fleet.command("job logs") as hosts:
-        lines = list(control.log_lines(hosts, "demo", ["node1"], 100, follow=True))
+        for host, said in control.followed_lines(hosts, "demo", ["node1"], 100, come_back):
+            lines += [(host, line) for line in said]
+            if said == ["one"]:
+                node.is_up = False
+            elif said == ["two"]:
+                fleet.stop(remove=True)
+    assert losses == ["node1"]
     assert (lines, hosts.failures) == ([("node1", "one"), ("node1", "two")], {})

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from hostprep.assets import render
+from hostprep.protocol.queue import unit_lines
 from tests.provision.plans import content, wanted
 from tests.stand_ins.machine import configuration
 from tests.stand_ins.vendor_units import (
@@ -36,7 +37,13 @@ def job_unit():
     layout = SimpleNamespace(workdir="/data/jobs/demo", output_dir="/data/runs/demo", user="trainer")
     values = {"program": "/p", "environment_file": "/e", "stop_timeout": 600, "gave_up": 70, "container": "c"}
     return render(
-        "hostprep-job.service.j2", name="demo", layout=layout, training=configuration().training, **values
+        "hostprep-job.service.j2",
+        queue_entry=unit_lines({"position": 1, "needs": ["GPU 0"]}),
+        hold="/var/lib/hostprep/demo.hold",
+        name="demo",
+        layout=layout,
+        training=configuration().training,
+        **values,
     )
 
 

@@ -10,6 +10,7 @@ from hostprep.jobs.environment import interpreters_at
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.gpus import usable_gpus
 from hostprep.jobs.launch.spec import copy_target
+from hostprep.node.probe.nvml import nvml
 from hostprep.node.probe.storage import mounts
 from hostprep.node.system.mounts import holding, is_own_disk
 from hostprep.protocol.job_spec import is_folder
@@ -42,6 +43,13 @@ class Deployment:
     shared: str | None = None  # the folder that all its nodes share
     shared_runs: str | None = None  # in that, unless the configuration or the job's user rules it out
     unready: Mapping[str, Sequence[Note]] = field(default_factory=dict)  # by node, the volumes that it lacks
+    is_to_queue: bool = False
+    # These three are settled at the first look, since other jobs come and go.
+    preferred: Sequence[str] | None = (
+        None  # the inventory's hosts, in the order in which a new job takes them
+    )
+    position: int = 0  # in its nodes' queue; 0 waits for no other job
+    keeps_turn: bool = False
 
     @property
     def name(self) -> str:
@@ -111,6 +119,12 @@ class NodeLayout:
 
 def gpus_on(host: Host, job: Job) -> list[str]:
     return usable_gpus(host.snapshot, (host.config.training.env | job.variables).get("CUDA_VISIBLE_DEVICES"))
+
+
+def indices_of(host: Host, gpus: Sequence[str]) -> list[str]:
+    """One job may name a GPU by its index, and another by its UUID."""
+    uuids = [card.get("uuid") or "" for card in host.snapshot[nvml]["gpus"]] if gpus else []
+    return [next((str(at) for at, uuid in enumerate(uuids) if uuid.startswith(gpu)), gpu) for gpu in gpus]
 
 
 def is_on_own_disk(host: Host, path: str) -> bool:

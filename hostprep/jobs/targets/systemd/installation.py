@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from hostprep.assets import render
 from hostprep.jobs.launch.spec import Placement, job_spec
-from hostprep.jobs.targets.systemd.deployment import Deployment, gpus_on, is_on_own_disk
+from hostprep.jobs.targets.systemd.deployment import Deployment, gpus_on, indices_of, is_on_own_disk
 from hostprep.jobs.targets.systemd.volumes import needed_paths
 from hostprep.node.probe.storage import real_path_in
 from hostprep.protocol import paths
 from hostprep.protocol.changes import key
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.queue import QueueEntry, needs_of, unit_lines
 from hostprep.provision.environments import environment_for
 from hostprep.provision.host import Host
 from hostprep.provision.resources import (
@@ -99,8 +100,10 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         if len(nodes) > 1
         else [],
     )
-    spec = file_state(job_spec(deployment.job, placement).dumps(), "0400", **owner)
-    yield Resource("file", job.spec, spec, "what the supervisor runs", "job")
+    spec = job_spec(deployment.job, placement)
+    entry = QueueEntry(position=deployment.position, needs=needs_of(spec, indices_of(host, spec.gpus)))
+    described = file_state(spec.dumps(), "0400", **owner)
+    yield Resource("file", job.spec, described, "what the supervisor runs", "job")
     needed = [
         at for path in needed_paths(host, deployment) for at in (path, real_path_in(host.snapshot, path))
     ]
@@ -116,6 +119,8 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         environment_file=paths.JOB_VARIABLES,
         stop_timeout=settings.stop_timeout,
         gave_up=EXIT_GAVE_UP,
+        queue_entry=unit_lines(entry),
+        hold=job.hold,
         container=settings.image and paths.container(job.state_dir),
     )
     yield file(job.unit_file, unit, "the job's unit", stage="job", reloads=("systemd",))

@@ -10,6 +10,7 @@ from hostprep.jobs.targets.systemd.deployment import (
     Deployment,
     NodeLayout,
     gpus_on,
+    indices_of,
     is_on_own_disk,
 )
 from hostprep.node.probe.records import jobs
@@ -25,9 +26,8 @@ from hostprep.provision.topics.shared.place import is_under
 DOCKER = "/usr/bin/docker"
 
 
-def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
+def lacks_on(host: Host, deployment: Deployment) -> Iterator[Note]:
     subject, layout = deployment.subject, deployment.layout_on(host)
-    yield from (note for note in deployment.remarks if note.is_failure)
     is_ours = host.config.training.enabled and layout.user == host.config.training.user
     if not (is_ours or deployment.inherits_user_on(host)) and layout.user not in host.snapshot[accounts]:
         yield Note(
@@ -42,6 +42,12 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     if deployment.job.settings.image and not host.snapshot.state("interpreter", DOCKER):
         remedy = "Set `containers: true` in hostprep.yaml, and run `hostprep apply`."
         yield Note("error", subject, "its image needs Docker, which this host lacks", remedy)
+
+
+def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterator[Note]:
+    subject, layout = deployment.subject, deployment.layout_on(host)
+    yield from (note for note in deployment.remarks if note.is_failure)
+    yield from lacks_on(host, deployment)
     yield from copy_on_same_disk(host, deployment)
     state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
     if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
@@ -62,9 +68,16 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         if status["output_dir"] == layout.output_dir:
             reason = f"job {other} is writing to {layout.output_dir}"
             yield Note("error", subject, reason, "Give it another output_dir.")
-        if both := [gpu for gpu in gpus if gpu in status["gpus"]]:
-            remedy = "Stop it, or give each job its own with `env: {CUDA_VISIBLE_DEVICES: ...}`."
-            yield Note("error", subject, f"job {other} has GPU {', '.join(both)}", remedy)
+        is_behind = status.get("is_queued", False)
+        if deployment.position or (deployment.keeps_turn and is_behind):
+            continue
+        if both := [gpu for gpu in indices_of(host, gpus) if gpu in indices_of(host, status["gpus"])]:
+            remedy = (
+                "Wait for it with `job start --queue`, stop it, or give each job its own with "
+                "`env: {CUDA_VISIBLE_DEVICES: ...}`."
+            )
+            reason = f"job {other} {'is queued for' if is_behind else 'has'} GPU {', '.join(both)}"
+            yield Note("error", subject, reason, remedy)
 
 
 def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:

@@ -1,0 +1,1 @@
+"""What `hostprep top` shows of a node."""
