@@ -19,7 +19,7 @@ PING = {"hosts": "all", "become": True, "gather_facts": False, "tasks": [{"ping"
 MORE_ITEMS = {"access": {"firewall": {"allow": [f"{port} from 10.8.0.0/24" for port in range(6000, 6023)]}}}
 
 
-def measure(lab, operator, pyinfra, config):
+def measure(lab, operator, pyinfra, config, targets):
     folder, numbers = operator.folder, itertools.count(1)
     operator.configure(json.dumps(config))
 
@@ -71,8 +71,8 @@ def measure(lab, operator, pyinfra, config):
     (folder / "ping.yml").write_text(json.dumps([PING]))
     floor = medians(ROUNDS, ping=partial(playbook, nodes[playbook], "ping.yml"))["ping"]
     print(f"a playbook that only pings: {floor:.2f} s")
-    compare("converged apply against the playbook", again["hostprep"], again["playbook"], 10)
-    compare("converged apply against pyinfra", again["hostprep"], again["deploy"], 2)
+    compare("converged apply against the playbook", again["hostprep"], again["playbook"], targets[0])
+    compare("converged apply against pyinfra", again["hostprep"], again["deploy"], targets[1])
 
 
 def compare(work, ours, theirs, times):
@@ -82,6 +82,6 @@ def compare(work, ours, theirs, times):
 
 if __name__ == "__main__":
     program = shutil.which("pyinfra") or sys.exit("Put pyinfra on the PATH, as with `pipx install pyinfra`.")
-    for config in ({}, MORE_ITEMS):
+    for config, targets in (({}, (10, 2)), (MORE_ITEMS, (16, 5))):
         with Lab() as lab, tempfile.TemporaryDirectory() as scratch:
-            measure(lab, Operator(lab, Path(scratch)), program, config)
+            measure(lab, Operator(lab, Path(scratch)), program, config, targets)

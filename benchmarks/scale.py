@@ -10,19 +10,33 @@ from benchmarks.figures import HOSTPREP, cost_of, medians, report, seconds_for
 from tests.e2e.operator import Operator
 from tests.lab import Lab
 
+MOST_SECONDS = {"plan": 6.5, "doctor": 9.5}
+
 
 def on_nodes(lab, operator):
     nodes = [lab.container(f"node{number}", preinstalled=True) for number in range(1, 31)]
 
-    def timed(command, count):
+    def timed(command, count, env=None):
         operator.manage(*nodes[:count])
-        return seconds_for(operator.run, command, status=0 if command == "plan" else None)
+        return seconds_for(operator.run, command, status=0 if command == "plan" else None, env=env)
 
     operator.manage(*nodes)
     operator.run("doctor --save saved", status=None)  # which also opens the SSH connections
     for command in ("plan", "doctor"):
-        took = medians(3, few=partial(timed, command, 3), many=partial(timed, command, 30))
+        took = medians(
+            3,
+            few=partial(timed, command, 3),
+            many=partial(timed, command, 30),
+            ansible=partial(timed, command, 30, {"HOSTPREP_TRANSPORT": "ansible"}),
+        )
         compare(f"{command} on 3 and 30 nodes", took["few"], took["many"])
+        figures = f"{took['many']:.1f} s, and {took['ansible']:.1f} s through Ansible"
+        report(
+            f"{command} on 30 nodes",
+            figures,
+            f"{MOST_SECONDS[command]} s",
+            took["many"] <= MOST_SECONDS[command],
+        )
     return (operator.folder / "saved/node1.json").read_text(), nodes[0].address
 
 

@@ -1,5 +1,7 @@
 """The `hostprep` command. Commands import what they need when they run, so that --help stays quick."""
 
+import atexit
+import gc
 import io
 import itertools
 import sys
@@ -89,6 +91,9 @@ def _options(
 
 
 def main() -> None:
+    # Most objects come from imports and last to the end, so looking for garbage among them is wasted time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # A file's accents must not end a run on a terminal that knows only ASCII.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import tempfile
 
 import pytest
 
@@ -29,14 +30,14 @@ def nodes():
 def node(nodes):
     yield nodes[0]
     nodes[0].run("echo 'admin ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers.d/admin; iptables -F INPUT")
-    for each in nodes:
-        each._close_ssh_masters()
 
 
 @pytest.fixture
 def operator(node, tmp_path):
     operator = Operator(node.lab, tmp_path)
     operator.manage(node)
+    # A connection that an earlier test has opened would pass over what this one changes.
+    operator.env["ANSIBLE_SSH_CONTROL_PATH_DIR"] = tempfile.mkdtemp(dir=node.lab.folder)
     return operator
 
 

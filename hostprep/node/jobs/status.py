@@ -12,7 +12,6 @@ from hostprep.node.jobs.queue import entry_of
 from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
-from hostprep.node.writer.kinds.filesystem import WholeFile
 from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol import job_state, paths
 from hostprep.protocol.changes import State, key
@@ -136,7 +135,7 @@ def specs(machine: Machine) -> dict[str, JobSpec]:
 
 def _description(machine: Machine, job: JobPaths) -> tuple[JobSpec | None, Place | None]:
     """The ledger's copy stands in for a file that a hand has broken."""
-    for read in (WholeFile().read, _as_written):
+    for read in (_as_found, _as_written):
         with suppress(PermissionError, HostprepError):
             if file := read(machine, job.spec):
                 spec = JobSpec.loads(file["content"], job.spec)
@@ -151,6 +150,11 @@ def _deployed_by(machine: Machine, job: JobPaths, token: str | None) -> str:
         if written := _as_written(machine, job.start_token):
             token = written["content"]
     return (token or "").strip().partition(" ")[0]
+
+
+def _as_found(machine: Machine, path: str) -> State:
+    file = files.read(machine, path)
+    return file and {"content": file.text, "owner": files.user_name(file.access.uid)}
 
 
 def _as_written(machine: Machine, path: str) -> State:

@@ -1,13 +1,13 @@
 """The GPUs of any vendor, and who is on each."""
 
 import os
-import pwd
 import re
 from contextlib import suppress
 from functools import lru_cache
 
 from hostprep.errors import UnreadableError
 from hostprep.node.probe.hardware import of_this_host, pci_gpus
+from hostprep.node.system.files import user_name
 from hostprep.node.system.machine import Machine
 from hostprep.node.top.amd import amd_samples
 from hostprep.node.top.nvidia import NvmlSampler
@@ -47,7 +47,7 @@ def _identify(machine: Machine, process: GpuUser) -> None:
     """A process of another container is not in this one's /proc."""
     folder = f"/proc/{process['pid']}"
     with suppress(OSError):
-        process["user"] = _user_name(os.stat(machine.path(folder)).st_uid)
+        process["user"] = user_name(os.stat(machine.path(folder)).st_uid)
         process["name"] = machine.text(f"{folder}/comm")
         if unit := re.search(r"hostprep-job@(.+?)\.service", machine.text(f"{folder}/cgroup") or ""):
             process["job"] = unit[1]
@@ -60,10 +60,3 @@ def _job_in_environment(machine: Machine, pid: int, name: str | None) -> str | N
     """In a container, or under `job run`. It is read once, since the read waits for the process's memory."""
     found = re.search(r"(?:^|\0)HOSTPREP_JOB=([^\0]+)", machine.text(f"/proc/{pid}/environ") or "")
     return found[1] if found else None
-
-
-@lru_cache(maxsize=256)
-def _user_name(uid: int) -> str:
-    with suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return str(uid)

@@ -14,10 +14,7 @@ from hostprep.protocol.changes import State
 
 
 def _describe(access: files.Permissions) -> dict[str, str]:
-    try:
-        owner = pwd.getpwuid(access.uid).pw_name
-    except KeyError:
-        owner = str(access.uid)
+    owner = files.user_name(access.uid)
     return {"mode": f"{access.mode:04o}", "owner": owner, "group": files.group_name(access.gid)}
 
 
