@@ -1,5 +1,6 @@
 """Printing. Whatever a file or a host supplies is printed as text, never as markup or escape codes."""
 
+import itertools
 import json
 import re
 import sys
@@ -45,7 +46,11 @@ def print_error(message: str, remedy: str = "") -> None:
 
 
 def print_json(**fields: object) -> None:
-    print(json.dumps({"version": JSON_VERSION, **fields}, indent=2), flush=True)
+    # In parts: for a large fleet, the whole text's pieces would take more memory than the plans do.
+    pieces = json.JSONEncoder(indent=2).iterencode({"version": JSON_VERSION, **fields})
+    while part := "".join(itertools.islice(pieces, 10_000)):
+        sys.stdout.write(part)
+    print(flush=True)
 
 
 def is_interactive() -> bool:

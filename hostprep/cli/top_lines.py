@@ -227,7 +227,7 @@ def _job_lines(nodes: Sequence[NodeView], width: int, is_whole: bool) -> Iterato
             )
     if not found:
         return
-    name_width = min(max(len("JOB"), *(len(name) for name, _ in found)), max(width - 60, 10))
+    name_width = min(max(len("JOB"), *(len(name) for name, _ in found)), max(width - 66, 10))
     yield Text()
     yield _row(
         (f"{'JOB':<{name_width}} STATE    {'STEP':>13} {'LOSS':>7} {'SPEED':>9} {'LEFT':>10}  ON", "reverse")

@@ -4,6 +4,8 @@ It is sent as text and run by `exec`, so it imports nothing of hostprep's at fir
 the Pythons that it turns away.
 """
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -17,6 +19,8 @@ def load(header: Any) -> None:
     if sys.version_info < (3, 10) or sys.platform != "linux":
         os.system("grep -s ^PRETTY_NAME= /etc/os-release >&2")
         sys.exit("hostprep-unsupported Python " + ".".join(map(str, sys.version_info[:2])))
+    gc.set_threshold(50000)  # most objects come from imports, and last to the end
+    atexit.register(gc.freeze)
     logins_mask, program = os.umask(0o022), b""
     # In memory, and in a folder that no other user can write to.
     top = os.path.join("/run/user", str(os.geteuid())) if os.geteuid() else "/run"

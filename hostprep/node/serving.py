@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from hostprep.errors import HostprepError
+from hostprep.node.probe.machine import ProbedMachine
 from hostprep.node.system.controller import wait_for_controller
 from hostprep.node.system.machine import Machine, error_record
 from hostprep.protocol.requests import (
@@ -29,7 +30,7 @@ def serve(request: Request, program: bytes, follows: bool, logins_mask: int) -> 
 
     With `follows`, replies go on until the controller closes stdin.
     """
-    machine = Machine()
+    machine = ProbedMachine() if request["action"] == "probe" else Machine()
     # A dropped link must not end a step halfway. Unlike an ignored signal, a handler is not inherited.
     signal.signal(signal.SIGHUP, (lambda *_: None) if request["action"] == "exec" else signal.SIG_IGN)
     try:

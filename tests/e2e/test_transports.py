@@ -163,6 +163,16 @@ def test_another_connection_plugin_goes_through_ansible_by_itself(operator, node
     assert "only Ansible can reach node1" in operator.run("ssh node1", status=1).said
 
 
+def test_a_probe_finds_units_as_systemctl_does_also_by_an_alias(operator, node):
+    names = ["ssh.service", "sshd.service", "fail2ban.service", "no-such.service", "apt-daily.timer", "ssh"]
+    program = f"from hostprep.node.probe.machine import *; print(*map(ProbedMachine().is_active, {names}))"
+    operator.run("top")
+    said = node.run(f"cd {PROGRAMS}/* && python3 -c {shlex.quote(program)}").stdout.split()
+    expected = node.run(f"systemctl is-active {' '.join(names)}", check=False).stdout.split()
+    assert said == [str(state == "active") for state in expected]
+    assert said[:4] == ["True", "True", "False", "False"]
+
+
 def test_a_node_whose_run_folder_cannot_take_the_program_still_answers(operator, node):
     node.run(f"rm -rf {PROGRAMS}; touch {PROGRAMS}")
     assert operator.hosts("top")["node1"]["error"] is None

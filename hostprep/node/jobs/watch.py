@@ -14,7 +14,7 @@ _known: dict[str, tuple[object, JobStatus]] = {}
 
 def watched_statuses(machine: Machine) -> dict[str, JobStatus]:
     names, found = installed(machine), {}
-    units = _unit_states(machine) if names else {}
+    units = machine.unit_states("hostprep-job@*") if names else {}
     for name in names:
         job = JobPaths(name)
         unit = units.get(job.unit, {"ActiveState": "inactive", "SubState": "dead"})
@@ -26,13 +26,6 @@ def watched_statuses(machine: Machine) -> dict[str, JobStatus]:
             _known[name] = stamp, status(machine, name, unit if is_enough else None)
         found[name] = _known[name][1]
     return found
-
-
-def _unit_states(machine: Machine) -> dict[str, dict[str, str]]:
-    machine.require_systemd()
-    options = ("--all", "--plain", "--full", "--no-legend")
-    rows = map(str.split, machine.output("systemctl", "list-units", *options, "hostprep-job@*").splitlines())
-    return {row[0]: {"ActiveState": row[2], "SubState": row[3]} for row in rows if len(row) > 3}
 
 
 def _changed(machine: Machine, path: str) -> int | None:

@@ -98,5 +98,14 @@ class Machine:
         shown = self.output("systemctl", "show", f"--property={','.join(names)}", "--", unit)
         return dict(line.split("=", 1) for line in shown.splitlines() if "=" in line)
 
+    def unit_states(self, *patterns: str) -> dict[str, dict[str, str]]:
+        """Of those that are loaded. Any other is inactive."""
+        self.require_systemd()
+        listed = self.output(
+            "systemctl", "list-units", "--all", "--plain", "--full", "--no-legend", *patterns
+        )
+        rows = map(str.split, listed.splitlines())
+        return {row[0]: {"ActiveState": row[2], "SubState": row[3]} for row in rows if len(row) > 3}
+
     def is_active(self, unit: str) -> bool:
         return self.unit_properties(unit, "ActiveState")["ActiveState"] in ("active", "reloading")
