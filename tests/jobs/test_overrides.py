@@ -68,6 +68,11 @@ def test_each_trial_gets_its_own_output_folder(load):
     assert load("output_dir: out\nargs: [--dropout]", name="t1", is_here=True).output_dir == "out/t1"
 
 
+def test_trials_of_a_file_without_a_name_are_kept_apart_too(tmp_path):
+    (path := tmp_path / "job.yaml").write_text("command: [train]\noutput_dir: /data/out")
+    assert load_job(path, Overrides("t1")).settings.output_dir == "/data/out/t1"
+
+
 @pytest.mark.parametrize(
     ("text", "is_here"),
     [

@@ -44,7 +44,7 @@ class Overrides:
         if self.name is not None:
             data["name"], flags["name",] = self.name, "--name"
         changed = OverriddenDocument(document.source, data, document.lines, flags)
-        if data.get("name") != document.data.get("name", data.get("name")):
+        if data.get("name") != document.data.get("name"):
             self._keep_apart(changed, data)
         return changed
 
