@@ -9,7 +9,7 @@
 
 # With the keywords of ask.yml. No host is contacted.
 - name: Read how each host is reached
-  hosts: "{{ (lookup('ansible.builtin.file', lookup('ansible.builtin.env', 'HOSTPREP_PLAN') ~ '/inventory.json') | from_json).pattern }}"
+  hosts: "{{ lookup('ansible.builtin.env', 'HOSTPREP_HOSTS', default='all') }}"
   gather_facts: false
   strategy: ansible.builtin.host_pinned
   any_errors_fatal: false

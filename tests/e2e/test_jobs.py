@@ -54,7 +54,7 @@ def test_a_job_gets_its_folder_arguments_and_secrets_and_nothing_else(operator, 
     operator.write("worker.py", WORKER % 1)
     for name in (".env", ".git/config", "big.bin", "pkg/kept.py", "pkg/scratch.log"):
         operator.write(name, "x")
-    operator.write(".gitignore", "*.bin\n.state/\n")
+    operator.write(".gitignore", "*.bin\n.state/\n.cache/\n")
     operator.write("pkg/.hostprepignore", "*.log\n")
     assert "HF_TOKEN is not set" in operator.run("job start job.yaml", status=2).stderr
 

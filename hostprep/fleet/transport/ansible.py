@@ -32,7 +32,8 @@ class AnsibleTransport(Transport):
         (folder / "inventory.json").write_text(
             json.dumps({"pattern": pattern, "limit": self.connection.limit})
         )
-        with self._playbook("inventory.yml", folder, None, "HOSTPREP_ANSWERS_FD") as lines:
+        pipe = "HOSTPREP_ANSWERS_FD"
+        with self._playbook("inventory.yml", folder, None, pipe, HOSTPREP_HOSTS=pattern) as lines:
             for told in lines:
                 if "groups" in told:
                     answer = told
@@ -105,7 +106,7 @@ class AnsibleTransport(Transport):
 
     @contextmanager
     def _playbook(
-        self, playbook: str, folder: Path, hosts: Collection[str] | None, pipe: str
+        self, playbook: str, folder: Path, hosts: Collection[str] | None, pipe: str, **more: str
     ) -> Iterator[Iterator[dict[str, Any]]]:
         """Run a playbook on the files in `folder`."""
         arguments = list(self._arguments)
@@ -114,7 +115,7 @@ class AnsibleTransport(Transport):
             arguments.append(f"--limit=@{folder / 'limit'}")
         arguments += ["-v", str(PLAYBOOKS / playbook)]
         self.invocation.note(f"$ ansible-playbook {shlex.join([playbook, *(hosts or ())])}")
-        variables = self._secrets | {"HOSTPREP_PLAN": str(folder)}
+        variables = self._secrets | more | {"HOSTPREP_PLAN": str(folder)}
         with closing(Playbook(arguments, variables, self.invocation.log, pipe)) as child:
             self._children.add(child)
             try:
