@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hostprep.config.loading import Settings
     from hostprep.fleet.connection import Connection
     from hostprep.fleet.fleet import Fleet
+    from hostprep.fleet.inventory import Inventory
     from hostprep.provision.host import Part
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and the rest on stderr.")]
@@ -119,6 +120,7 @@ class Hosts:
         with new_invocation(command) as invocation:
             ansible = AnsibleTransport(connection, invocation)
             inventory = read_inventory(ansible, settings)
+            self._warn_if_outranked(inventory)
             transport = SshTransport(ansible, inventory, self.forks)
             fleet = Fleet(connection, settings, invocation, inventory, transport, HostProgress())
             try:
@@ -132,6 +134,14 @@ class Hosts:
                 if fleet.failures.keys() & fleet.selected and invocation.log.exists():
                     invocation.keep_log = True
                     say(("The full log: ", "dim"), str(invocation.log), to=err, wrap=False)
+
+    def _warn_if_outranked(self, inventory: "Inventory") -> None:
+        routes = (inventory.hosts[name].route for name in inventory.selected if self.user)
+        if any(route and route.ssh and f'User="{self.user}"' not in route.ssh for route in routes):
+            told = (
+                f"the inventory's ansible_user outranks -u, as in Ansible. Pass -e ansible_user={self.user}."
+            )
+            say(("warning: ", "yellow"), told, to=err)
 
     def _connection(self) -> "Connection":
         from hostprep.fleet.connection import Connection

@@ -30,13 +30,20 @@ def push(
     """Copy a data set or model to every node, for the training user. It resumes, and deletes nothing."""
     from hostprep.cli.host_reports import failure_json, print_failures
     from hostprep.cli.progress import byte_progress
-    from hostprep.fleet.push import Push, Source
+    from hostprep.fleet.push import Push
+    from hostprep.fleet.push_source import Source
 
-    if destination and (destination.startswith("~") or ":/" in destination):
-        remedy = "Give its full path on the nodes. --limit chooses among them."
-        raise InputError(f"{destination} is not a folder's path", remedy)
     found = Source.at(source, destination is not None)
     with hosts.reach("push", hosts.settings()) as fleet:
+        if destination:
+            host, colon, _ = destination.rpartition("@")[2].partition(":")
+            if (
+                destination.startswith("~")
+                or ":/" in destination
+                or (colon and host in fleet.inventory.hosts)
+            ):
+                remedy = "Give its full path on the nodes. --limit chooses among them."
+                raise InputError(f"{destination} is not a folder's path", remedy)
         work = Push(fleet, found, destination, hosts.forks)
         if (total := work.prepare()) is not None:
             try:

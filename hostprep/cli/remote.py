@@ -10,6 +10,7 @@ import typer
 from hostprep.cli.exits import leave
 from hostprep.cli.options import Hosts, Json, on_hosts
 from hostprep.cli.terminal import err, out, print_json, printable, say
+from hostprep.errors import InputError
 from hostprep.protocol.requests import ExecRequest
 from hostprep.wording import host_ranges
 
@@ -33,6 +34,8 @@ def ssh(
     """Log in to a host with the inventory's user, port, key and jump host."""
     from hostprep.fleet.logins import log_in
 
+    if hosts.become:
+        raise InputError("ssh takes no -b", "Run `sudo -i` there, or use `hostprep exec -b`.")
     with hosts.reach("ssh", hosts.settings()) as fleet:
         status = log_in(fleet, host, command or [])
     raise typer.Exit(status)

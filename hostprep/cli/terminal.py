@@ -18,7 +18,8 @@ Piece = str | tuple[str, str]  # text, or text and its style
 
 
 def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text.replace("\r\n", "\n"))
+    plain = re.sub(r"\x1b\[[\d;]*m", "", text.replace("\r\n", "\n"))  # colours, which many logs have
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", plain)
 
 
 def styled(*pieces: Piece) -> Text:

@@ -57,7 +57,7 @@ _OF_SSH = [
         "Run `chmod 600` on it.",
     ),
     (
-        r"(\S+): Permission denied \([\w,-]+\)|(Too many authentication failures)",
+        r"(\S+): Permission denied \([a-z][\w,-]+\)|(Too many authentication failures)",
         r"the SSH login was refused: \1\2",
         "Check the user (-u or ansible_user) and the key (--private-key). A key with a passphrase must be "
         "in ssh-agent; `ssh-copy-id` installs a key on the host.",
@@ -75,6 +75,7 @@ _OF_SUDO = [
         "the user may not use sudo",
         "Log in as root or as a user with full sudo rights (-u USER).",
     ),
+    (r"must have a tty to run sudo", "sudo wants a terminal", "Take `requiretty` out of its sudoers."),
     (r"sudo: (?:command )?not found", "sudo is not installed", "Log in as root, and say so with -u root."),
 ]
 _OTHERS = [

@@ -17,6 +17,7 @@ from typing import Any
 from hostprep.assets import PLAYBOOKS
 from hostprep.config.user_folders import user_folder
 from hostprep.fleet.connection import Connection
+from hostprep.fleet.redaction import redacted
 
 _PLAIN_OPTIONS = ("--user", "--private-key", "--ssh-common-args", "--timeout", "--forks")
 # `$` is in every vault's header, too.
@@ -39,12 +40,14 @@ class InventoryCache:
     def store(self, answer: dict[str, Any]) -> None:
         routes = [answer["routes"].get(host) for host in answer["hosts"]]
         is_plain = all(it and not (it.get("ssh_password") or it.get("sudo_password")) for it in routes)
+        is_plain = is_plain and redacted(answer) == answer
         # A file may have been saved while Ansible read it.
         if not (self._key and is_plain and self._key == self._digest()) or answer["has_own_plugins"]:
             return
         with suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft = self._folder / f"{self._key}.{os.getpid()}"
+            draft.touch(0o600)
             draft.write_text(json.dumps(answer))
             draft.replace(self._folder / self._key)
             for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[:-_MOST_KEPT]:

@@ -70,7 +70,8 @@ def tunnel(fleet: Fleet, host: str, port: int, local_port: int | None, usual: in
         return
     if (free := _free_port(local_port or usual) or (None if local_port else _free_port(0))) is None:
         raise InputError(f"--local-port: port {local_port} of this machine is not free", "Name another.")
-    options = ["-o", "ExitOnForwardFailure=yes", "-L", f"{LOOPBACK}:{free}:localhost:{port}"]
+    # The user's own LocalForward may have its port taken, as by a shared connection.
+    options = ["-o", "ExitOnForwardFailure=no", "-L", f"{LOOPBACK}:{free}:localhost:{port}"]
     # A shared connection would keep the port open after the command. The node's program holds this one
     # open by waiting for a request, so it also closes when hostprep is killed.
     with _as_errors():
@@ -78,6 +79,8 @@ def tunnel(fleet: Fleet, host: str, port: int, local_port: int | None, usual: in
     with closing(session):
         with _as_errors():
             session.log_in()
+        if f"cannot listen to port: {free}" in session.said or _free_port(free):
+            raise HostprepError(f"ssh could not listen on port {free} of this machine", "Try again.")
         yield Tunnel(free, session)
 
 

@@ -3,28 +3,23 @@
 import hashlib
 import os
 import posixpath
-import shutil
 import socket
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
-from hostprep.config.textfile import suggest_file
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.logins import route_to
-from hostprep.fleet.rsync import Rsync, Transfer
+from hostprep.fleet.push_source import Source
+from hostprep.fleet.rsync import Need, Rsync, Transfer
 from hostprep.fleet.transport.ssh import SshTransport
 from hostprep.node.push import Survey
 from hostprep.protocol.requests import PushRequest
 from hostprep.wording import size_text
-
-# For each file's last block, and for the folders.
-_BLOCK = 4096
 
 
 @dataclass
@@ -32,26 +27,6 @@ class Delivery:
     folder: str
     via: str  # the host that receives for all that share the folder
     transfer: Transfer | None = None  # once it is done
-
-
-@dataclass
-class Source:
-    path: Path
-    name: str  # of the folder that it becomes; empty if its files go straight into the destination
-    folders: list[str] = field(default_factory=list)
-
-    @classmethod
-    def at(cls, typed: str, has_destination: bool) -> "Source":
-        """A slash at its end means a folder's contents, as to rsync. Shells add one, so only with a DEST."""
-        path = Path(os.path.abspath(typed))
-        if not (typed and (path.is_dir() or path.is_file())):
-            raise InputError(f"there is no file or folder {typed}", suggest_file(Path(typed)))
-        if shutil.which("rsync") is None:
-            raise HostprepError("push needs rsync on this machine", "Install rsync 3.1 or later.")
-        if not path.is_dir():
-            return cls(path, "", ["."])
-        folders = [os.path.relpath(folder, path) for folder, _, _ in os.walk(path)]
-        return cls(path, "" if has_destination and typed.endswith(("/", "/.")) else path.name, folders)
 
 
 class Push:
@@ -63,6 +38,7 @@ class Push:
             training = fleet.inventory.hosts[host].config.training
             folder = posixpath.normpath(posixpath.join(training.datasets, destination or "", source.name))
             self.deliveries[host] = Delivery(folder, host)
+        self._surveys: dict[str, Survey] = {}
         self._needed: dict[str, Transfer] = {}
 
     def prepare(self) -> int | None:
@@ -74,7 +50,7 @@ class Push:
                     raise HostprepError("push needs sudo, and Ansible becomes root here in another way")
             except HostprepError as error:
                 fleet.failures[host] = HostFailure.of(error)
-        surveys = self._survey(self._working(fleet.selected))
+        surveys = self._surveys = self._survey(self._working(fleet.selected))
         # The server of a shared folder writes to its own disk.
         for host in sorted(surveys, key=lambda host: not surveys[host]["is_own_disk"]):
             if self.deliveries[host].via == host:
@@ -89,13 +65,17 @@ class Push:
         lacks = {
             host: lack
             for host, needed in self._needed.items()
-            if (lack := self._lack(host, needed, surveys[host]))
+            for inner, need in needed.needs.items()
+            if (lack := self._lack(host, inner, need))
         }
         fleet.failures |= lacks
         return None if lacks else sum(needed.size for needed in self._needed.values())
 
     def send(self, advance: Callable[[int], None]) -> None:
-        done = dict(self._rsync(self._needed, advance))
+        # rsync counts a file twice if it has to send it again.
+        done = {
+            host: replace(self._needed[host], sent=it.sent) for host, it in self._rsync(self._needed, advance)
+        }
         for host, delivery in self.deliveries.items():
             delivery.transfer = done.get(delivery.via)
             if failure := self._fleet.failures.get(delivery.via):
@@ -148,17 +128,15 @@ class Push:
                 {host: self._request("unmark", host, mark=self._mark(host)) for host in reached}
             )
 
-    def _lack(self, host: str, needed: Transfer, survey: Survey) -> HostFailure | None:
-        folder, remedy = self.deliveries[host].folder, "Free some space, or leave it out with --limit."
-        size = needed.size - survey["partial"] + needed.new_entries * _BLOCK
-        if survey["free"] is not None and needed.files and size > survey["free"]:
+    def _lack(self, host: str, inner: str, need: Need) -> HostFailure | None:
+        folder = posixpath.normpath(posixpath.join(self.deliveries[host].folder, inner))
+        room, remedy = self._surveys[host]["rooms"][inner], "Free some space, or leave it out with --limit."
+        if room["free"] is not None and (size := need.size - room["partial"]) > room["free"]:
             return HostFailure(
-                f"{size_text(size)} are to come, and {folder} has {size_text(survey['free'])} free", remedy
+                f"{size_text(size)} are to come, and {folder} has {size_text(room['free'])} free", remedy
             )
-        if survey["free_files"] is not None and needed.new_entries > survey["free_files"]:
-            problem = (
-                f"{needed.new_entries} files are to come, and {folder} has inodes for {survey['free_files']}"
-            )
+        if room["free_files"] is not None and need.entries > room["free_files"]:
+            problem = f"{need.entries} files are to come, and {folder} has inodes for {room['free_files']}"
             return HostFailure(problem, remedy)
         return None
 
@@ -169,7 +147,8 @@ class Push:
         for host in hosts:
             request = self._request("receive", host, transfer=self._transfer(host))
             completed = cast(SshTransport, fleet.transport).completed(host, request)
-            runs[host] = Rsync(self._source.path, route_to(fleet, host), completed, fleet.invocation.scratch)
+            route, scratch = route_to(fleet, host), fleet.invocation.scratch
+            runs[host] = Rsync(self._source.path, route, completed, scratch, self._surveys[host])
         with ThreadPoolExecutor(self._forks) as pool:
             try:
                 results = dict(zip(runs, pool.map(lambda run: run.run(advance), runs.values()), strict=True))

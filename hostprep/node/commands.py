@@ -57,6 +57,16 @@ def run(argv: list[str], is_followed: bool) -> Iterator[Output]:
         if child.poll() is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGTERM)
+            _discard_output(child)
+
+
+def _discard_output(child: "subprocess.Popen[bytes]") -> None:
+    """A command that prints as it cleans up would die of a closed pipe."""
+    still_open = [pipe.fileno() for pipe in (child.stdout, child.stderr) if pipe]
+    while still_open:
+        for pipe in select.select(still_open, [], [])[0]:
+            if not os.read(pipe, _CHUNK):
+                still_open.remove(pipe)
 
 
 def _output_of(child: "subprocess.Popen[bytes]", is_followed: bool) -> Iterator[Output]:

@@ -26,10 +26,16 @@ _ABANDONED_SECONDS = 3600
 _RECEIVER_END_SECONDS = 10
 
 
-class Survey(TypedDict):
+class Room(TypedDict):
     free: int | None  # None where the file system does not say
     free_files: int | None
     partial: int  # what earlier pushes have left of files that are not whole
+
+
+class Survey(TypedDict):
+    rooms: dict[str, Room]  # of each file system, by the first of the inner folders on it
+    volumes: dict[str, str]  # the inner folders where another file system begins, with its key in `rooms`
+    has_exact_times: bool
     is_own_disk: bool
     marks: list[str]  # those of the marks asked for that are there
 
@@ -54,25 +60,48 @@ def survey(
     def look() -> Survey:
         become(account)
         _sweep(top)
-        (top / f"{_MARK}{mark}").touch()
-        partial = 0
-        for path in (top / name for name in inner):
-            if os.path.lexists(path) and not path.is_dir():
-                raise HostprepError(
-                    f"{path} is a file here and a folder in the source, and push deletes nothing"
-                )
-            with suppress(FileNotFoundError):
-                partial += sum(entry.stat().st_size for entry in os.scandir(path / PARTIAL))
-        usage = os.statvfs(top)
+        (own := top / f"{_MARK}{mark}").touch()
+        os.utime(own, ns=(exact := time.time_ns() | 1, exact))
+        rooms, volumes = _rooms(top, inner)
         return Survey(
-            free=usage.f_bavail * usage.f_frsize if usage.f_blocks else None,
-            free_files=usage.f_favail if usage.f_files else None,
-            partial=partial,
+            rooms=rooms,
+            volumes=volumes,
+            has_exact_times=own.stat().st_mtime_ns == exact,
             is_own_disk=is_own_disk(holding(mounts(machine), os.path.realpath(top))),
             marks=[other for other in marks if (top / f"{_MARK}{other}").exists()],
         )
 
     return within(_DEADLINE_SECONDS, folder, look)
+
+
+def _rooms(top: Path, inner: list[str]) -> tuple[dict[str, Room], dict[str, str]]:
+    """A mount or a link may put any of the folders on another disk."""
+    rooms, volumes, first_on = dict[str, Room](), dict[str, str](), dict[int, str]()
+    for name in inner:
+        _require_folder(path := top / name, top)
+        if not path.exists():
+            continue
+        device = path.stat().st_dev
+        if (first := first_on.setdefault(device, name)) == name:
+            usage = os.statvfs(path)
+            free = usage.f_bavail * usage.f_frsize if usage.f_blocks else None
+            rooms[name] = Room(free=free, free_files=usage.f_favail if usage.f_files else None, partial=0)
+        if path != top and device != path.parent.stat().st_dev:
+            volumes[name] = first
+        with suppress(FileNotFoundError, PermissionError):
+            rooms[first]["partial"] += sum(entry.stat().st_size for entry in os.scandir(path / PARTIAL))
+    return rooms, volumes
+
+
+def _require_folder(path: Path, top: Path) -> None:
+    """Through a link such as `latest`, files would replace those of the folder that it leads to."""
+    is_inner_link = path != top and path.is_symlink() and path.resolve().is_relative_to(top.resolve())
+    if is_inner_link or (os.path.lexists(path) and not path.is_dir()):
+        kind = "link" if path.is_symlink() else "file"
+        raise HostprepError(
+            f"{path} is a {kind} here and a folder in the source, and push deletes nothing",
+            "Remove or rename it on the host.",
+        )
 
 
 def unmark(machine: Machine, user: str, folder: str, mark: str) -> None:

@@ -68,7 +68,8 @@ def _require_rights(machine: Machine, request: Mapping[str, Any]) -> None:
         names, user = installed(machine), pwd.getpwuid(os.geteuid()).pw_name
         if user == request.get("training_user") or not all(is_hidden(machine, name) for name in names):
             return
-    raise HostprepError("hostprep needs root on the host", "Log in as root, or as a user who has sudo.")
+    remedy = "Log in as root or as a user who has sudo, and leave ansible_become and its user unset."
+    raise HostprepError("hostprep needs root on the host", remedy)
 
 
 def answer(machine: Machine, request: Request, program: bytes = b"") -> object:

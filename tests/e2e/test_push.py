@@ -121,3 +121,48 @@ def test_it_goes_once_to_a_folder_that_hosts_share(operator, nodes):
     assert hosts["node1"]["via"] == hosts["twin"]["via"] != hosts["node2"]["via"] == "node2"
     assert [host["is_complete"] for host in hosts.values()] == [True] * 3
     assert [node.run("ls -A /data/datasets/once").stdout for node in nodes] == ["file\n"] * 2
+
+
+def test_a_file_that_cannot_be_written_fails_the_push(operator, nodes):
+    for name in ("closed/sub/file", "in-the-way/out"):
+        operator.write(name, "text")
+    nodes[0].run(
+        "cd /data/datasets; install -d -o trainer closed in-the-way; mkdir -p closed/sub in-the-way/out/x"
+    )
+
+    for name, cause in {"closed": "Permission denied", "in-the-way": "could not make way"}.items():
+        hosts = operator.hosts(f"push {name}", status=1)
+        assert (hosts["node1"]["is_complete"], hosts["node2"]["is_complete"]) == (False, True)
+        assert cause in hosts["node1"]["error"]["message"]
+    nodes[0].run("rm -r /data/datasets/closed /data/datasets/in-the-way")
+
+
+def test_it_writes_through_no_link_into_its_other_files_and_sees_the_least_change(operator, nodes):
+    first = operator.write("versions/v1/file", "1")
+    (latest := operator.folder / "versions/latest").symlink_to("v1")
+    os.utime(first, (0, 1000.25))
+    operator.run("push versions -l node1")
+    first.write_text("2")
+    os.utime(first, (0, 1000.75))
+    operator.run("push versions -l node1")
+    latest.unlink()
+    operator.write("versions/latest/file", "newer")
+
+    assert "latest is a link here" in operator.run("push versions -l node1", status=1).said
+    assert nodes[0].run("cat /data/datasets/versions/v1/file").stdout == "2"
+    assert "not a folder's path" in operator.run("push versions node1:sets", status=2).said
+
+
+def test_room_is_counted_on_each_disk_and_once_for_files_that_are_replaced(operator, nodes):
+    nodes[0].run("mkdir -m 777 /wide /narrow && mount -t tmpfs -o size=1m,mode=1777 none /narrow")
+    nodes[0].run("ln -s /narrow /wide/données")
+    files = [operator.write(f"two/données/deep/{number}", "x" * 200_000) for number in range(4)]
+    operator.write("two/large", "x" * 2**21)
+    operator.run("push two/ /wide -l node1")
+    for path in files:
+        os.utime(path, (0, 1000))
+    assert operator.hosts("push two/ /wide -l node1")["node1"]["files"] == len(files)
+    assert nodes[0].run("stat -c %Y /narrow/deep/*").stdout.split() == ["1000"] * len(files)
+
+    operator.write("two/données/deep/more", "x" * 400_000)
+    assert "are to come, and /wide/données has" in operator.run("push two/ /wide -l node1", status=1).said

@@ -61,6 +61,10 @@ def test_exec_passes_its_arguments_unchanged_and_folds_what_is_the_same(operator
         )
 
     assert operator.run("exec -- id -un").stdout == "node[1-2] (2 hosts):\nadmin\n"
+    assert "ansible_user outranks -u" in operator.run("exec -u trainer -- true").stderr
+    assert (
+        operator.run("exec -u admin -- printf '\\033[31mred\\033[0m'").said == "node[1-2] (2 hosts):\nred\n"
+    )
     assert operator.run("exec -b -l node2 -- id -un").stdout == "root\n"
     odd = operator.run("exec -- sh -c 'test $(hostname) = node1 || { echo odd; exit 255; }'", status=1)
     assert odd.stdout == "node1:\nnode2: exit status 255\nodd\n"
@@ -71,12 +75,14 @@ def test_exec_runs_on_all_at_once_and_ctrl_c_ends_it_everywhere(operator, nodes)
     def sleepers():
         return [node.run("pgrep -fx 'sleep 4321'", check=False).returncode == 0 for node in nodes]
 
-    with running(operator, "exec --forks 1 -- sh -c 'echo begun; sleep 4321'") as process:
+    cleans_up = 'trap "seq 99999 && touch /var/tmp/cleaned" TERM; sleep 4321'
+    with running(operator, f"exec --forks 1 -- sh -c '{cleans_up}'") as process:
         wait_until(lambda: all(sleepers()), 60, "the command on both")
         process.send_signal(signal.SIGINT)
         assert "did not end" in process.communicate()[0]
         assert process.returncode == 130
     wait_until(lambda: not any(sleepers()), 30, "its end on both")
+    wait_until(lambda: all(node.host.file("/var/tmp/cleaned").exists for node in nodes), 30, "its clean-up")
 
 
 def test_ssh_gives_a_terminal_and_the_commands_status(operator):
@@ -145,6 +151,8 @@ def test_a_tunnel_is_bound_to_loopback_and_closes_with_the_command(operator, nod
         "cd $HOSTPREP_OUTPUT_DIR; exec python3 -m http.server -b 127.0.0.1 8123",
     )
     operator.run("job start web/job.yaml")
+    # As people have them in ~/.ssh/config. Only one connection can get that port.
+    operator.manage(*nodes, ansible_ssh_extra_args="-L 18888:localhost:8888 -o RequestTTY=force")
 
     def listening():
         return re.findall(r"\S+:8123", operator.lab.run(["ss", "-Htln"]).stdout)

@@ -146,6 +146,8 @@ def test_a_plain_inventory_is_resolved_once_and_again_after_any_change(read, tmp
         ("n1 ansible_host=\"{{ lookup('env', 'USER') }}\"", []),
         ("n1 ansible_ssh_private_key_file=$HOME/key", []),
         ("n1 ansible_become_pass=hush", []),
+        ("n1 ansible_ssh_common_args='-o SetEnv=API_TOKEN=hush'", []),
+        ("n1 ansible_ssh_common_args='-o \"ProxyCommand=via http://me:hush@proxy\"'", []),
         ("n1", ["--extra-vars=hostprep_profile=server"]),
         ('#!/bin/sh\necho \'{"all": {"hosts": ["n1"]}, "_meta": {"hostvars": {} } }\'', []),
     ],

@@ -16,7 +16,8 @@ FAILURE_MARK = "hostprep-failure "
 _CHUNK = 2**20
 
 
-def _relay(server_arguments: list[str]) -> None:
+def _relay(server_arguments: list[str]) -> int:
+    """Returns the server's exit status, which is how rsync hears of a file that could not be written."""
     told = json.loads(os.environ.pop(VARIABLE))
     request = told["request"]
     request["arguments"]["argv"] = server_arguments
@@ -40,11 +41,12 @@ def _relay(server_arguments: list[str]) -> None:
             sys.stdout.buffer.write(data)
             sys.stdout.flush()
         print(session.said, end="", file=sys.stderr)
+        return session.status
 
 
 if __name__ == "__main__":
     try:
-        _relay(sys.argv[3:])  # after the host's name and rsync's own
+        sys.exit(_relay(sys.argv[3:]))  # after the host's name and rsync's own
     except SessionError as error:
         sys.exit(FAILURE_MARK + json.dumps(asdict(error.failure)))
     except (BrokenPipeError, KeyboardInterrupt):

@@ -41,7 +41,7 @@ class Session:
         command = route.login_command if as_login else route.root_command
         assert command is not None
         self._route, self._as_login = route, as_login
-        argv = route.argv(command, is_shared=is_shared, options=options)
+        argv = route.argv(command, is_shared=is_shared, options=["-T", *options])  # whatever RequestTTY says
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -137,6 +137,10 @@ class Session:
             pipe.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_LOGIN_SECONDS)
+
+    @property
+    def status(self) -> int:
+        return self._process.wait()
 
     @property
     def said(self) -> str:
