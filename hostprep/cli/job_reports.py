@@ -1,5 +1,6 @@
 """How a job's status and its checkpoints are shown."""
 
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hostprep.cli.host_reports import print_failures, print_hosts_json
 from hostprep.cli.terminal import Piece, out, say
 from hostprep.fleet.failures import HostFailure
+from hostprep.fleet.redaction import redacted
 from hostprep.jobs.control import Statuses
 from hostprep.protocol.job_state import RESUME_TEXTS
 from hostprep.protocol.job_status import JobStatus
@@ -70,6 +72,8 @@ def _print_status(name: str, hosts: list[str], job: JobStatus) -> None:
 def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
     if job["ended"]:
         yield "ended", f"{_clock(job['ended'])}, {duration_text(max(time.time() - job['ended'], 0))} ago"
+    if job["assignments"]:
+        yield "set", shlex.join(redacted(job["assignments"]))
     if job["step"] is not None:
         done = f" of {job['max_steps']} ({job['step'] / job['max_steps']:.0%})" if job["max_steps"] else ""
         yield "step", f"{job['step']}{done}"

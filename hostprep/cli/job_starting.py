@@ -110,7 +110,7 @@ def _deploy(hosts: Hosts, job: "Job", command: "Command", asked: Start, queue: b
     from hostprep.cli.job_reports import report_statuses
     from hostprep.cli.reports import print_notes
     from hostprep.fleet.failures import HostFailure
-    from hostprep.jobs.placement import FOR_A_NEW_RUN, IF_SILENT
+    from hostprep.jobs.placement import IF_SILENT, for_a_new_run
     from hostprep.jobs.start import start as start_job
     from hostprep.protocol.queue import shown_state
 
@@ -121,15 +121,14 @@ def _deploy(hosts: Hosts, job: "Job", command: "Command", asked: Start, queue: b
         for report in reports:
             if obstacles := [note for note in report.notes if note.kind in _STOPS_A_START]:
                 reasons = "\n".join(f"{note.subject}: {note.reason}" for note in obstacles)
-                failures.setdefault(
-                    report.name, HostFailure(reasons, "\n".join(note.remedy for note in obstacles))
-                )
+                remedies = "\n".join(dict.fromkeys(note.remedy for note in obstacles))
+                failures.setdefault(report.name, HostFailure(reasons, remedies))
         if not failures and not any(report.made for report in reports):
             name = job.settings.name
             # A job that no node has any more is left alone only because it has finished.
             state = next((shown_state(found[name]) for found in statuses.values() if found), "finished")
             hint = {
-                "finished": f" {FOR_A_NEW_RUN}",
+                "finished": f" {for_a_new_run(job)}",
                 "waiting": " It goes on by itself; --force would not wait for the health checks.",
             }.get(state, "")
             say(f"Job {name} is {state}, so nothing was started.{hint}", to=err)

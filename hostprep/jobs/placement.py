@@ -30,8 +30,11 @@ from hostprep.provision.host import Host, Part, hosts_of
 from hostprep.provision.resources import Note
 from hostprep.wording import counted, some_of
 
-FOR_A_NEW_RUN = "`hostprep job restart JOBFILE --from-step 0` begins a new run."
 IF_SILENT = "Try again once it answers. If it is gone for good, take it out of the inventory."
+
+
+def for_a_new_run(job: Job) -> str:
+    return f"{job.overrides.command_line('restart', '--from-step 0')} begins a new run."
 
 
 def deployment_of(
@@ -229,9 +232,8 @@ def _why_held(deployment: Deployment, nodes: list[str], found: JobLocation) -> N
     earlier = (r for r in found.members if r.status is None or r.host in staying)
     if deployment.command != "restart" and (finished := [r for r in earlier if r.has_finished]):
         reason = f"it has finished on {some_of([record.host for record in finished])}"
-        return Note(
-            "held", subject, reason if finished[0].status else f"{reason}, and was removed", FOR_A_NEW_RUN
-        )
+        reason += "" if finished[0].status else ", and was removed"
+        return Note("held", subject, reason, for_a_new_run(deployment.job))
     can_be_joined = all(
         job["hosts"] == nodes and job.get("has_peer_key") and (job["state"] in ACTIVE or job["is_paused"])
         for job in staying.values()

@@ -8,14 +8,16 @@ from hostprep.fleet.fleet import Fleet
 from hostprep.jobs.control import Statuses, checkpoints, without_leftovers
 from hostprep.jobs.convergence import JobConvergence
 from hostprep.jobs.environment import require_runtime, require_secrets
+from hostprep.jobs.file.overrides import as_flags
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.pausing import jobs_on
 from hostprep.jobs.placement import deployment_of, nodes_of
-from hostprep.jobs.targets.systemd.deployment import Command, NodeLayout
+from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, NodeLayout
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.queue import shown_state
 from hostprep.protocol.requests import JobRequest
 from hostprep.provision.busy_hosts import wait_for_busy_hosts
 from hostprep.provision.reports import HostReport
@@ -41,6 +43,7 @@ def start(
 
     installed = {host: found[name] for host, found in _installed(fleet, name).items()}
     can_go_on = all(report.status not in ("failed", "unreachable") for report in work.reports.values())
+    _require_its_flags(job, installed, command, asked)
     if command == "restart" and from_step != 0:
         _require_unfinished(job, installed, asked)
     if from_step and can_go_on:
@@ -85,6 +88,25 @@ def _in_the_way(
     # Ranks that wait for disk space or a volume hold steps that are not saved.
     causes = {job["cause"] for job in installed.values() if job["state"] == "waiting"}
     return active if force and causes - {"disk-full"} and "volume" not in causes else []
+
+
+def _require_its_flags(job: Job, installed: dict[str, JobStatus], command: Command, asked: Start) -> None:
+    name, overrides = job.settings.name, job.overrides
+    for status in installed.values():
+        earlier = status["assignments"]
+        is_left = command == "start" and status["state"] not in STARTS_FROM[command]
+        # A sweep that gives two trials one name must not look as if it had started both.
+        if is_left and overrides.assignments and {*earlier} != {*overrides.assignments}:
+            raise InputError(
+                f"job {name} is {shown_state(status)}, and was started {_with(earlier)}",
+                f"Give this one another --name, or change that with {overrides.command_line('restart')}.",
+            )
+        if not (is_left or asked.accept_changes):
+            overrides.require_keys_of(earlier, name)
+
+
+def _with(assignments: list[str]) -> str:
+    return f"with {as_flags(assignments)}" if assignments else "without --set"
 
 
 def _require_unfinished(job: Job, installed: dict[str, JobStatus], asked: Start) -> None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from hostprep.config.user_folders import user_folder
 from hostprep.jobs.file.schema import Job
+from hostprep.jobs.file.trial_folders import swept_folder
 from hostprep.jobs.launch.recipe import local_data
 from hostprep.protocol import job_state
-from hostprep.protocol.checkpoint_folder import step_of
+from hostprep.protocol.checkpoint_folder import TRIALS_SUFFIX, step_of
 from hostprep.protocol.resume_pattern import PathPattern
 
 RUNS = "runs"
@@ -27,14 +28,20 @@ def local_state_dir(name: str, output_dir: Path) -> Path:
     return user_folder("XDG_STATE_HOME", ".local/state") / "jobs" / f"{name}-{digest}"
 
 
+def local_state(name: str, output_dir: Path) -> job_state.JobState | None:
+    stored = local_state_dir(name, output_dir) / job_state.FILE_NAME
+    return job_state.JobState.loads(stored.read_bytes(), str(stored)) if stored.exists() else None
+
+
 class Trials:
     def __init__(self, job: Job, output_dir: Path) -> None:
         self._top = job.folder.resolve()
         self._output = output_dir.resolve()
+        swept = swept_folder(str(self._output)) or self._output
+        self._outputs = {self._output, Path(swept), Path(f"{swept}{TRIALS_SUFFIX}")} - {self._top}
         self._inputs = {path for name in _named(job) for path in self._inputs_at(name)}
         self._checkpoints = {path for path in self._inputs if step_of(path) is not None}
-        stored = local_state_dir(job.settings.name, output_dir) / job_state.FILE_NAME
-        saved = job_state.JobState.loads(stored.read_bytes(), str(stored)).saved if stored.exists() else []
+        saved = state.saved if (state := local_state(job.settings.name, output_dir)) else []
         self._saved = {Path(path).resolve() for path in saved if re.search(f"{_WEIGHTS}$", path)}
         option = job.settings.resume_option
         if pattern := option and PathPattern(option.checkpoints, str(self._top), str(self._output)):
@@ -48,7 +55,7 @@ class Trials:
         """Whether a trial has left `path`, and the job file does not name it."""
         if path in self._inputs or not self._checkpoints.isdisjoint(path.parents):
             return False
-        is_a_run = path == self._output or (path.parent == self._top / RUNS and path.is_dir())
+        is_a_run = path in self._outputs or (path.parent == self._top / RUNS and path.is_dir())
         is_saved = path in self._saved or bool(_OWN_CHECKPOINT.fullmatch(path.name))
         return is_in_leftover or is_a_run or is_saved or bool(_LEFTOVER.fullmatch(path.name))
 

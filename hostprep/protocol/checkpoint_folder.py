@@ -12,6 +12,7 @@ from hostprep.protocol import manifest
 
 # Trainer looks for "checkpoint-*", and its upload to the hub leaves out "_*".
 SET_ASIDE = "_set_aside"
+TRIALS_SUFFIX = ".trials"  # of the folder beside a job's `output_dir` in which its trials have theirs
 # Holds the checkpoints of a folder's other stages, while one stage has the folder itself.
 STAGES = "_stages"
 

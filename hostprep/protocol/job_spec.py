@@ -78,6 +78,7 @@ class JobSpec(JobOptions, CheckpointOptions):
     arguments: list[str] = field(default_factory=list)  # the script and its own, without the launcher's
     doubles_dollars: bool = False  # the launcher takes a single one for a variable's
     can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
+    assignments: list[str] = field(default_factory=list)  # of --set, which the other fields already reflect
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -87,6 +87,7 @@ class JobState(Progress):
     lost: list[str] = field(default_factory=list)  # weights of the script's own, gone with a volume's content
     results_id: str = ""  # names the run in the copy of its results, if it has no `run_ids`
     is_queued: bool = False  # its turn has yet to come; a stop leaves this as it is
+    assignments: list[str] = field(default_factory=list)  # the --set of its last start
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -32,6 +32,8 @@ class JobStatus(TypedDict):
     needs: list[str]  # its GPUs or the CPUs, and its ports
     queue_position: int
     is_queued: bool  # its turn has yet to come
+    is_held: bool  # it keeps its turn while it is stopped
+    assignments: list[str]  # of --set
     cause: str | None
     reason: str
     remedy: str

@@ -1,10 +1,12 @@
 """The commands that need no node."""
 
+import io
 import json
 import os
 import pty
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -12,6 +14,7 @@ from hostprep.cli.terminal import printable
 from hostprep.config.loading import load_settings
 from hostprep.config.schema import Config
 from hostprep.jobs.file.loading import load_job
+from hostprep.jobs.folder import pack
 
 
 def imported_by(hostprep, *arguments):
@@ -67,6 +70,23 @@ def test_job_run_passes_arguments_and_reports_the_ending(hostprep, ending, statu
     job = {"name": "demo", "command": ["python", "-c", script], "args": [ending, "$HOME `id`"], "retries": 0}
     (hostprep.folder / "job.yaml").write_text(json.dumps(job | {"python": sys.executable}))
     assert "$HOME `id`" in hostprep("job", "run", "job.yaml", status=status).stdout
+
+
+def test_job_run_keeps_trials_and_the_job_itself_apart(hostprep):
+    script = 'rm -f $HOSTPREP_OUTPUT_DIR/*.pt; echo "$LR" > $HOSTPREP_OUTPUT_DIR/model.pt'
+    job = {"name": "demo", "command": ["sh", "-c", script], "output_dir": "out", "env": {"LR": "0"}}
+    (hostprep.folder / "job.yaml").write_text(json.dumps(job | {"python": sys.executable}))
+    hostprep("job", "run", "job.yaml")
+    for rate in "12":
+        hostprep("job", "run", "job.yaml", "--name", f"t{rate}", "--set", f"env.LR={rate}")
+    hostprep("job", "run", "job.yaml", "--from-step", "0")
+
+    forgetful = hostprep("job", "run", "job.yaml", "--name", "t1", "--from-step", "0", status=2)
+    assert "was started with --set env.LR=1" in forgetful.stderr
+    folders = ("out", "out.trials/t1", "out.trials/t2")
+    assert "".join((hostprep.folder / at / "model.pt").read_text() for at in folders) == "0\n1\n2\n"
+    with tarfile.open(fileobj=io.BytesIO(pack(load_job(hostprep.folder / "job.yaml")))) as archive:
+        assert [name for name in archive.getnames() if name.startswith("out")] == []
 
 
 def test_what_a_host_says_cannot_drive_the_terminal():

@@ -51,7 +51,9 @@ def test_three_trials_run_one_after_another_through_a_reboot(operator, node):
     assert launches(node, 2) == ["mid", "mid"]
     operator.run("job restart sweep/job.yaml --name mid --set env.LR=3e-4")
     assert launches(node, 3) == ["mid"] * 3
+    assert "--set env.LR=3e-4, which" in operator.run("job restart sweep/job.yaml --name mid", status=2).said
     finish("mid", node)
+    (ended,) = operator.hosts("job status mid")["node1"]["jobs"]
     assert launches(node, 4)[3:] == ["low"]
     node.power_off()
     node.power_on()
@@ -61,6 +63,8 @@ def test_three_trials_run_one_after_another_through_a_reboot(operator, node):
 
     assert launches(node, 6)[5:] == ["top"]
     assert {name: node.run(f"cat /data/runs/{name}/result").stdout.strip() for name in rates} == rates
+    assert operator.hosts("job status mid")["node1"]["jobs"][0]["ended"] == ended["ended"]
+    assert "set         env.LR=0.00010" in operator.run("job status low").stdout
     last = state_of(node, "top")
     assert (last["restarts"], last["failures_in_a_row"]) == (0, 0)
     assert last["wall_seconds"] < state_of(node, "mid")["wall_seconds"]

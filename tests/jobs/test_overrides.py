@@ -59,30 +59,62 @@ def test_a_mistake_in_the_file_still_names_its_line(load):
 
 
 def test_each_trial_gets_its_own_output_folder(load):
-    assert load("output_dir: /data/out", name="t1").output_dir == "/data/out/t1"
-    assert load("output_dir: /data/out", "name=t1").output_dir == "/data/out/t1"
+    assert load("output_dir: /data/out/", name="t1").output_dir == "/data/out.trials/t1"
+    assert load("output_dir: /data/out", "name=t1").output_dir == "/data/out.trials/t1"
     assert load("output_dir: /data/out", name="base").output_dir == "/data/out"
     assert load("output_dir: /data/out", "output_dir=/data/mine", name="t1").output_dir == "/data/mine"
     # On a node, each has a working folder of its own.
     assert load("output_dir: out\nargs: [out]", name="t1").output_dir == "out"
-    assert load("output_dir: out\nargs: [--dropout]", name="t1", is_here=True).output_dir == "out/t1"
+    assert load("output_dir: out\nargs: [--dropout]", name="t1", is_here=True).output_dir == "out.trials/t1"
+    assert load("output_dir: .", name="t1", is_here=True).output_dir == "./output.trials/t1"
 
 
 def test_trials_of_a_file_without_a_name_are_kept_apart_too(tmp_path):
     (path := tmp_path / "job.yaml").write_text("command: [train]\noutput_dir: /data/out")
-    assert load_job(path, Overrides("t1")).settings.output_dir == "/data/out/t1"
+    assert load_job(path, Overrides("t1")).settings.output_dir == "/data/out.trials/t1"
 
 
 @pytest.mark.parametrize(
     ("text", "is_here"),
     [
-        ("output_dir: /data/out/\nargs: [--output_dir=/data/out]", False),
+        ("output_dir: /data/out/\nargs: [--to=/data/out]", False),
+        ("output_dir: /data/my out\nargs: [/data/my out/model]", False),
         ("output_dir: out\nenv: {SAVE: ./out/model}", True),
         ("resume: {checkpoints: /data/ckpt.pt}", False),
         ("resume: {checkpoints: ckpt.pt}", True),
+        ("args: [--output_dir, /data/mine]", False),
+        ("args: [--output_dir, /data/my runs]", False),
+        ("args: [trainer.default_root_dir=/data/mine]", False),
+        ("args: [-c, 'python train.py --save /data/mine --lr $LR']", False),
+        ("args: [--save-dir, mine]", True),
+        ("env: {CKPT_DIR: /data/mine}", False),
+        ("outputs: [model.pt]", True),
+        ("outputs: [/data/results/*.json]", False),
     ],
 )
-def test_trials_that_would_share_their_files_are_refused(load, text, is_here):
+@pytest.mark.parametrize("assignments", [(), ("output_dir=/data/own",)])
+def test_trials_that_would_share_their_files_are_refused(load, text, is_here, assignments):
     assert load(text, is_here=is_here).name == "base"
     with pytest.raises(InputError, match="every trial would"):
-        load(text, name="t1", is_here=is_here)
+        load(text, *assignments, name="t1", is_here=is_here)
+
+
+@pytest.mark.parametrize(
+    ("text", "assignments"),
+    [
+        ("args: [--save, '500', --output, json, --data_dir, /data/set, --log_dir, /data/logs]", ()),
+        ("args: [--output_dir, '${HOSTPREP_OUTPUT_DIR}/x', --out, /dev/null]", ()),
+        ("output_dir: /data/o\nargs: [--out, /data/o]", ["args.1=/data/o/t1"]),
+        ("output_dir: /data/o\nargs: [--out, /data/o]", ["args=[--out, /data/o/t1]"]),
+        ("output_dir: /data/o\nargs: [--model, /data/o/final]", ["args.1=/data/o/final"]),
+        ("output_dir: /data/o\nargs: [/data/other]", ()),
+        ("resume: {checkpoints: /data/c.pt}", ["resume.checkpoints=/data/t1.pt"]),
+    ],
+)
+def test_trials_with_files_of_their_own_are_not(load, text, assignments):
+    assert load(text, *assignments, name="t1", is_here=True).name == "t1"
+
+
+def test_a_list_that_is_set_as_a_whole_is_checked(load):
+    with pytest.raises(InputError, match=r"--set args: args\.1 names /data/o,"):
+        load("args: [--out, /data/o]", "args=[--out, /data/o, --lr, 2]", name="t1")

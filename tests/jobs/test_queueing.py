@@ -2,6 +2,7 @@
 
 import pytest
 
+from hostprep.errors import InputError
 from hostprep.node.jobs import queue
 from hostprep.protocol.paths import JobPaths
 from tests.stand_ins.fleet import reasons
@@ -100,3 +101,62 @@ def test_a_job_that_an_earlier_release_started_is_waited_for(fleet, gpus):
     node.put({JobPaths("old").unit_file: "[Service]\n"})
     hosts_of(fleet, "new", queue=True)
     assert ahead_of(node, "new") == "old"
+
+
+def test_a_node_with_somebody_elses_process_on_a_gpu_is_not_free(fleet, gpus):
+    process = {"pid": 7, "name": "python", "only_draws": False, "job": None, "container": None}
+    fleet["node1"].sections["gpu_processes"] = [process]
+    fleet["node2"].sections["gpu_processes"] = [process | {"name": "Xorg"}]
+    assert hosts_of(fleet, "a", queue=True) == ["node2"]
+
+
+def test_a_restart_keeps_its_turn_only_for_what_it_had(fleet, gpus):
+    fleet.listed = ["node1", "node2"]
+    for name, (host, gpu) in {"a": ("node1", 0), "b": ("node1", 1), "c": ("node2", 0)}.items():
+        fleet.start(name=name, queue=True, sets=[f"hosts={host}", f"env.CUDA_VISIBLE_DEVICES={gpu}"])
+
+    def restart(*sets, queue=False):
+        return fleet.start("restart", name="a", sets=sets, queue=queue, accept_changes=True)
+
+    assert reasons(restart("hosts=node1")["node1"], "error") == ["job b has GPU 1"]
+    wider = ("nodes=2", "env.CUDA_VISIBLE_DEVICES=0")
+    (note,) = (note for note in restart(*wider)["node2"].notes if note.kind == "error")
+    assert (note.reason, "job restart --queue" in note.remedy) == ("job c has GPU 0", True)
+    assert fleet.states("a") == {"node1": "running"}
+    restart(*wider, queue=True)
+    assert ahead_of(fleet["node2"], "a") == "c"
+
+
+def test_a_restart_that_was_killed_can_be_repeated(fleet, gpus):
+    fleet.listed, node = ["node1"], fleet["node1"]
+    hosts_of(fleet, *"ab", queue=True)
+    node.set_state("b", "running", is_queued=True)
+    fleet.stop("a")
+    queue.hold(node, "a", queue.RESTART_SECONDS)
+
+    assert fleet.start("restart", name="a")["node1"].status == "changed"
+    assert (ahead_of(node, "a"), ahead_of(node, "b")) == (None, "a")
+
+
+def test_a_trial_does_not_lose_what_it_was_set_to(fleet, gpus):
+    fleet.listed, node = ["node1"], fleet["node1"]
+    fleet.start(name="a", sets=["env.LR=2"])
+    node.set_state("a", "running", assignments=["env.LR=2"])
+
+    with pytest.raises(InputError, match=r"started with --set env\.LR=2, which this command leaves out"):
+        fleet.start("restart", name="a", sets=["env.LRX=1"])
+    with pytest.raises(InputError, match=r"job a is running, and was started with --set env\.LR=2"):
+        fleet.start(name="a", sets=["env.LR=22"], queue=True)
+    assert not fleet.start(name="a", sets=["env.LR=2"])["node1"].made
+    (note,) = (note for note in fleet.start(name="a")["node1"].notes if note.kind == "held")
+    assert "job restart JOBFILE --name a`" in note.remedy
+    assert fleet.start("restart", name="a", sets=["env={LR: 3}"])["node1"].made
+
+
+def test_a_trial_is_not_put_beside_a_mount_point(fleet, gpus):
+    fleet.listed, node = ["node1"], fleet["node1"]
+    fleet.write_job("output_dir: /mnt/big")
+    node.put({"/etc/fstab": "/dev/sdz /mnt/big ext4 nofail\n"})
+    assert reasons(fleet.start(name="a")["node1"], "error") == [
+        "/mnt/big.trials/a would not be on the volume of /mnt/big"
+    ]

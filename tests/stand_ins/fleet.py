@@ -87,8 +87,8 @@ class StandInFleet:
             work.apply(serial)
             return work.reports
 
-    def start(self, command="start", limit=None, queue=False, name=None, **asked):
-        job = load_job(self.folder / "job/job.yaml", Overrides(name))
+    def start(self, command="start", limit=None, queue=False, name=None, sets=(), **asked):
+        job = load_job(self.folder / "job/job.yaml", Overrides(name, sets))
         with self.command(f"job {command}", limit) as fleet:
             reports, _ = start(fleet, job, command, Start(**asked), queue)
             return {report.name: report for report in reports}

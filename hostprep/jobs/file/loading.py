@@ -25,7 +25,8 @@ _MOST_INCLUDES = 10
 
 
 def load_job(path: Path, overrides: Overrides | None = None) -> Job:
-    return job_from((overrides or Overrides()).applied_to(read_yaml(path)), path)
+    overrides = overrides or Overrides()
+    return replace(job_from(overrides.applied_to(read_yaml(path)), path), overrides=overrides)
 
 
 def job_from(document: Document, path: Path) -> Job:

@@ -1,15 +1,15 @@
 """`--name` and `--set`: one job file, and a trial for each call."""
 
 import copy
-import posixpath
-import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hostprep.config.yamlfile import Document, Location, parse_yaml
 from hostprep.errors import InputError
-from hostprep.protocol.resume_pattern import OUTPUT_VARIABLE
+from hostprep.fleet.redaction import redacted
+from hostprep.jobs.file.trial_folders import keep_apart
 
 _EXAMPLE = "Write it as in: --set env.LR=3e-4"
 
@@ -45,32 +45,27 @@ class Overrides:
             data["name"], flags["name",] = self.name, "--name"
         changed = OverriddenDocument(document.source, data, document.lines, flags)
         if data.get("name") != document.data.get("name"):
-            self._keep_apart(changed, data)
+            keep_apart(document.data, data, flags, changed.where, self.shares_workdir)
         return changed
 
-    def _keep_apart(self, document: OverriddenDocument, data: dict[str, Any]) -> None:
-        """A trial must not overwrite another's results, or resume from its checkpoints."""
-        folder, resume = data.get("output_dir"), data.get("resume")
-        if isinstance(folder, str) and self._is_shared(folder) and ("output_dir",) not in document.flags:
-            named = re.compile(rf"(?<![\w./-])(\./)?{re.escape(posixpath.normpath(folder))}(?![\w.-])")
-            for key in ("args", "command", "env", "setup", "resume", "outputs"):
-                if any(map(named.search, _texts(data.get(key)))):
-                    raise InputError(
-                        f"{document.where((key,))}: {key} names {folder}, where every trial would write",
-                        "Write ${HOSTPREP_OUTPUT_DIR} there, with `expand: HOSTPREP_OUTPUT_DIR`, or give "
-                        "each trial its own with --set.",
-                    )
-            data["output_dir"] = posixpath.join(folder, str(data["name"]))
-        pattern = resume.get("checkpoints") if isinstance(resume, dict) else None
-        is_own = not document.flags.keys().isdisjoint([("resume",), ("resume", "checkpoints")])
-        if isinstance(pattern, str) and not (is_own or pattern.startswith("$")) and self._is_shared(pattern):
+    def command_line(self, command: str, more: str = "") -> str:
+        """For a remedy. Without its flags, a trial's would act on another job."""
+        named = self.name and f"--name {self.name}"
+        words = (f"hostprep job {command} JOBFILE", named, as_flags(self.assignments), more)
+        return f"`{' '.join(filter(None, words))}`"
+
+    def require_keys_of(self, earlier: Sequence[str], name: str) -> None:
+        """A flag that is forgotten would change a run in its middle."""
+        keys = [f"{assignment.partition('=')[0]}." for assignment in self.assignments]
+        if forgotten := [it for it in earlier if not f"{it.partition('=')[0]}.".startswith(tuple(keys))]:
             raise InputError(
-                f"{document.where(('resume', 'checkpoints'))}: every trial would resume from {pattern}",
-                f"Have the script save under {OUTPUT_VARIABLE}, or give each trial its own with --set.",
+                f"job {name} was started with {as_flags(forgotten)}, which this command leaves out",
+                "Repeat that, or pass --accept-changes to go on with the job file's own value.",
             )
 
-    def _is_shared(self, path: str) -> bool:
-        return self.shares_workdir or posixpath.normpath(path).startswith(("/", ".."))
+
+def as_flags(assignments: Sequence[str]) -> str:
+    return " ".join(f"--set {shlex.quote(redacted(assignment))}" for assignment in assignments)
 
 
 def _value(text: str, flag: str) -> object:
@@ -96,8 +91,3 @@ def _assign(data: dict[str, Any], key: str, value: object) -> Location:
             inner[step] = {}
         inner = inner[step]
     return location
-
-
-def _texts(value: object) -> list[str]:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return [str(value)] if inner is None else [text for each in inner for text in _texts(each)]

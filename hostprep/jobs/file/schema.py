@@ -1,6 +1,6 @@
 """The schema of a job file."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -25,6 +25,7 @@ from hostprep.config.values import (
 )
 from hostprep.jobs.file.deepspeed_file import DeepSpeedFile
 from hostprep.jobs.file.forms import FORMS, Deadline, Index, Pattern, ResumeArguments
+from hostprep.jobs.file.overrides import Overrides
 from hostprep.jobs.file.recipe_schema import Recipe
 from hostprep.models.strategies import AUTO, DDP, FSDP, PRESETS, Strategy
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
@@ -234,6 +235,7 @@ class Job:
     requirements: list[str] | None  # None when the job names an existing interpreter or an image
     deepspeed_file: DeepSpeedFile | None  # the user's own, or that within their accelerate file
     accelerate_config: dict[str, Any] | None = None  # the user's own file, unless `setup` brings it
+    overrides: Overrides = field(default_factory=Overrides)
 
     @property
     def variables(self) -> dict[str, str]:

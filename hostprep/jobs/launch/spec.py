@@ -87,6 +87,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         else [],
         doubles_dollars=bool(option) and launch.doubles_dollars,
         can_resume=can_resume(job),
+        assignments=list(job.overrides.assignments),
     )
 
 

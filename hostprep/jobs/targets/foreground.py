@@ -16,12 +16,13 @@ from hostprep.config.user_folders import user_folder
 from hostprep.errors import HostprepError, InputError
 from hostprep.jobs.environment import interpreters_at, require_runtime, require_secrets
 from hostprep.jobs.file.schema import Job
+from hostprep.jobs.file.trial_folders import on_another_volume, swept_folder
 from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import local_output_dir
 from hostprep.jobs.gpus import NodeGpus, this_machine
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.launch.spec import Placement, gpus_taken, job_spec, requirements_to_check
-from hostprep.jobs.trials import local_state_dir
+from hostprep.jobs.trials import local_state, local_state_dir
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.jobs import requirements
 from hostprep.node.probe.storage import job_loss, lifetimes_on
@@ -40,6 +41,10 @@ def run_here(job: Job, asked: Start, policy: CheckPolicy) -> NoReturn:
     require_runtime(job, asked.from_step)
     require_secrets(job)
     output_dir = local_output_dir(job)
+    if (swept := swept_folder(str(output_dir))) and _is_on_another_volume(Path(swept), output_dir):
+        raise on_another_volume(str(output_dir))
+    if not asked.accept_changes and (earlier := local_state(job.settings.name, output_dir)):
+        job.overrides.require_keys_of(earlier.assignments, job.settings.name)
     state_dir = local_state_dir(job.settings.name, output_dir)
     state_dir.mkdir(parents=True, exist_ok=True)
     state_dir.chmod(0o700)
@@ -73,6 +78,11 @@ def run_here(job: Job, asked: Start, policy: CheckPolicy) -> NoReturn:
     if spec.copy_to and is_folder(spec.copy_to):
         _make_copy_folder(Path(spec.copy_to))
     become_supervisor(spec, start.token)
+
+
+def _is_on_another_volume(folder: Path, other: Path) -> bool:
+    nearest = (next(filter(Path.exists, (path, *path.parents))) for path in (folder, other))
+    return len({path.stat().st_dev for path in nearest}) > 1
 
 
 def _text_of(path: str) -> str | None:

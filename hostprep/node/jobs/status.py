@@ -8,7 +8,7 @@ from typing import cast
 
 from hostprep.errors import HostprepError
 from hostprep.node.jobs.copy_status import copy_fields
-from hostprep.node.jobs.queue import entry_of
+from hostprep.node.jobs.queue import entry_of, is_held
 from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
@@ -21,7 +21,7 @@ from hostprep.protocol.job_status import JobStatus, Place
 from hostprep.protocol.paths import JobPaths
 from hostprep.protocol.queue import QueueEntry
 
-_AS_STORED = ("restarts", "history", "losses", "folders", "run_ids", "saved")
+_AS_STORED = ("restarts", "history", "losses", "folders", "run_ids", "saved", "assignments")
 
 
 def statuses(machine: Machine, only: str | None = None) -> dict[str, JobStatus]:
@@ -102,6 +102,7 @@ def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> J
         "needs": entry["needs"],
         "queue_position": entry["position"],
         "is_queued": told.is_queued,
+        "is_held": not is_unread and is_held(machine, name),
         "cause": (told.cause or None) if is_told else None,
         "reason": reason,
         "remedy": told.remedy if is_told else "",

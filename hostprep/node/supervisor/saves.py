@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hostprep.node.supervisor.output import say
 from hostprep.protocol import paths
-from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES
+from hostprep.protocol.checkpoint_folder import SET_ASIDE, STAGES, TRIALS_SUFFIX
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.manifest import FILE_NAME
 from hostprep.runtime.checkpoints import overwrites
@@ -27,7 +27,9 @@ _LOG = re.compile(
     r"|(^|[^a-z])(logs?|metrics|loss|losses|history|stdout|stderr)([^a-z][^.]*)?(\.(txt|csv|tsv|jsonl?))?$"
 )
 _LOG_FOLDER = re.compile(r"(.*[_-])?logs?|wandb|tensorboard|tb|mlruns")
-_NO_SAVES_INSIDE = re.compile(rf"__pycache__|node_modules|{SET_ASIDE}|\.(git|cache|triton|hostprep-.*)")
+_NO_SAVES_INSIDE = re.compile(
+    rf"__pycache__|node_modules|{SET_ASIDE}|.+{re.escape(TRIALS_SUFFIX)}|\.(git|cache|triton|hostprep-.*)"
+)
 _NAMES_A_SAVE = re.compile(r"model|ckpt|checkpoint|weight|state|result|save|best|last|final")
 _NOT_FOR_OUTPUT = re.compile(r"CACHE|HOME|PATH$|TMP")
 MOST_REMEMBERED = 200  # in the job's state

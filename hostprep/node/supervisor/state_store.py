@@ -39,7 +39,7 @@ class StateStore:
         self._path = Path(spec.state_dir, job_state.FILE_NAME)
         self._saved: JobState | None = None
         self._next_refresh = 0.0
-        self._unwritable = self._is_closed = False
+        self._unwritable = self._is_closed = self._has_ended_before = False
         self.outage: Failure | None = None
         self._writing = threading.RLock()
         self._warned: set[str] = set()
@@ -67,6 +67,7 @@ class StateStore:
             self._counts_time = False
         elif last.phase == "finished" or (last.phase in ("stopped", "failed") and last.boot_id != boot_id):
             last.boot_id = boot_id  # the first start in a boot is systemd's own; the next is a person's
+            self._has_ended_before = True
             return False
         else:
             if last.phase == "running":
@@ -80,7 +81,7 @@ class StateStore:
                 self.count_restart()
             last.boot_id = boot_id
             self._move_to("running")
-        self.state.output_dir = self._spec.output_dir
+        self.state.output_dir, self.state.assignments = self._spec.output_dir, self._spec.assignments
         return True
 
     def _request_rewind(self, step: int | None, last: JobState) -> None:
@@ -222,7 +223,8 @@ class StateStore:
                 self._write()
 
     def _write(self) -> None:
-        state, now = self.state, self.clock.wall()
+        state = self.state
+        now = state.updated if self._has_ended_before else self.clock.wall()  # it is shown as the job's end
         state.wall_seconds += max(now - state.updated, 0) if self._counts_time else 0
         state.updated, self._counts_time = now, _is_meant_to_train(state)
         self._next_refresh = self.clock.monotonic() + _REFRESH_SECONDS

@@ -85,8 +85,8 @@ class Turn:
         machine = self._host.machine
         try:
             if ahead := queue.job_ahead(machine, self._spec.name, self._entry):
-                is_held = queue.is_held(machine, ahead)
-                return f"it is behind job {ahead}" + (", which is paused or restarting" if is_held else "")
+                held = f", which keeps its turn for a pause or a restart until `hostprep job stop {ahead}`"
+                return f"it is behind job {ahead}" + (held if queue.is_held(machine, ahead) else "")
         except HostprepError as error:
             return f"the jobs before it cannot be seen: {error.message}"
         gpus = [need.removeprefix("GPU ") for need in self._entry["needs"] if need.startswith("GPU ")]

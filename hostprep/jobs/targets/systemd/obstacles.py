@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from hostprep.jobs.file.trial_folders import on_another_volume, swept_folder
 from hostprep.jobs.gpus import GpusUnusableError
 from hostprep.jobs.launch.spec import copy_target, gpus_taken
 from hostprep.jobs.targets.systemd.copy_folder import copy_on_same_disk
@@ -14,14 +15,16 @@ from hostprep.jobs.targets.systemd.deployment import (
     is_on_own_disk,
 )
 from hostprep.node.probe.records import jobs
-from hostprep.node.probe.storage import lifetimes_in, real_path_in
+from hostprep.node.probe.storage import lifetimes_in, mounts, real_path_in
 from hostprep.node.probe.system import accounts
+from hostprep.node.system.mounts import holding
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.paths import JobPaths
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
 from hostprep.provision.topics.network import NAME_THE_NETWORK
 from hostprep.provision.topics.shared.place import is_under
+from hostprep.provision.topics.volumes import missing_point
 
 DOCKER = "/usr/bin/docker"
 
@@ -49,6 +52,7 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     yield from (note for note in deployment.remarks if note.is_failure)
     yield from lacks_on(host, deployment)
     yield from copy_on_same_disk(host, deployment)
+    yield from _off_the_swept_volume(host, deployment)
     state_dir = host.snapshot.state("directory", JobPaths(deployment.name).state_dir)
     if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
         remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
@@ -72,12 +76,26 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         if deployment.position or (deployment.keeps_turn and is_behind):
             continue
         if both := [gpu for gpu in indices_of(host, gpus) if gpu in indices_of(host, status["gpus"])]:
+            command = "restart" if deployment.command == "restart" else "start"
             remedy = (
-                "Wait for it with `job start --queue`, stop it, or give each job its own with "
+                f"Wait for it with `job {command} --queue`, stop it, or give each job its own with "
                 "`env: {CUDA_VISIBLE_DEVICES: ...}`."
             )
             reason = f"job {other} {'is queued for' if is_behind else 'has'} GPU {', '.join(both)}"
             yield Note("error", subject, reason, remedy)
+
+
+def _off_the_swept_volume(host: Host, deployment: Deployment) -> Iterator[Note]:
+    """Beside a mount point, a trial would fill the disk that holds it."""
+
+    def volume_of(path: str) -> str | None:
+        mount = holding(host.snapshot[mounts], real_path_in(host.snapshot, path))
+        return missing_point(host, path, even_by_hand=True) or (mount["path"] if mount else None)
+
+    output_dir = deployment.layout_on(host).output_dir
+    if (swept := swept_folder(output_dir)) and volume_of(swept) != volume_of(output_dir):
+        error = on_another_volume(output_dir)
+        yield Note("error", deployment.subject, error.message, error.remedy)
 
 
 def kept_place(host: Host, deployment: Deployment) -> Iterator[Note]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hostprep.config.schema import HostConfig
 from hostprep.errors import UnsupportedError
+from hostprep.jobs.file.trial_folders import swept_folder
 from hostprep.jobs.fitting import files_on_node
 from hostprep.jobs.targets.systemd.compilers import compiler_reads, compilers
 from hostprep.jobs.targets.systemd.deployment import (
@@ -90,7 +91,7 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
 def _reads_of(config: HostConfig, deployment: Deployment, layout: NodeLayout) -> list[str]:
     return [
         key("user", layout.user),
-        *keys("directory", *layout.folders),
+        *keys("directory", *layout.folders, *filter(None, [swept_folder(layout.output_dir)])),
         *keys("file", *files_on_node(deployment.job, layout.output_dir)),
         *keys("interpreter", *layout.interpreters),
         *compiler_reads(config, deployment.job, layout),
@@ -163,9 +164,10 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
         yield from lost_folders(host, folders, deployment.layout_on(host).workdir)
     wanted = {resource.key: resource.state for resource in resources}
     spec, code = key("file", job.spec), key("upload", job.code)
+    command_line = deployment.job.overrides.command_line
     deployed_spec = host.owned[spec]["written"] if spec in host.owned else None
     if wanted[code] != host.snapshot.state_of(code) or _meaning(wanted[spec]) != _meaning(deployed_spec):
-        remedy = "`hostprep job restart JOBFILE` deploys them and goes on from the last checkpoint."
+        remedy = f"{command_line('restart')} deploys them and goes on from the last checkpoint."
         yield Note(
             "held",
             deployment.subject,
@@ -173,7 +175,7 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
             remedy,
         )
     elif state in ("stopped", "failed"):
-        remedy = "`hostprep job start JOBFILE` resumes it."
+        remedy = f"{command_line('start')} resumes it."
         yield Note("held", deployment.subject, f"it is {state}, and apply never restarts a job", remedy)
 
 
@@ -182,4 +184,4 @@ def _meaning(description: State) -> JobSpec | None:
     if description is None:
         return None
     spec = JobSpec.loads(description["content"], "job.json")
-    return replace(spec, peer_key_file=None, can_resume=None, offloads_optimizer=False)
+    return replace(spec, peer_key_file=None, can_resume=None, offloads_optimizer=False, assignments=[])
