@@ -14,8 +14,8 @@ from hostprep.fleet.cluster import Cluster
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet, ProgressDisplay
 from hostprep.fleet.transport.local import LocalTransport
-from hostprep.node.checks import silenced
 from hostprep.node.checks.findings import Findings
+from hostprep.node.checks.registry import silenced
 from hostprep.protocol.bench import BenchError, BenchRequest, BenchResults
 from hostprep.protocol.requests import HostRequest
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot

@@ -10,17 +10,19 @@ from pydantic import AfterValidator, Field
 from hostprep.config.access import Cidr
 from hostprep.config.textfile import did_you_mean
 from hostprep.config.values import Count, NoneAsEmpty, OneOrMany, Section, Switchable, Text
-from hostprep.node.checks import CHECKS, FILE_CHECKS, fleet
 from hostprep.node.checks.check_policy import THRESHOLDS
 from hostprep.protocol.bench import TESTS
 
-_IDS = [*CHECKS, *FILE_CHECKS, *fleet.TRAITS, *fleet.OTHERS, "jobs.together"]
-_IDS += [f"bench.{test}" for test in TESTS]
-
 
 def _check(pattern: str) -> str:
-    if not (fnmatch.filter(_IDS, pattern) or pattern.startswith("drift.")):
-        raise ValueError(f"{pattern!r} matches no check. {did_you_mean(pattern, _IDS)}".strip())
+    # Importing every check would take a fifth of a short command's time.
+    from hostprep.node.checks import fleet
+    from hostprep.node.checks.registry import CHECKS, FILE_CHECKS
+
+    ids = [*CHECKS, *FILE_CHECKS, *fleet.TRAITS, *fleet.OTHERS, "jobs.together"]
+    ids += [f"bench.{test}" for test in TESTS]
+    if not (fnmatch.filter(ids, pattern) or pattern.startswith("drift.")):
+        raise ValueError(f"{pattern!r} matches no check. {did_you_mean(pattern, ids)}".strip())
     return pattern
 
 

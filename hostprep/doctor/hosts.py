@@ -22,9 +22,9 @@ from hostprep.jobs.file.loading import listed_jobs
 from hostprep.jobs.pausing import jobs_on
 from hostprep.jobs.targets.systemd.deployment import Deployment
 from hostprep.jobs.targets.systemd.starting import job_part
-from hostprep.node.checks import STATES, run_checks, silenced
 from hostprep.node.checks.findings import Findings, Verdict
 from hostprep.node.checks.fleet import Member, compare
+from hostprep.node.checks.registry import STATES, run_checks, silenced
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer import applied

@@ -11,10 +11,10 @@ from hostprep.doctor.captures.readers import KNOWN
 from hostprep.errors import HostprepError, InputError
 from hostprep.fleet.cluster import remembered_cluster
 from hostprep.fleet.saved import config_of, read_snapshot
-from hostprep.node.checks import run_checks, silenced
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import NONSENSE, Findings, Verdict
 from hostprep.node.checks.fleet import OTHERS, Member, compare
+from hostprep.node.checks.registry import run_checks, silenced
 from hostprep.protocol.snapshot import Snapshot
 
 # Nobody pastes a hundred equal lines.

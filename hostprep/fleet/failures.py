@@ -3,14 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from hostprep.errors import HostprepError, UnreachableError
 from hostprep.fleet.support import SUPPORTED
+from hostprep.node.checks.findings import Verdict
 from hostprep.node.system.dpkg import WAIT_FOR_APT
-
-if TYPE_CHECKING:
-    from hostprep.node.checks.findings import Verdict
 
 Refuser = Literal["ssh", "sudo"] | None
 
@@ -33,9 +31,7 @@ class HostFailure:
     def status(self) -> str:
         return "unreachable" if self.unreachable else "failed"
 
-    def as_verdict(self, summary: str) -> "Verdict":
-        from hostprep.node.checks.findings import Verdict  # which imports every check
-
+    def as_verdict(self, summary: str) -> Verdict:
         return Verdict("unknown" if self.unreachable else "fail", summary, [self.message], self.remedy)
 
 

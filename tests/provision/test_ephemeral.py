@@ -4,8 +4,8 @@ import pytest
 
 from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.targets import foreground
-from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.registry import run_checks
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.provision.planner import PARTS, plan_host

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Findings
+from hostprep.node.checks.registry import run_checks
 from hostprep.node.probe.amd_health import amd_health
 from hostprep.node.probe.apt_sources import installed
 from hostprep.node.probe.collect import take_snapshot

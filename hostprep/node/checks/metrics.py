@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import get_args
 
 from hostprep.errors import HostprepError
-from hostprep.node.checks import STATES, run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.findings import Status
+from hostprep.node.checks.registry import STATES, run_checks
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.records import jobs
 from hostprep.node.system import files, store

@@ -1,8 +1,8 @@
 """doctor's findings for a text, without a file."""
 
 from hostprep.doctor.captures.readers import read_outputs
-from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.registry import run_checks
 from hostprep.protocol.snapshot import Snapshot
 from tests.node.checks.conftest import problems
 

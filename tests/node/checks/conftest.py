@@ -1,7 +1,7 @@
 import pynvml
 import pytest
 
-from hostprep.node.checks import STATES, run_checks
+from hostprep.node.checks.registry import STATES, run_checks
 from hostprep.protocol.snapshot import ProbeRequest
 from tests.stand_ins.archive import nvml_library
 from tests.stand_ins.machine import configuration

@@ -1,7 +1,7 @@
 """What holds for all checks."""
 
-from hostprep.node.checks import CHECKS, run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.registry import CHECKS, run_checks
 from hostprep.protocol.snapshot import Snapshot
 from tests.node.checks.conftest import findings, problems
 

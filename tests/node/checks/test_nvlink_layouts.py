@@ -8,8 +8,8 @@ was found on whether the driver lists the others, nor on GCP's slices.
 
 import pytest
 
-from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.registry import run_checks
 from hostprep.protocol.snapshot import Snapshot
 
 V100 = "Tesla V100-SXM2-16GB"

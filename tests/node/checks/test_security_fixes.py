@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.registry import run_checks
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.security_fixes import security_fixes
 from hostprep.protocol.snapshot import ProbeRequest

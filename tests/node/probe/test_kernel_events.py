@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
-from hostprep.node.checks import CHECKS, run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.checks.launch_health import PREFLIGHT_CHECKS
+from hostprep.node.checks.registry import CHECKS, run_checks
 from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.kernel_events import kernel_events, kernel_subjects
 from hostprep.node.system.machine import Machine

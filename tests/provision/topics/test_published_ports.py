@@ -4,7 +4,7 @@ from subprocess import CompletedProcess
 
 import pytest
 
-from hostprep.node.checks import STATES, run_checks
+from hostprep.node.checks.registry import STATES, run_checks
 from hostprep.node.writer.kinds.published_ports import NAME, PROGRAM, UNIT
 from hostprep.protocol.snapshot import ProbeRequest
 from hostprep.provision.planner import PARTS, plan_host

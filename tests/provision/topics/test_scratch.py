@@ -6,8 +6,8 @@ import pytest
 from hostprep.config.loading import load_settings
 from hostprep.errors import HostprepError, InputError
 from hostprep.jobs.convergence import JobConvergence
-from hostprep.node.checks import run_checks
 from hostprep.node.checks.check_policy import CheckPolicy
+from hostprep.node.checks.registry import run_checks
 from hostprep.node.checks.scratch import is_mounted
 from hostprep.node.system import scratch
 from hostprep.node.writer.kinds import WRITABLE

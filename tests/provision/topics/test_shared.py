@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from hostprep.fleet.cluster import remembered_cluster
-from hostprep.node.checks import run_checks
+from hostprep.node.checks.registry import run_checks
 from hostprep.node.system import nfs
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 from hostprep.provision.history import Rollback
