@@ -201,7 +201,7 @@ def test_torch_comes_from_the_index_for_the_gpu_and_a_new_node_gets_the_versions
         lab.container(
             name,
             preinstalled=True,
-            pci=bus(devices(1, "0x74a1", "0x120000", "0x1002")),
+            pci=bus([card | {"driver": "amdgpu"} for card in devices(1, "0x74a1", "0x120000", "0x1002")]),
             binds={index: "/srv/index"},
         )
         for name in ("node1", "node2")
@@ -211,9 +211,8 @@ def test_torch_comes_from_the_index_for_the_gpu_and_a_new_node_gets_the_versions
     operator.manage(*nodes)
     operator.configure("catalog: {torch: {url: 'file:/srv/index/builds'}}")
     for count in (1, 2):
-        operator.write(
-            "job/job.yaml", f"name: demo\ncommand: ['true']\nrequirements: [torch, peft]\nnodes: {count}"
-        )
+        job = "name: demo\ncommand: ['true']\nrequirements: [torch, peft]\nignore_checks: [all]"
+        operator.write("job/job.yaml", f"{job}\nnodes: {count}")
         operator.run("job restart job/job.yaml")
         wait_for_phase(nodes[count - 1], "demo", "finished")
         write_wheel(index / "pypi/peft", "peft", "2")

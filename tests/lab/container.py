@@ -95,7 +95,10 @@ class Container(Node):
         for slot, attributes in devices.items():
             (folder / slot).mkdir()
             for name, value in attributes.items():
-                (folder / slot / name).write_text(f"{value}\n")
+                if name == "driver":
+                    (folder / slot / name).symlink_to(f"../../drivers/{value}")
+                else:
+                    (folder / slot / name).write_text(f"{value}\n")
         run(["chmod", "-R", "a+rX", folder])
         return folder
 
