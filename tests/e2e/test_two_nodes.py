@@ -142,3 +142,20 @@ def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, buck
     assert wait_for_phase(second, "pair", "finished")["copied_step"] == 60
     operator.run("job fetch pair --step 60")
     assert len(list(operator.folder.glob("pair/checkpoint-60/rng_state_*"))) == 2
+
+
+@pytest.mark.full
+def test_queued_trials_of_a_trainer_each_resume_their_own_run_through_a_reboot(lab, operator):
+    first, second, undisturbed = after_a_calm_run(lab, operator)
+    more = "output_dir: /data/runs/exp"
+    operator.write("job/job.yaml", JOB.format(name="pair", steps=12, pause=0.4, more=more))
+    for steps in (16, 24):
+        operator.run(f"job start job/job.yaml --queue --name s{steps} --set args.1={steps}")
+    wait_for_checkpoint(second, "s24", 4)
+    first.reboot()
+
+    assert wait_for_phase(first, "s24", "finished", "failed", timeout=400)["step"] == 24
+    assert [state_of(first, "s16")[key] for key in ("phase", "step", "restarts")] == ["finished", 16, 0]
+    model = "sha256sum < /data/runs/exp.trials/{}/final/model.safetensors"
+    assert first.run(model.format("s24")).stdout == undisturbed != first.run(model.format("s16")).stdout
+    assert "resuming from /data/runs/exp.trials/s24/" in operator.run("job logs s24 -l node1 -n 2000").stdout
