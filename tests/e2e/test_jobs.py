@@ -211,7 +211,7 @@ def test_torch_comes_from_the_index_for_the_gpu_and_a_new_node_gets_the_versions
     operator.manage(*nodes)
     operator.configure("catalog: {torch: {url: 'file:/srv/index/builds'}}")
     for count in (1, 2):
-        job = "name: demo\ncommand: ['true']\nrequirements: [torch, peft]\nignore_checks: [all]"
+        job = "name: demo\ncommand: ['true']\nrequirements: [torch, peft]"
         operator.write("job/job.yaml", f"{job}\nnodes: {count}")
         operator.run("job restart job/job.yaml")
         wait_for_phase(nodes[count - 1], "demo", "finished")
