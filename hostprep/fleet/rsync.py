@@ -130,6 +130,9 @@ class Rsync:
 def _failure(said: str, status: int) -> HostFailure:
     if found := re.search(rf"^{remote_shell.FAILURE_MARK}(.*)", said, re.MULTILINE):
         return HostFailure(**json.loads(found[1]))
+    if found := re.search(r'\[receiver\] mkstemp "(.*)/[^/]*" failed: Permission denied', said):
+        problem = f"the training user may not write to {found[1]}"
+        return HostFailure(problem, "Give it to that user, and run the command again.")
     lines = [line for line in said.splitlines() if line.strip()]
     causes = [line for line in lines if not line.startswith("rsync error:")] or lines
     event = "unreachable" if status == _TIMED_OUT else "failed"

@@ -94,15 +94,15 @@ def _require_its_flags(job: Job, installed: dict[str, JobStatus], command: Comma
     name, overrides = job.settings.name, job.overrides
     for status in installed.values():
         earlier = status["assignments"]
+        if not asked.accept_changes:
+            overrides.require_keys_of(earlier, name)
         is_left = command == "start" and status["state"] not in STARTS_FROM[command]
         # A sweep that gives two trials one name must not look as if it had started both.
-        if is_left and overrides.assignments and {*earlier} != {*overrides.assignments}:
+        if is_left and {*earlier} != {*overrides.assignments}:
             raise InputError(
                 f"job {name} is {shown_state(status)}, and was started {_with(earlier)}",
                 f"Give this one another --name, or change that with {overrides.command_line('restart')}.",
             )
-        if not (is_left or asked.accept_changes):
-            overrides.require_keys_of(earlier, name)
 
 
 def _with(assignments: list[str]) -> str:

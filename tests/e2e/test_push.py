@@ -130,7 +130,10 @@ def test_a_file_that_cannot_be_written_fails_the_push(operator, nodes):
         "cd /data/datasets; install -d -o trainer closed in-the-way; mkdir -p closed/sub in-the-way/out/x"
     )
 
-    for name, cause in {"closed": "Permission denied", "in-the-way": "could not make way"}.items():
+    for name, cause in {
+        "closed": "may not write to /data/datasets/closed/sub",
+        "in-the-way": "could not make way",
+    }.items():
         hosts = operator.hosts(f"push {name}", status=1)
         assert (hosts["node1"]["is_complete"], hosts["node2"]["is_complete"]) == (False, True)
         assert cause in hosts["node1"]["error"]["message"]

@@ -148,8 +148,11 @@ def test_a_trial_does_not_lose_what_it_was_set_to(fleet, gpus):
     with pytest.raises(InputError, match=r"job a is running, and was started with --set env\.LR=2"):
         fleet.start(name="a", sets=["env.LR=22"], queue=True)
     assert not fleet.start(name="a", sets=["env.LR=2"])["node1"].made
-    (note,) = (note for note in fleet.start(name="a")["node1"].notes if note.kind == "held")
-    assert "job restart JOBFILE --name a`" in note.remedy
+    with pytest.raises(InputError, match="which this command leaves out"):
+        fleet.start(name="a")
+    fleet.write_job("retries: 9")
+    (note,) = (it for it in fleet.start(name="a", sets=["env.LR=2"])["node1"].notes if it.kind == "held")
+    assert "job restart JOBFILE --name a --set env.LR=2`" in note.remedy
     assert fleet.start("restart", name="a", sets=["env={LR: 3}"])["node1"].made
 
 

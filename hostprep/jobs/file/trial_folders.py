@@ -24,10 +24,10 @@ def swept_folder(output_dir: str) -> str | None:
 
 
 def on_another_volume(output_dir: str) -> InputError:
-    folder, name = swept_folder(output_dir), posixpath.basename(output_dir)
+    folder = swept_folder(output_dir)
     return InputError(
         f"{output_dir} would not be on the volume of {folder}",
-        f"Name a folder inside it as the job file's output_dir, or pass --set output_dir={folder}/{name}.",
+        f"In the job file, set output_dir to a folder inside it, such as {folder}/exp.",
     )
 
 
