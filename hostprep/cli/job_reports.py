@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hostprep.cli.host_reports import print_failures, print_hosts_json
 from hostprep.cli.terminal import Piece, out, say
@@ -25,6 +25,7 @@ _CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "di
 _JSON_FIELDS = (
     *("state", "cause", "reason", "remedy", "ended", *PROGRESS_FIELDS, "losses", "seconds_left"),
     *("training_share", "restarts", "history", "output_dir", "resume", "level"),
+    *("time_spent", "slow_ranks", "buffer_bytes", "standby_bytes"),
 )
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _SPARKLINE_WIDTH = 40
@@ -36,11 +37,12 @@ def report_statuses(statuses: Statuses, failures: dict[str, HostFailure], as_jso
         print_hosts_json(statuses, failures, _jobs_json)
         return
     # Nodes that have the same to say, say it once.
-    alike: dict[tuple[str, str, str, str | None], list[str]] = {}
+    alike: dict[tuple[str, str, str, str | None, str], list[str]] = {}
     for host, installed in statuses.items():
         for name, job in installed.items():
             of_the_copy = job["copy_problem"] or job["copy_warning"]
-            alike.setdefault((name, job["state"], job["reason"], of_the_copy), []).append(host)
+            key = name, job["state"], job["reason"], of_the_copy, "".join(job["slow_ranks"])
+            alike.setdefault(key, []).append(host)
     for (name, *_), hosts in alike.items():
         _print_status(name, hosts, statuses[hosts[0]][name])
     print_failures(failures, out)
@@ -84,6 +86,12 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
         yield "speed", speed + (f", {duration_text(job['seconds_left'])} left" if job["seconds_left"] else "")
     if job["training_share"] is not None:
         yield "training", f"{job['training_share']:.0%} of the time"
+    yield from _time_rows(job)
+    for warning in job["slow_ranks"]:
+        yield "slow", (warning, "yellow")
+    held = {"save buffers": job["buffer_bytes"], "standby ranks": job["standby_bytes"]}
+    if any(held.values()):
+        yield "memory", ", ".join(f"{size_text(size)} for {what}" for what, size in held.items() if size)
     if job["run_ids"]:
         yield "run", job["run_ids"][0] + (f", {len(job['stages'])} stages" if len(job["stages"]) > 1 else "")
     if shown_state(job) not in ("finished", "queued"):
@@ -97,11 +105,20 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
     if job["restarts"]:
         yield "restarts", str(job["restarts"])
     for restart in job["history"][-_RESTARTS_SHOWN:]:
-        yield "", f"{_clock(restart['time'])}, step {restart['step'] or 0}: {restart['cause']}"
+        who = restart["reason"].partition("): ")[2] if restart["cause"] == "hang" else ""
+        why = restart["cause"] + (f" ({who})" if who else "")
+        yield "", f"{_clock(restart['time'])}, step {restart['step'] or 0}: {why}"
     if job["reason"]:
         yield "reason", job["reason"]
     if job["remedy"] and job["state"] != "running":
         yield "remedy", job["remedy"]
+
+
+def _time_rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
+    spent = cast("dict[str, float]", job["time_spent"] or {})
+    for index, (name, seconds) in enumerate(spent.items()):
+        share = seconds / sum(spent.values())
+        yield "" if index else "time", f"{name.replace('_', ' '):<15}{share:>6.1%}  {duration_text(seconds)}"
 
 
 def _copy_row(job: JobStatus) -> Piece | None:

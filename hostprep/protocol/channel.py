@@ -15,7 +15,7 @@ from typing import Literal, TypeVar
 from hostprep.atomic import replace_on_any_disk, sync
 from hostprep.errors import HostprepError
 from hostprep.protocol.formats import parse_record
-from hostprep.protocol.heartbeat import Heartbeat, RankError, RankState, SaveInProgress, StageLog
+from hostprep.protocol.heartbeat import Heartbeat, RankError, RankReport, RankState, SaveInProgress, StageLog
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
 from hostprep.protocol.runtime_config import RuntimeConfig
@@ -83,6 +83,15 @@ class Channel:
         """Their states, by process id."""
         names = (path.name.split(".") for path in self._ranks.glob("*.*.rank"))
         return {int(pid): state for pid, state, _ in names}
+
+    def report(self, report: RankReport) -> None:
+        with contextlib.suppress(OSError):
+            _write(self._ranks / f"{os.getpid()}.report", report)
+
+    def reports(self) -> dict[int, RankReport]:
+        """By process id."""
+        found = {int(path.stem): _read(path, RankReport) for path in self._ranks.glob("[0-9]*.report")}
+        return {pid: report for pid, report in found.items() if report}
 
     def note_error(self, error: RankError) -> None:
         """In place of that rank's last one. Only the job's user may read it, as it may quote a secret."""
@@ -194,5 +203,5 @@ def _read(path: Path, kind: type[T]) -> T | None:
         return None
 
 
-def _write(path: Path, message: RuntimeConfig | Heartbeat | StageLog | SaveInProgress) -> None:
+def _write(path: Path, message: RuntimeConfig | Heartbeat | StageLog | SaveInProgress | RankReport) -> None:
     replace_on_any_disk(path, json.dumps({"version": VERSION, **asdict(message)}).encode(), durable=False)

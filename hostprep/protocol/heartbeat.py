@@ -15,6 +15,10 @@ from hostprep.protocol.progress import Progress
 Activity = Literal["start", "step", "save"]
 # Where a process that has loaded Trainer is, seen from train().
 RankState = Literal["outside", "inside", "raised"]
+# Where a rank is whose step is late. "moving": its Python gets on.  "script": in code that is not recognised.
+Place = Literal[
+    "collective", "backward", "step", "data", "new epoch", "callback", "compiling", "script", "moving"
+]
 
 
 @dataclass
@@ -58,6 +62,20 @@ class RankError:
 
 
 @dataclass
+class RankReport:
+    """From every rank, once a second from its first step on."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    pulse: int = 0
+    place: Place | None = None
+    collectives: dict[str, int] = field(default_factory=dict)  # the number of its last, by process group
+    work_shares: list[float] = field(default_factory=list)  # of the last windows, spent waiting for no peer
+    buffer_bytes: int = 0  # held for saves in the background
+
+
+@dataclass
 class Heartbeat(Progress):
     """From the node's first rank."""
 
@@ -74,3 +92,4 @@ class Heartbeat(Progress):
     saved_step: int | None = None  # of a script's own last save
     step_seconds: float = 0  # spent in steps since the launch
     sealed_seconds: float = 0  # the part of those that a checkpoint holds
+    saving_seconds: float = 0  # for which saves have held the steps up, since the launch

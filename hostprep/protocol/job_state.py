@@ -67,6 +67,18 @@ class JobState(Progress):
     wall_seconds: float = 0  # up to `updated`, without the time that it was stopped or had failed
     step_seconds: float = 0  # spent on steps that have not been lost
     sealed_seconds: float = 0  # the part of those that a checkpoint holds
+    sealed_at: dict[str, float] = field(default_factory=dict)  # that figure, by the latest checkpoints
+    repeated_seconds: float = 0  # spent on steps that have been lost
+    saving_seconds: float = 0
+    starting_seconds: float = 0
+    waiting_seconds: float = 0
+    spending: Literal["starting", "waiting", ""] = ""  # what the time since `updated` counts as
+    step_deadline: int = 0  # that slow steps have raised the automatic one to
+    guessed_step: int | None = None  # the last in which ranks that only looked stuck were killed
+    slow_ranks: list[str] = field(default_factory=list)  # what there is to say of each on this node
+    buffer_bytes: int = 0  # held on this node for saves in the background
+    standby_bytes: int = 0
+    is_short_of_memory: bool = False  # so it gets neither
     folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
     is_folder_shared: bool = True  # by all nodes, in the last stage that trained
     first_nodes_step: int | None = None  # of a script's own checkpoint that only the first node has saved

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from hostprep.protocol.job_state import Restart, ShownPhase
+from hostprep.protocol.time_spent import TimeSpent
 
 
 class Place(TypedDict):
@@ -47,6 +48,10 @@ class JobStatus(TypedDict):
     seconds_per_step: float | None
     seconds_left: float | None
     training_share: float | None  # of the time since its start, in steps that were not lost
+    time_spent: TimeSpent | None
+    slow_ranks: list[str]
+    buffer_bytes: int
+    standby_bytes: int
     checkpoint: str | None
     folders: list[str]  # of its checkpoints
     copied_step: int | None

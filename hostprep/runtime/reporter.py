@@ -34,6 +34,7 @@ class Reporter:
         self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
         self.has_session = False  # whose heartbeats then count, and not those of a bare optimizer
         self._last_alive = self._next_send = 0.0
+        self._sent_beats = 0
         self._sending = threading.RLock()  # a script's signal handler may save
         self._warned: set[str] = set()
         self._error_times: dict[int, float] = {}  # by the exception's id
@@ -67,6 +68,8 @@ class Reporter:
         heartbeat, now = self.heartbeat, time.monotonic()
         if heartbeat.activity == "step":
             heartbeat.step_seconds += now - self._last_alive
+        elif heartbeat.activity == "save" and not heartbeat.waiting:
+            heartbeat.saving_seconds += now - self._last_alive
         is_new = activity not in (None, heartbeat.activity)
         heartbeat.activity, self._last_alive = activity or heartbeat.activity, now
         heartbeat.beats += 1
@@ -83,7 +86,13 @@ class Reporter:
         finally:
             self.mark_alive(before)
 
+    def send_unsent(self) -> None:
+        """The last steps before a pause may have come too soon after a heartbeat to be told."""
+        if self._sent_beats != self.heartbeat.beats:
+            self.send()
+
     def send(self) -> None:
+        self._sent_beats = self.heartbeat.beats
         if self.is_first_on_node:
             # A full system disk must not end a run whose checkpoints go elsewhere.
             with self._sending, contextlib.suppress(OSError):

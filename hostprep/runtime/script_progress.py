@@ -12,6 +12,7 @@ from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.manifest import manifest_if_any
 from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.checkpoints.save_interval import Speedometer
+from hostprep.runtime.rank_watch import rank_watch
 from hostprep.runtime.reporter import this_rank
 
 # Python opens these, so a read of them cannot go unseen.
@@ -36,6 +37,7 @@ class ScriptProgress:
     def count(self, stored_step: Callable[[], int | None]) -> None:
         """`stored_step` is the optimizer's own count, which shows where a script has resumed by itself."""
         self.step += 1
+        rank_watch().note_step()
         if not self.has_stepped:
             self.has_stepped = True
             self._begin(stored_step)
@@ -79,7 +81,10 @@ class ScriptProgress:
 
     def see_saving(self, is_saving: bool) -> None:
         if self.is_reporting:
-            self._reporter.heartbeat.saved_step = self.step
+            heartbeat = self._reporter.heartbeat
+            heartbeat.saved_step = self.step
+            if self._config.job.resumes_itself and not is_saving:  # on the job file's word
+                heartbeat.sealed_seconds = heartbeat.step_seconds
             self._reporter.mark_alive("save" if is_saving else "step")
 
     def see_saved(self) -> None:

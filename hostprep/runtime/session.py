@@ -22,6 +22,8 @@ from hostprep.runtime.checkpoints.finalizer import Finalizer
 from hostprep.runtime.checkpoints.folder import Checkpoints
 from hostprep.runtime.checkpoints.resume import named_ranks
 from hostprep.runtime.checkpoints.save_interval import SaveTimer, Speedometer
+from hostprep.runtime.forward_timer import ForwardTimer
+from hostprep.runtime.rank_watch import rank_watch
 from hostprep.runtime.ranks import StoreRanks, sum_over_ranks
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.run import lineage
@@ -66,6 +68,7 @@ class Session:
         self._disk_space = DiskSpace(self.checkpoints, trained_bytes(framework.models()))
         self._timer = SaveTimer(config.job.save_every, int(os.environ.get("HOSTPREP_NODES", "1")))
         self._speed = Speedometer()
+        self.forward = ForwardTimer(device, ranks.size)
         self._loading = contextlib.ExitStack()
         self._loss_is_finite: list[Any] = []  # for each of this step's batches
         self._step_is_finite = True
@@ -158,6 +161,8 @@ class Session:
         votes = [self._stop.is_pending(), self._timer.is_due(), sum(flags), len(flags)]
         stop, is_due, finite, batches = sum_over_ranks(votes, self._device)
         flags.clear()
+        rank_watch().note_step()
+        rank_watch().forward_seconds += self.forward.take_seconds()
         self.is_stopping, self._step_is_finite = bool(stop), finite == batches
         self._steps_without_loss = self._steps_without_loss + 1 if batches and not finite else 0
         if (most := self.config.job.diverged_after) and self._steps_without_loss >= most:

@@ -59,7 +59,8 @@ class Deadlines(Section):
     start: Deadline = 2 * 3600
     """How long the job may be silent while it loads or evaluates. Once set, it holds for any command."""
     step: Deadline = 1800
-    """How long a batch may take, with the callbacks after it."""
+    """How long a batch may take, with the callbacks after it. Unless it is set, ranks that are plainly
+    stuck get as little as 3 minutes."""
     save: Deadline = 3600
     """How long writing a checkpoint may take, and how long the wait for the last one's seal or copy."""
     peer: Deadline = 120

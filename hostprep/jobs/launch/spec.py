@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from hostprep.errors import InputError
 from hostprep.jobs.file.resumability import can_resume
-from hostprep.jobs.file.schema import PEER_PORT_OFFSET, Job, JobFile
+from hostprep.jobs.file.schema import PEER_PORT_OFFSET, Deadlines, Job, JobFile
 from hostprep.jobs.launch import dstack_variables, launchers
 from hostprep.jobs.launch.deepspeed_presets import offloads_optimizer
 from hostprep.jobs.launch.launchers import LaunchCommand, Shape
@@ -16,6 +16,8 @@ from hostprep.node.jobs import requirements
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.variables import DEVICE_VARIABLE
+
+_SHORTEST_DEADLINE = 180
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
     settings = job.settings
     shape = _shape(settings, placement)
     launch = _launch(job, placement, shape)
-    deadlines, option = settings.deadlines.model_dump(), settings.resume_option
-    if "start" in settings.deadlines.model_fields_set:
-        deadlines["silence"] = settings.deadlines.start
+    option = settings.resume_option
     options = settings.model_dump(include=set(JobOptions.__dataclass_fields__))
     options |= settings.checkpoints.model_dump(include=set(CheckpointOptions.__dataclass_fields__))
     options |= {"pin": settings.pin and settings.runtime, "copy_to": copy_target(settings, placement.workdir)}
@@ -62,7 +62,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         state_dir=placement.state_dir,
         files=launch.files,
         hosts=placement.hosts,
-        deadlines=deadlines,
+        deadlines=_deadlines(settings.deadlines),
         code_archive=placement.code_archive,
         secrets_file=placement.secrets_file,
         rank=placement.rank,
@@ -111,6 +111,14 @@ def _launch(job: Job, placement: Placement, shape: Shape) -> LaunchCommand:
         more = dstack_variables.provided(settings.name, shape, addresses, placement.workdir, state_dir)
         launch = replace(launch, env=launch.env | more.env, files=launch.files | more.files)
     return with_setup(launch, settings, placement.python, state_dir)
+
+
+def _deadlines(section: Deadlines) -> dict[str, int | None]:
+    stated = section.model_fields_set
+    shortest = {
+        f"shortest_{name}": _SHORTEST_DEADLINE for name in ("start", "step", "save") if name not in stated
+    }
+    return section.model_dump() | shortest | ({"silence": section.start} if "start" in stated else {})
 
 
 def _save_every(settings: JobFile) -> int | Literal["auto"] | None:

@@ -20,6 +20,7 @@ from hostprep.protocol.job_state import ACTIVE, JobState, ShownPhase
 from hostprep.protocol.job_status import JobStatus, Place
 from hostprep.protocol.paths import JobPaths
 from hostprep.protocol.queue import QueueEntry
+from hostprep.protocol.time_spent import time_spent
 
 _AS_STORED = ("restarts", "history", "losses", "folders", "run_ids", "saved", "assignments")
 
@@ -84,7 +85,8 @@ def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> J
     per_step = told.seconds_per_step if phase == "running" else None
     steps_left = max((told.max_steps or 0) - (told.step or 0), 0)
     is_at_work = phase in ACTIVE and not told.is_queued
-    wall = told.wall_seconds + (max(time.time() - told.updated, 0) if is_at_work else 0)
+    since_update = max(time.time() - told.updated, 0) if is_at_work else 0
+    wall = told.wall_seconds + since_update
     entry = entry_of(machine, name) or QueueEntry(position=0, needs=[])
     resume = "hostprep" if told.checkpoint and told.resume != "option" else told.resume or "unknown"
     known = {
@@ -110,6 +112,10 @@ def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> J
         "seconds_per_step": per_step,
         "seconds_left": per_step * steps_left if per_step and told.max_steps else None,
         "training_share": min(told.step_seconds / wall, 1) if told.step_seconds and wall else None,
+        "time_spent": time_spent(told, since_update),
+        "slow_ranks": told.slow_ranks if is_at_work else [],
+        "buffer_bytes": told.buffer_bytes if is_at_work else 0,
+        "standby_bytes": told.standby_bytes if is_at_work else 0,
         "copy_problem": told.copy_problem or None,
         "last_output": told.last_output if phase == "failed" else [],
         "stages": list(told.stages or told.folders),

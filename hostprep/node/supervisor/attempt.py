@@ -13,6 +13,7 @@ from hostprep.node.supervisor.kernel_watch import KernelWatch
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import masked, say
 from hostprep.node.supervisor.own_save_wait import OwnSaveWait
+from hostprep.node.supervisor.rank_watch import RankWatch
 from hostprep.node.supervisor.rendezvous import Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.state_store import StateStore
@@ -40,7 +41,8 @@ class Attempt:
         self._spec, self._store, self._rendezvous, self._tick = spec, store, rendezvous, tick
         self._host, self._launcher, self._stop, self._clock = host, host.launcher, host.stop, host.clock
         self._channel = Channel(Path(spec.state_dir))
-        self._hangs = HangWatch(spec.deadlines, host.clock)
+        self._hangs = HangWatch(spec, store.state, host.clock)
+        self._ranks = RankWatch(host, store.state, self._channel, rendezvous)
         self._secrets = workspace.read_secrets(spec)
         self._heartbeat: Heartbeat | None = None
         self._spared: Heartbeat | None = None
@@ -67,17 +69,21 @@ class Attempt:
         try:
             self._pids = launcher.pids()
             self._watch()
+            idle_seconds = self._hangs.quiet_seconds
             volumes = self._host.volumes
             self.outage = volumes.look() or self._rendezvous.outage_elsewhere() or self._recent_outage()
         finally:
             self.survivors = launcher.sweep()
             output = relay.finish()
+            self._ranks.close()
         self._store.absorb_stages(self._channel.stages())
         self._read_heartbeat()
         if (status := launcher.status()) is None:
             status = -signal.SIGKILL
         elif status == 0 and self._has_signalled:  # it has not run to its end
             status = -signal.SIGTERM
+        if status:
+            self._store.time.note_failure(idle_seconds if self._interruption else 0)
         kernel.close()
         since = self._before_last_step
         said = kernel.lines_since(since, self._pids, [gpu.address for gpu in self._host.gpus])
@@ -171,7 +177,9 @@ class Attempt:
         return True
 
     def _hang(self) -> Failure | None:
-        hang = self._hangs.overdue(self._heartbeat, self._has_runtime, self._relay.last_heard)
+        hang = self._hangs.overdue(
+            self._heartbeat, self._has_runtime, self._relay.last_heard, self._ranks.views
+        )
         if self._recent_outage() or (hang and self._host.volumes.look()):
             self._hangs.excuse()
             return None
@@ -184,6 +192,8 @@ class Attempt:
         return missed[1] if missed and missed[0] > since else None
 
     def _interrupt(self, failure: Failure) -> None:
+        if failure.cause == "hang":
+            failure = replace(failure, is_free=self._hangs.was_a_guess(self._ranks.views))
         self._interruption = failure
         say(f"{failure.reason}; its ranks:" if failure.cause == "hang" else failure.reason)
         if failure.cause == "hang":
@@ -193,6 +203,7 @@ class Attempt:
 
     def _look_around(self) -> None:
         self._kernel.look()
+        self._ranks.look()
         ranks = self._channel.ranks()
         self._pids |= {*ranks, *self._launcher.pids()}
         alive = self._launcher.running(ranks)

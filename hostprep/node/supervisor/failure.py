@@ -15,6 +15,7 @@ class Failure:
     last_output: list[str] = field(default_factory=list)
     origin: str = ""  # the other member that it is told of, whom `reason` names
     error_id: str = ""  # equal for the same error at the same step
+    is_free: bool = False  # hostprep may have brought it about, and will not in the same way again
 
     @classmethod
     def of(cls, name: str, reason: str = "") -> "Failure":

@@ -296,10 +296,10 @@ class Lifecycle:
         if self._role == "controller":
             self._waits.heed_ends()
             self._waits.for_peers(self._rendezvous.awaited_for_failures)
-            failure = self._rendezvous.culprit() or failure
+            failure = replace(self._rendezvous.culprit() or failure, is_free=failure.is_free)
             if failure.cause == "peer":  # which is free, and nobody else would pay
                 failure = replace(failure, cause="killed")
-        elif failure.cause in SYMPTOMS:
+        elif failure.cause in SYMPTOMS and not failure.is_free:
             self._waits.for_peers(self._rendezvous.awaited_for_failures)
             if culprit := self._rendezvous.culprit():
                 return policy.Decision("retry", culprit)
@@ -310,6 +310,7 @@ class Lifecycle:
             raise EndError("failed", decision.failure)
         self._store.note(decision.failure)
         self._store.count_restart()
+        self._store.time.note_failure(0)
         self._waits.say(decision.announcement)
         self._store.enter("waiting" if decision.action == "repair" else "running")
         # A fault that a check can see is waited out for just as long as it lasts.

@@ -38,7 +38,7 @@ def decide(spec: JobSpec, state: JobState, failure: Failure) -> Decision:
     if obstacle := cannot_resume(spec, state):
         reason, remedy = f"{failure.reason}; {obstacle.reason}", f"{failure.remedy} {obstacle.remedy}".strip()
         return Decision("stop", replace(failure, reason=reason, remedy=remedy))
-    if failure.cause in _FREE:
+    if failure.cause in _FREE or failure.is_free:
         return Decision("retry", failure)
     cause, last_error = BY_NAME.get(failure.cause, UNKNOWN), state.last_error
     state.last_error = failure.error_id

@@ -41,6 +41,7 @@ class MemberState:
     offer: str = ""  # of a script's own checkpoints
     copy_token: str = ""  # which the first member has left in `copy_to`
     results: str = ""  # of a job with a copy: "none" yet, "owed" or "copied"
+    ranks: str = ""  # what its ranks are doing
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,11 @@ class Rendezvous:
         """As the first member has last told of it in this launch."""
         first = self.peers().get(0)
         return first.checkpoint if first and first.attempt_id in self._launch else ""
+
+    def ranks_elsewhere(self) -> list[str]:
+        """From the members that are in this launch, and have just been heard."""
+        members = {rank: each for rank, each in self.peers().items() if each.attempt_id in self._launch}
+        return [each.ranks for rank, each in members.items() if self._is(rank, "launched")]
 
     def first_offer(self) -> str | None:
         """None on the first member itself."""

@@ -11,6 +11,7 @@ from hostprep.errors import HostprepError
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.failure import NO_FAILURE, Failure
 from hostprep.node.supervisor.output import say
+from hostprep.node.supervisor.time_account import TimeAccount
 from hostprep.protocol import job_state
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.heartbeat import Heartbeat, StageLog
@@ -29,7 +30,9 @@ _OF_THE_RUN = (
     *("losses", "folders", "is_folder_shared", "first_nodes_step"),
     *("sound_step", "stale", "run_ids", "stages", "is_new_run", "has_finished", "resume", "saved_step"),
     *("began", "ended", "saved", "unprotected", "lost"),
-    *("wall_seconds", "step_seconds", "sealed_seconds", "results_id"),
+    *("wall_seconds", "step_seconds", "sealed_seconds", "sealed_at", "results_id"),
+    *("repeated_seconds", "saving_seconds", "starting_seconds", "waiting_seconds"),
+    *("step_deadline", "guessed_step"),
 )
 
 
@@ -43,12 +46,11 @@ class StateStore:
         self.outage: Failure | None = None
         self._writing = threading.RLock()
         self._warned: set[str] = set()
-        self._earlier_seconds: float | None = None  # of the steps before this launch
         if self._path.exists():
             self.state = JobState.loads(self._path.read_bytes(), str(self._path))
         else:
             self.state = JobState("stopped", start_token="", boot_id="", updated=0)
-        self._counts_time = _is_meant_to_train(self.state)
+        self.time = TimeAccount(self.state, clock)
         self._ranks_problem = self.state.copy_problem
         self.started = self.clock.wall()
         _fill_in_stages(self.state)
@@ -64,7 +66,7 @@ class StateStore:
                 old = last.output_dir
                 self.state.unprotected = [at for at in last.unprotected if not Path(at).is_relative_to(old)]
             self._request_rewind(Start.of(token).from_step, last)
-            self._counts_time = False
+            self.time.begin(self.state)
         elif last.phase == "finished" or (last.phase in ("stopped", "failed") and last.boot_id != boot_id):
             last.boot_id = boot_id  # the first start in a boot is systemd's own; the next is a person's
             self._has_ended_before = True
@@ -132,10 +134,9 @@ class StateStore:
 
     def runtime_config(self, has_links: bool) -> RuntimeConfig:
         """For a new launch, which has none of the steps that no checkpoint holds."""
-        state = self.state
-        self._earlier_seconds = state.step_seconds = state.sealed_seconds
-        state.seconds_per_step = None
-        return RuntimeConfig(self._spec, state, has_links)
+        self.time.note_launch()
+        self.state.seconds_per_step = None
+        return RuntimeConfig(self._spec, self.state, has_links)
 
     def absorb_stages(self, logged: list[StageLog]) -> None:
         state = self.state
@@ -166,15 +167,13 @@ class StateStore:
             self._chart(heartbeat.step, heartbeat.loss_step or heartbeat.step, heartbeat.loss)
         if heartbeat.checkpoint is not None:
             self._absorb_checkpoint(Path(heartbeat.checkpoint), heartbeat.stage_key)
-        if self._earlier_seconds is not None:
-            state.step_seconds = self._earlier_seconds + heartbeat.step_seconds
-            state.sealed_seconds = self._earlier_seconds + heartbeat.sealed_seconds
+        self.time.absorb(heartbeat)
         for name, value in heartbeat.progress().items():
             # The supervisor makes some copies itself, and a rank knows nothing of their problems.
             if value is not None and (name != "copy_problem" or value != self._ranks_problem):
                 setattr(state, name, value)
         self._ranks_problem = heartbeat.copy_problem
-        if self._earlier_seconds is not None and bool(heartbeat.waiting) != (state.phase == "waiting"):
+        if self.time.has_launched and bool(heartbeat.waiting) != (state.phase == "waiting"):
             why = Failure("disk-full", heartbeat.waiting) if heartbeat.waiting else NO_FAILURE
             self.enter("waiting" if heartbeat.waiting else "running", why)
 
@@ -224,9 +223,8 @@ class StateStore:
 
     def _write(self) -> None:
         state = self.state
-        now = state.updated if self._has_ended_before else self.clock.wall()  # it is shown as the job's end
-        state.wall_seconds += max(now - state.updated, 0) if self._counts_time else 0
-        state.updated, self._counts_time = now, _is_meant_to_train(state)
+        if not self._has_ended_before:  # or `updated` is shown as the job's end
+            self.time.count(is_waiting=self.as_shown().phase != "running")
         self._next_refresh = self.clock.monotonic() + _REFRESH_SECONDS
         try:
             replace_on_any_disk(self._path, self.as_shown().dumps().encode())
@@ -278,10 +276,6 @@ class StateStore:
         if len(losses) > _MOST_LOSSES:  # the one whose neighbours are closest, so that they stay even
             del losses[min(range(1, _MOST_LOSSES), key=lambda at: losses[at + 1][0] - losses[at - 1][0])]
         state.losses = losses
-
-
-def _is_meant_to_train(state: JobState) -> bool:
-    return state.phase in (*ACTIVE, "interrupted") and not state.is_queued
 
 
 def _fill_in_stages(state: JobState) -> None:

@@ -40,7 +40,7 @@ from hostprep.protocol.job_spec import JobSpec
 
 # Nodes of one job may run different releases: keys on the wire stay, and a new one is optional.
 VERSION = 2
-_OPTIONAL_KEYS = ("offer", "copy_token", "results")
+_OPTIONAL_KEYS = ("offer", "copy_token", "results", "ranks")
 _MEMBER_KEYS = ("ticket", "stage", "cause", "reason", "checkpoint", "origin")
 _TIMEOUT_SECONDS = 3
 _FILE_TIMEOUT_SECONDS, _VERIFYING_SECONDS = 120, 1800

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, cast
 
 from hostprep.errors import UnreadableError
+from hostprep.node.system.deadline import within
 from hostprep.protocol.top import SAMPLER_NAME, GpuSample, GpuUser, unread_gpu
 
 # By their bits in NVML's clocks event reasons. Idleness and clocks that someone has set are no throttling.
@@ -19,6 +20,7 @@ _GPU_IS_LOST, _RESET_REQUIRED = 15, 16
 _GPU_SENSOR, _SLOWDOWN_THRESHOLD = 0, 1
 # A failing start of NVML may try to load the driver.
 _RETRY_SECONDS = 30
+_ONE_READING_SECONDS = 10
 
 
 class NvmlSampler:
@@ -46,6 +48,28 @@ class NvmlSampler:
         os.waitpid(pid, 0)
         self._child = self._asked = None
         raise UnreadableError("NVML crashed")
+
+
+def throttling_at(address: str) -> list[str] | None:
+    """Of the GPU at that PCI address. None if NVML does not tell."""
+
+    def ask() -> list[str] | None:
+        import pynvml
+
+        pynvml.nvmlInit()
+        index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByPciBusId(address))
+        return _gpu(pynvml, index)["throttling"]
+
+    with suppress(UnreadableError):
+        return within(_ONE_READING_SECONDS, "NVML", ask)
+    return None
+
+
+def _throttling(reasons: int) -> list[str]:
+    named = [name for bit, name in _THROTTLING.items() if reasons & bit]
+    if reasons & _HARDWARE_SLOWDOWN and not reasons & _ITS_KNOWN_CAUSES:
+        named.append("hardware")
+    return list(dict.fromkeys(named))
 
 
 def _start() -> tuple[int, socket.socket]:
@@ -114,10 +138,7 @@ def _gpu(pynvml: Any, index: int) -> GpuSample:
     if (milliwatts := get("EnforcedPowerLimit PowerManagementLimit")) is not None:
         gpu["power_limit"] = milliwatts / 1000
     if (reasons := get("CurrentClocksEventReasons CurrentClocksThrottleReasons")) is not None:
-        named = [name for bit, name in _THROTTLING.items() if reasons & bit]
-        if reasons & _HARDWARE_SLOWDOWN and not reasons & _ITS_KNOWN_CAUSES:
-            named.append("hardware")
-        gpu["throttling"] = list(dict.fromkeys(named))
+        gpu["throttling"] = _throttling(reasons)
     if (running := get("ComputeRunningProcesses_v3")) is not None:
         gpu["processes"] = [
             GpuUser(pid=each.pid, name=None, user=None, job=None, memory=each.usedGpuMemory)

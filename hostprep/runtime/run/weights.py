@@ -16,6 +16,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkp
 # From a tensor's beginning, where a vocabulary that has grown has no random rows.
 _VALUES_DIGESTED = 1024
 _MOST_RECORDED = 48
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Weights:
@@ -55,7 +56,7 @@ class Weights:
         count = torch.zeros((), device=self._framework.device)
         for name in self._trained:
             if not (values := self._shard(name).values).is_meta:
-                count += (~values.detach().isfinite().all()).to(count.device)
+                count += (~_extremes(values.detach()).isfinite().all()).to(count.device)
         return count
 
     def _shard(self, name: str) -> Shard:
@@ -84,6 +85,12 @@ def trained_bytes(models: list[Any]) -> int:
     """The least that any checkpoint holds."""
     trained = (weight for model in models for weight in model.parameters() if weight.requires_grad)
     return sum(weight.numel() * min(weight.element_size(), 2) for weight in trained)
+
+
+def _extremes(values: Any) -> Any:
+    """They show any NaN or infinity, and take one pass that allocates nothing."""
+    is_plain = type(values) is torch.Tensor and values.layout == torch.strided and values.dtype in _FLOATS
+    return torch.stack(values.aminmax()) if is_plain and values.numel() else values
 
 
 def _first_values(shard: Shard) -> Any:

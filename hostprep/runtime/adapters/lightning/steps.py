@@ -38,6 +38,7 @@ class Steps:
         trainer, reporter = self._trainer, self._session.reporter
         hooks = {
             "__reduce__": lambda _: (callback_class, ()),
+            "on_train_batch_start": lambda *_, **__: self._session.forward.begin(),
             "on_train_batch_end": lambda *_, **__: reporter.mark_alive(),
             "on_validation_batch_end": lambda *_, **__: self._end_validation_batch(),
         }
@@ -57,6 +58,7 @@ class Steps:
         original()
 
     def _see_loss(self, original: Any, loss: Any, module: Any) -> Any:
+        self._session.forward.end()
         self._session.see_batch(loss)
         self._loss = loss.detach()
         return original(loss, module)

@@ -30,6 +30,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
         self._save_checkpoint = trainer._save_checkpoint
         self._evaluate = trainer.evaluate
         self._training_step = trainer.training_step
+        self._backward = trainer.accelerator.backward
         self._position = position
         self._optimizer = TrainerOptimizer(trainer, session)
         self._wants_save = self._is_extra_save = False
@@ -45,12 +46,14 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
             "evaluate": self._evaluate_until_urgent_stop,
             "training_step": self._train_and_see_loss,
         }
+        timed = {"backward": self._end_forward} if self._session.forward.is_on else {}
         trainer.add_callback(self)
         try:
             with (
                 overridden(trainer, **replacements),
                 # The session prunes instead, and a resume needs the optimizer.
                 overridden(trainer.args, save_total_limit=None, save_only_model=False),
+                overridden(trainer.accelerator, **timed),
                 self._optimizer.watching_deepspeed(),
                 self._position.attached(),
             ):
@@ -140,10 +143,15 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     def _train_and_see_loss(self, *positional: Any, **named: Any) -> Any:
         """What Trainer logs will not do: it puts an average in place of a loss that is not finite."""
         self._position.begin_batch()
+        self._session.forward.begin()
         loss = self._training_step(*positional, **named)
         self._session.see_batch(loss)
         self._has_seen_loss = True
         return loss
+
+    def _end_forward(self, *positional: Any, **named: Any) -> Any:
+        self._session.forward.end()
+        return self._backward(*positional, **named)
 
     def _evaluate_until_urgent_stop(self, *positional: Any, **named: Any) -> Any:
         trainer, was_evaluating = self._trainer, self._is_evaluating
