@@ -40,6 +40,11 @@ class JobOptions:
     pin: bool = key(
         True, "switch", "Whether the runtime pins each rank to the cores and memory of its GPU's NUMA node."
     )
+    standby: bool = key(
+        True,
+        "switch",
+        "Whether a process for each rank waits with its imports done, to make a restart quick.",
+    )
     outputs: list[str] = key(
         [],
         "patterns",
@@ -68,6 +73,11 @@ class CheckpointOptions:
 
     keep: int | None = key(
         None, "count above 0", "How many to keep. Default: the script's `save_total_limit`."
+    )
+    background: bool = key(
+        True,
+        "switch",
+        "Whether a save copies the tensors to host memory, and writes them while training goes on.",
     )
     copy_to: str | None = key(
         None,

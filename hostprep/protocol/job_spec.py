@@ -65,6 +65,7 @@ class JobSpec(JobOptions, CheckpointOptions):
     gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES would name them, in rank order
     site: dict[str, Any] = field(default_factory=dict)  # what the checks are to expect and to pass over
     save_every: int | Literal["auto"] | None = None
+    adds_saves: bool = False  # at the automatic interval, where the job file does not set one
     builders: list[str] = field(default_factory=list)  # of the DeepSpeed operators that it will need
     offloads_optimizer: bool = False  # so the node shares its cores out among the ranks
     datasets: str | None = None  # a folder that a container gets too, if it is there

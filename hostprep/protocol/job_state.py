@@ -79,6 +79,7 @@ class JobState(Progress):
     buffer_bytes: int = 0  # held on this node for saves in the background
     standby_bytes: int = 0
     is_short_of_memory: bool = False  # so it gets neither
+    extra_save_failed: bool = False  # so hostprep adds no more saves unasked
     folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
     is_folder_shared: bool = True  # by all nodes, in the last stage that trained
     first_nodes_step: int | None = None  # of a script's own checkpoint that only the first node has saved

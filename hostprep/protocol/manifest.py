@@ -16,6 +16,7 @@ from hostprep.errors import RefusalError
 
 VERSION = 1
 FILE_NAME = "hostprep-manifest.json"
+IS_EXTRA = "is_extra"  # in `progress`
 
 _READABLE = re.compile(r".*\.(txt|md|log|csv|tsv|jsonl?|ya?ml|html|png|jpe?g|svg|pdf)", re.IGNORECASE)
 _OF_THE_MODEL = re.compile(
@@ -50,6 +51,11 @@ class Manifest:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether hostprep has added this save unasked."""
+        return bool((self.progress or {}).get(IS_EXTRA))
 
     def dumps(self) -> bytes:
         return (json.dumps({"version": VERSION, **asdict(self)}, indent=2, sort_keys=True) + "\n").encode()

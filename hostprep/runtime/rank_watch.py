@@ -13,10 +13,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 
 from hostprep.protocol.heartbeat import RankReport
 from hostprep.runtime.activity import place_of
+from hostprep.runtime.background.buffers import own_buffers
 from hostprep.runtime.reporter import this_rank
 
 _REPORT_SECONDS = 1
@@ -32,9 +32,7 @@ _LOADS_DATA = ("data", "new epoch")
 
 class RankWatch:
     def __init__(self) -> None:
-        self.buffer_bytes = 0
         self.forward_seconds = 0.0  # on the GPU, in this window
-        self.on_report: Callable[[], None] = lambda: None
         self._reporter = this_rank()
         self._steps = 0
         self._thread: threading.Thread | None = None
@@ -102,8 +100,8 @@ class RankWatch:
             is_moving = len(positions) > _MOST_POSITIONS_WHILE_STILL or before != report.collectives
             report.place = "moving" if is_moving else place_of(frame, frames.values())
             self._reporter.send_unsent()
-        self.on_report()
-        report.pulse, report.buffer_bytes = report.pulse + 1, self.buffer_bytes
+        own_buffers().release_if_short()
+        report.pulse, report.buffer_bytes = report.pulse + 1, own_buffers().size
         report.work_shares = list(self._shares) if len(self._shares) == _WINDOWS else []
         self._reporter.channel.report(report)
 

@@ -1,5 +1,6 @@
 """Agreement between ranks, through the process group that the job has already made."""
 
+import math
 import pickle
 import secrets
 import time
@@ -48,13 +49,13 @@ class StoreRanks:
     def subtopic(self, name: str) -> "StoreRanks":
         return StoreRanks(f"{self._topic}/{name}")
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, patience: float = math.inf) -> list[T]:
         if self.size == 1:
             return [value]
         self._round += 1
         keys = [f"{self._topic}/{self._round}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], pickle.dumps(value))
-        _wait_until(lambda: self._store.check(keys))
+        _wait_until(lambda: self._store.check(keys), patience)
         values = [pickle.loads(self._store.get(key)) for key in keys]
         self._store.delete_key(f"{self._topic}/{self._round - 1}/{self.rank}")  # whoever is here has read it
         return values
@@ -74,9 +75,11 @@ class StoreRanks:
         return data
 
 
-def _wait_until(condition: Callable[[], bool]) -> None:
+def _wait_until(condition: Callable[[], bool], patience: float = math.inf) -> None:
     """A blocking wait would hold the store's one connection against the other threads, NCCL's among them."""
-    pause = 0.001
+    pause, deadline = 0.001, time.monotonic() + patience
     while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
         time.sleep(pause)
         pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)

@@ -32,6 +32,7 @@ class Reporter:
         self.channel = Channel(Path(os.environ[STATE_DIR_VARIABLE]))
         self.heartbeat = Heartbeat(stage="training")
         self.is_first_on_node = os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
+        self.pid = os.getpid()
         self.has_session = False  # whose heartbeats then count, and not those of a bare optimizer
         self._last_alive = self._next_send = 0.0
         self._sent_beats = 0
@@ -44,9 +45,9 @@ class Reporter:
             # In one piece, or the other ranks' output could split the line.
             print(f"hostprep: {message}\n", end="", flush=True)
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+    def warn_once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
             self.say(f"WARNING: {message}")
 
     def sign_in(self, state: RankState) -> None:

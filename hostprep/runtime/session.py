@@ -8,8 +8,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
-import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,10 @@ from hostprep.errors import RefusalError
 from hostprep.protocol.manifest import list_files
 from hostprep.protocol.resource_locks import ResourceLocks, TakenError, folder_key
 from hostprep.runtime.checkpoints.copies import BEST_STEP, Copies
-from hostprep.runtime.checkpoints.disk_space import DiskSpace
 from hostprep.runtime.checkpoints.finalizer import Finalizer
 from hostprep.runtime.checkpoints.folder import Checkpoints
 from hostprep.runtime.checkpoints.resume import named_ranks
-from hostprep.runtime.checkpoints.save_interval import SaveTimer, Speedometer
+from hostprep.runtime.checkpoints.save_interval import Speedometer
 from hostprep.runtime.forward_timer import ForwardTimer
 from hostprep.runtime.rank_watch import rank_watch
 from hostprep.runtime.ranks import StoreRanks, sum_over_ranks
@@ -30,6 +29,7 @@ from hostprep.runtime.run import lineage
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.stage import RunStage
 from hostprep.runtime.run.weights import Weights, trained_bytes
+from hostprep.runtime.saving import Saves
 from hostprep.runtime.stopping import StopSignal
 
 _GLOO_SETTLES_SECONDS = 1
@@ -65,8 +65,9 @@ class Session:
         self._copies = Copies(config, self.checkpoints) if config.job.copy_to else None
         self._finalizer = Finalizer(self.checkpoints, ranks, self._copies, config.job.keep or framework.keep)
         self.stage = RunStage(framework, self.checkpoints, self._copies)
-        self._disk_space = DiskSpace(self.checkpoints, trained_bytes(framework.models()))
-        self._timer = SaveTimer(config.job.save_every, int(os.environ.get("HOSTPREP_NODES", "1")))
+        self.saves = Saves(
+            config, self.checkpoints, ranks, self._finalizer, trained_bytes(framework.models())
+        )
         self._speed = Speedometer()
         self.forward = ForwardTimer(device, ranks.size)
         self._loading = contextlib.ExitStack()
@@ -74,7 +75,7 @@ class Session:
         self._step_is_finite = True
         self._steps_without_loss = 0
         self._to_keep: set[int] | None = None  # while a pruning is owed
-        self._save_began = 0.0
+        self._best_step: int | None = None
 
     def __enter__(self) -> Session:
         self._heartbeat.stage = "training"
@@ -101,7 +102,9 @@ class Session:
             else:
                 self.reporter.note_error(error)
                 self._finalizer.sealed().wait(_SEAL_AFTER_ERROR_SECONDS)
+                self.saves.writes.done().wait(_SEAL_AFTER_ERROR_SECONDS)
         finally:
+            self.saves.writes.close()
             self._stop.release()
             self.reporter.sign_in("raised" if has_failed else "outside")
             self.reporter.mark_alive("start")
@@ -122,6 +125,8 @@ class Session:
         step, path = sealed.step, self.checkpoints.path(sealed.step)
         # The launch that saved it may have ended before it could prune.
         self.saved_step, self._to_keep, self._step_is_finite = step, set(steps), sealed.is_finite
+        self._best_step = steps[1]
+        self.saves.take_over(sealed)
         self._steps_without_loss = int(not (sealed.progress or {}).get("has_loss", sealed.is_finite))
         say(f"resuming from {path}")
         self._look_for_random_states(path)
@@ -136,6 +141,7 @@ class Session:
         self.stage.begin(has_steps_left=not has_ended)
         if self.saved_step is not None:
             self._finalizer.take_over(self.saved_step)
+        self.saves.begin_training()
         self._heartbeat.step, self._heartbeat.max_steps = step, max_steps
         self.reporter.send()
 
@@ -151,6 +157,7 @@ class Session:
     def end_step(self, step: int, max_steps: int | None) -> bool:
         """Whether to save now, for a stop or because it is time. A stream's length may be unknown."""
         self._finalizer.raise_failure()
+        self.saves.writes.raise_failure()
         self.stage.note_step()
         self._loading.close()  # only now, since the random state is loaded with the first batch
         self._heartbeat.step, self._heartbeat.max_steps = step, max_steps
@@ -158,8 +165,8 @@ class Session:
         # Before the first step's end it compiles and skips data; after the last it may load the best model.
         self.reporter.mark_alive("start" if self._is_last(step) else "step")
         flags = self._loss_is_finite
-        votes = [self._stop.is_pending(), self._timer.is_due(), sum(flags), len(flags)]
-        stop, is_due, finite, batches = sum_over_ranks(votes, self._device)
+        votes = [self._stop.is_pending(), self.saves.is_time(), sum(flags), len(flags)]
+        stop, is_time, finite, batches = sum_over_ranks(votes, self._device)
         flags.clear()
         rank_watch().note_step()
         rank_watch().forward_seconds += self.forward.take_seconds()
@@ -169,7 +176,8 @@ class Session:
             raise self._divergence(f"the loss has not been finite in steps {step - most + 1} to {step}")
         # Only a step with a finite loss shows that the weights of the save before it were sound.
         self._prune_if_finite()
-        return bool(stop or is_due or (self.config.job.save_every and self._is_last(step)))
+        lacks_last_save = self.saved_step is not None and not self._framework.saves
+        return bool(stop) or self.saves.is_due(bool(is_time), self._is_last(step), lacks_last_save)
 
     def must_cut_evaluation_short(self) -> bool:
         """Whether a stop has waited so long that the save might no longer fit into its time."""
@@ -177,24 +185,37 @@ class Session:
         return bool(sum_over_ranks([is_urgent], self._device)[0])
 
     def wait_for_disk_space(self) -> None:
-        self._disk_space.wait_for(self._finalizer.last_size, self._stop.is_pending)
+        keep = {step for step in (self.saved_step, self._best_step) if step}
+        self.saves.wait_for_disk_space(keep, self._stop.is_pending)
 
-    def before_save(self, step: int) -> None:
+    def is_extra_save(self, script_wants_it: bool) -> bool:
+        return self.saves.adds_some and not (script_wants_it or self.is_stopping)
+
+    def is_near_end(self, step: int) -> bool:
+        """Whether there are no steps to take while a save is written."""
+        return self.is_stopping or self._is_last(step)
+
+    def before_save(self, step: int, script_wants_it: bool) -> bool:
+        """False if that step has been saved: writing it again would put a good checkpoint at risk."""
+        if step == self.saved_step:
+            if script_wants_it:
+                self.saves.hand_to_script(step)
+            return False
         self.reporter.mark_alive("save")
-        began = time.monotonic()
-        self._finalizer.sealed().wait()
-        self._finalizer.raise_failure()
+        self.saves.wait_for_last()
         self.reporter.mark_alive()
-        waited = time.monotonic() - began
         self.wait_for_disk_space()
-        self._save_began = time.monotonic() - waited
-        self.checkpoints.begin_save(step)
+        self.saves.begin(step, self.is_extra_save(script_wants_it), may_defer=not self.is_near_end(step))
+        return True
+
+    def when_written(self, task: Callable[[], None]) -> None:
+        """For a look at the checkpoint that is being saved."""
+        self.saves.end_writing()
+        self._finalizer.before_seal(task)
 
     def after_save(self, step: int, best_step: int | None, progress: dict[str, Any]) -> None:
-        # Before the seal, whose sync would hold up the heartbeat's write on the same disk.
-        self.reporter.mark_alive("start" if self._is_last(step) else "step")
         if step != self.saved_step:
-            self.saved_step, self._to_keep = step, {step, best_step or step}
+            self.saved_step, self._best_step, self._to_keep = step, best_step, {step, best_step or step}
             record = self.stage.record
             digests = Weights(self._framework).digests({*record.loaded, *record.inherited})
             progress = progress | {
@@ -205,11 +226,12 @@ class Session:
                 "has_loss": not self._steps_without_loss,
             }
             self._step_is_finite = self._step_is_finite and self._weights_are_finite()
-            self._warn_if_split(step)
-            facts = {"is_finite": self._step_is_finite, "record": record.stored(), "progress": progress}
+            self.when_written(lambda: self._warn_if_split(step))
+            facts = {"is_finite": self._step_is_finite, "record": record.stored()}
+            # Before the seal, whose sync would hold up the heartbeat's write on the same disk.
+            self.reporter.mark_alive("start" if self._is_last(step) else "step")
             is_split = self._framework.layout.is_split
-            self._finalizer.seal(step, is_split=is_split, on_sealed=self.stage.note_seal, **facts)
-            self._timer.saved(self._save_began)
+            self.saves.seal(step, progress, is_split=is_split, on_sealed=self.stage.note_seal, **facts)
         # A request that came during the save need not wait for another step.
         if self.is_stopping or sum_over_ranks([self._stop.is_pending()], self._device)[0]:
             self._settle()
@@ -280,8 +302,8 @@ class Session:
         """Wait for what is still being done in the background."""
         self._loading.close()
         self.reporter.mark_alive("save")
-        self._finalizer.sealed().wait()
-        self._finalizer.raise_failure()
+        self.saves.wait_for_last()
+        self.saves.writes.wait()
         if not self._wait_for_copy():
             self._heartbeat.copy_problem = "there was no time left to copy the last checkpoint"
             self.reporter.say(f"WARNING: {self._heartbeat.copy_problem}")

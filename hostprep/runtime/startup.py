@@ -22,6 +22,7 @@ _HOOKS = {
     "torch.serialization": "adapters.torch.saves:hook_save",
     "torch.nn.modules.module": "adapters.torch.observers:observe_loading",
     "torch.nn.parameter": "adapters.torch.observers:observe_copying",
+    "safetensors": "adapters.torch.saves:hook_safetensors_reader",
     "safetensors.torch": "adapters.torch.saves:hook_safetensors",
     "torch.distributed.checkpoint.state_dict_saver": "adapters.torch.saves:hook_distributed_checkpoint",
     "torch.distributed.checkpoint.state_dict": "adapters.torch.steps:hook_state_dict",

@@ -69,7 +69,8 @@ class Deadlines(Section):
 
 class CheckpointSettings(_CheckpointOptions):
     every: Annotated[Literal["auto"] | Seconds | None, OffAsNone] = None
-    """Also save this long after the last save. `auto`, a recipe's default, sets it from what a save costs."""
+    """Also save this long after the last save. `auto`, a recipe's default, sets it from what a save costs.
+    Unset, hostprep adds saves at that interval and keeps the newest two of them; `off` adds none."""
 
 
 class ResumeOption(Section):

@@ -70,6 +70,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         gpus=gpus_taken(settings, placement.gpus),
         site=asdict(placement.check_policy),
         save_every=_save_every(settings),
+        adds_saves=not settings.recipe and "every" not in settings.checkpoints.model_fields_set,
         builders=launch.builders,
         offloads_optimizer=offloads_optimizer(job),
         datasets=placement.datasets,

@@ -30,6 +30,7 @@ class Ending:
     unfinished: Failure | None = None  # what an exit status of 0 does not tell
     errors: list[RankError] = field(default_factory=list)  # since the last step, the earliest first
     seconds: float = 0  # since the launch
+    held_spare_memory: bool = False  # in save buffers or standby ranks
 
     @property
     def stage(self) -> str | None:

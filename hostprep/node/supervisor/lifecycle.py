@@ -14,6 +14,7 @@ from hostprep.node.supervisor.attempt import Attempt
 from hostprep.node.supervisor.copying.copier import Copier
 from hostprep.node.supervisor.ending import Ending
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, NO_FAILURE, Failure
+from hostprep.node.supervisor.fallbacks import without_additions
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.operators import Operators
 from hostprep.node.supervisor.outage_guard import OutageGuard
@@ -248,6 +249,8 @@ class Lifecycle:
         failure = ASKED_TO_STOP if is_stopped else ending.failure()
         if failure and self._outage and not is_stopped:
             failure = self._outage
+        if failure and not is_stopped:
+            failure = without_additions(failure, ending, self._state)
         if self._role == "controller":
             self._wait_for_followers(failure)
         if is_stopped and (outage := self._host.volumes.failure):

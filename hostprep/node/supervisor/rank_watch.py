@@ -10,10 +10,12 @@ from hostprep.protocol.heartbeat import RankReport
 from hostprep.protocol.job_state import JobState
 
 _ASK_GPU_EVERY_SECONDS = 300
+_NOTABLE_BYTES = 2**26
 
 
 class RankWatch:
     def __init__(self, host: MemberHost, state: JobState, channel: Channel, rendezvous: Rendezvous) -> None:
+        self.has_held_memory = False  # that the job could do without
         self.views: list[RankView] = []
         self.reports: dict[int, RankReport] = {}  # of this node's living ranks, by process id
         self._host, self._state, self._channel, self._rendezvous = host, state, channel, rendezvous
@@ -27,6 +29,7 @@ class RankWatch:
         self._rendezvous.publish(ranks=rank_states.encoded(own))
         self.views = own + rank_states.decoded(self._rendezvous.ranks_elsewhere())
         self._state.buffer_bytes = sum(report.buffer_bytes for report in self.reports.values())
+        self.has_held_memory |= self._state.buffer_bytes + self._state.standby_bytes > _NOTABLE_BYTES
         slow = stragglers.slow_ranks(self.views)
         here = [report for report in self.reports.values() if report.rank in slow]
         self._state.slow_ranks = [self._warn(report, slow[report.rank]) for report in here]

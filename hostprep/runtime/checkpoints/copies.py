@@ -23,7 +23,7 @@ from hostprep.protocol.checkpoint_folder import aside_name, set_aside, steps_in
 from hostprep.protocol.manifest import FILE_NAME, Manifest
 from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.checkpoints.copy_place import CopyPlace
-from hostprep.runtime.checkpoints.folder import Checkpoints, surplus
+from hostprep.runtime.checkpoints.folder import EXTRA_KEPT, Checkpoints, surplus
 from hostprep.runtime.checkpoints.remotes import remote_at
 
 _NAME = re.compile(r"(?:stage-\d+\.)?checkpoint-(\d+)(?:\.ranks-\d+-\d+|\.node-\d+)?")
@@ -66,6 +66,7 @@ class Copies:
         self.place = CopyPlace(config.job, env)
         self._remote = remote_at(config.job.copy_to, config.job.name, env)
         self._verified: list[int] = []  # the sizes of the blocks
+        self._asked_for: set[int] = set()  # steps that are known to be no extra saves
         sharers = checkpoints.sharers
         self.ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
 
@@ -141,14 +142,27 @@ class Copies:
             raise FileNotFoundError(f"{source / missing[0]} is gone")  # which rclone passes over
         self._remote.upload(source, [FILE_NAME], name)
 
-    def prune(self, limit: int, copied: int) -> None:
+    def prune(self, limit: int | None, copied: int, has_extra: bool = False) -> None:
         """Once `copied` is there from every node. What this node still has stays there too."""
-        own = sorted(step for name, step in self._listing().items() if name == self._own_name(step))
+        listed = (step for name, step in self._listing().items() if name == self._own_name(step))
+        own = sorted(step for step in listed if step <= copied)
+        added = list(filter(self._is_extra, own)) if has_extra else []
+        asked_for = [step for step in own if step not in added]
         keep = {copied, self._best_at(copied), *steps_in(self._folder)}
-        for step in surplus([step for step in own if step <= copied], limit, keep):
+        for step in (*surplus(asked_for, limit or len(own), keep), *surplus(added, EXTRA_KEPT, keep)):
             part = self._manifest(self._own_name(step))
             if part is None or self._checkpoints.owner.owns(part):
                 self._remote.delete(self._own_name(step))
+
+    def _is_extra(self, step: int) -> bool:
+        if step in self._asked_for:
+            return False
+        sealed = manifest.manifest_if_any(self._checkpoints.path(step)) or self._manifest(
+            self._own_name(step)
+        )
+        if sealed and not sealed.is_extra:
+            self._asked_for.add(step)
+        return bool(sealed and sealed.is_extra)
 
     def set_aside(self, names: Collection[str]) -> None:
         for name in names:

@@ -1,5 +1,6 @@
 """Free space, looked at before each save rather than found out in the middle of one."""
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -17,12 +18,17 @@ class DiskSpace:
         self._least_size = least_size
         self._has_warned = False
 
-    def wait_for(self, last_size: int, is_stopping: Callable[[], bool]) -> None:
+    def wait_for(
+        self, last_size: int, is_stopping: Callable[[], bool], make_room: Callable[[], None]
+    ) -> None:
         """The ranks keep their state meanwhile, so no step is lost. A stop tries its luck with the save."""
         needed, reporter = int((last_size or self._least_size) * _MARGIN), this_rank()
-        while True:
+        for look in itertools.count():
             answers = self._checkpoints.ranks.gather((self._shortage(needed), is_stopping()))
             shortage = next((shortage for shortage, _ in answers if shortage), "")
+            if shortage and not look:
+                make_room()
+                continue
             if not shortage or any(stopping for _, stopping in answers):
                 break
             if not reporter.heartbeat.waiting:
@@ -31,6 +37,7 @@ class DiskSpace:
             reporter.mark_alive()
             time.sleep(_LOOK_EVERY_SECONDS)
         if reporter.heartbeat.waiting:
+            reporter.mark_alive()
             reporter.heartbeat.waiting = ""
             reporter.send()
 

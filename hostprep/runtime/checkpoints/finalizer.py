@@ -2,44 +2,20 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from hostprep.errors import RefusalError
-from hostprep.protocol.manifest import read_manifest
+from hostprep.protocol.checkpoint_folder import steps_in
+from hostprep.protocol.manifest import IS_EXTRA, Manifest, manifest_if_any, read_manifest
+from hostprep.runtime.background.worker import Worker
+from hostprep.runtime.background.writes import Writes
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
 from hostprep.runtime.ranks import StoreRanks
 from hostprep.runtime.reporter import this_rank
-
-
-class _Worker:
-    """Does its tasks in order, and none after one has failed. Unlike a pool's, it never holds up an exit."""
-
-    def __init__(self, name: str) -> None:
-        self.error: Exception | None = None
-        self._tasks: queue.SimpleQueue[Callable[[], None] | threading.Event] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name=name, daemon=True).start()
-
-    def submit(self, task: Callable[[], None]) -> None:
-        self._tasks.put(task)
-
-    def done(self) -> threading.Event:
-        """Set once the tasks that have been submitted so far have ended."""
-        self._tasks.put(event := threading.Event())
-        return event
-
-    def _work(self) -> None:
-        while task := self._tasks.get():
-            if isinstance(task, threading.Event):
-                task.set()
-            elif self.error is None:
-                try:
-                    task()
-                except Exception as error:
-                    self.error = error
 
 
 class Finalizer:
@@ -51,13 +27,14 @@ class Finalizer:
         self.last_size = 0  # of this node's part of the newest checkpoint
         self._sealing = checkpoints.through(ranks.subtopic("sealing"))
         self._copying = checkpoints.through(ranks.subtopic("copying"))
-        self._sealer, self._copier = _Worker("hostprep-sealer"), _Worker("hostprep-copier")
+        self._sealer, self._copier = Worker("hostprep-sealer"), Worker("hostprep-copier")
         self._copies = copies
         self._limit = limit
         self._reporter = this_rank()
         self._sealed_step = self._copied_step = 0
         self._kept: set[int] | None = None
         self._being_copied: int | None = None
+        self._has_extra = False  # saves in the folder
         if copies:
             checkpoints.by_leader(lambda: copies.place.require_apart_from(checkpoints.folder))
             self._warn(checkpoints.by_leader(lambda: copies.place.doubt(checkpoints.folder)))
@@ -67,25 +44,60 @@ class Finalizer:
 
     def take_over(self, step: int) -> None:
         """One that an earlier launch has sealed, and may not have lived to copy."""
-        sealed = self._sealing.by_leader(lambda: read_manifest(self._sealing.path(step)))
+        checkpoints = self._sealing
+        sealed = checkpoints.by_leader(lambda: read_manifest(checkpoints.path(step)))
+        found = (manifest_if_any(checkpoints.path(each)) for each in reversed(steps_in(checkpoints.folder)))
+        has_extra = checkpoints.by_leader(lambda: any(each and each.is_extra for each in found))
+        self._has_extra = any(checkpoints.ranks.gather(has_extra))
         self._note_sealed(step, sealed.size if sealed.world_size == self._sealing.ranks.size else 0)
 
-    def seal(self, step: int, **facts: Any) -> None:
-        heartbeat = self._reporter.heartbeat
-        loss, seconds = heartbeat.loss, heartbeat.step_seconds
+    def await_writes(self, writes: Writes) -> None:
+        """What is submitted after this finds the files of all ranks whole."""
+        written = writes.done()
 
         def work() -> None:
-            sealed = self._sealing.seal(step, loss=loss, **facts)
-            heartbeat.sealed_seconds = seconds
+            written.wait()
+            own = writes.error and f"{type(writes.error).__name__}: {writes.error}"
+            for rank, problem in enumerate(self._sealing.ranks.gather(own)):
+                if problem:
+                    raise writes.error or RuntimeError(f"rank {rank} could not write its files ({problem})")
+
+        self._sealer.submit(work)
+
+    def before_seal(self, task: Callable[[], None]) -> None:
+        self._sealer.submit(task)
+
+    def seal(self, step: int, progress: dict[str, Any], **facts: Any) -> None:
+        heartbeat = self._reporter.heartbeat
+        loss, seconds = heartbeat.loss, heartbeat.step_seconds
+        self._has_extra |= progress[IS_EXTRA]
+
+        def work() -> None:
+            sealed = self._sealing.seal(step, loss=loss, progress=progress, **facts)
+            heartbeat.sealed_seconds, heartbeat.is_in_extra_save = seconds, False
             self._note_sealed(step, sealed.size)
 
         self._sealer.submit(work)
 
+    def hand_to_script(self, step: int) -> None:
+        """It has asked for a save at the very step of an extra one."""
+
+        def as_asked_for(sealed: Manifest) -> Manifest:
+            return replace(sealed, progress={**(sealed.progress or {}), IS_EXTRA: False})
+
+        self._sealer.submit(lambda: self._sealing.amend(step, as_asked_for))
+
     def prune(self, keep: set[int]) -> None:
         """It queues behind the seal, so nothing goes unless that has succeeded on every node."""
         self._kept = keep
-        if limit := self._limit:
-            self._sealer.submit(lambda: self._sealing.prune(limit, keep, self._being_copied))
+        if self._limit or self._has_extra:
+            self._sealer.submit(lambda: self._sealing.prune(self._limit, keep, self._being_copied))
+
+    def drop_extra_saves(self, keep: set[int]) -> None:
+        """To make room for one of the script's."""
+        if self._has_extra:
+            self._sealer.submit(lambda: self._sealing.prune(None, keep, self._being_copied, extra=0))
+            self.sealed().wait()
 
     def finish_pruning(self) -> None:
         """The last pruning may have spared a checkpoint that was being copied."""
@@ -133,8 +145,8 @@ class Finalizer:
             copies.upload(step)
 
         def prune() -> None:
-            if self._limit and read_manifest(checkpoints.path(step)).is_finite:
-                copies.prune(self._limit, step)
+            if (self._limit or self._has_extra) and read_manifest(checkpoints.path(step)).is_finite:
+                copies.prune(self._limit, step, self._has_extra)
 
         try:
             checkpoints.by_leader(upload)

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _LOOK_SECONDS = 0.5
 # In a manifest's `progress`: files of the same save that only other nodes have.
 ELSEWHERE = "elsewhere"
+EXTRA_KEPT = 2
 
 
 class Ranks(Protocol):
@@ -195,14 +196,26 @@ class Checkpoints:
         found = self._join(self.at_length(lambda: self._own_share(sizes, verify), blocks.__len__).result())
         return next((found[name] for name in sorted(found) if found[name]), None)
 
-    def prune(self, limit: int, keep: set[int], busy: int | None = None) -> None:
-        """`busy` is being read; it is spared for now, and no newer one goes in its place."""
+    def prune(
+        self, limit: int | None, keep: set[int], busy: int | None = None, extra: int = EXTRA_KEPT
+    ) -> None:
+        """`busy` is being read; it is spared for now, and no newer one goes in its place.
+
+        Those that hostprep has added unasked have a limit of their own.
+        """
 
         def delete() -> None:
             found = {step: manifest.manifest_if_any(self.path(step)) for step in steps_in(self.folder)}
             own = [step for step, sealed in found.items() if sealed is None or self.owner.owns(sealed)]
             finite = [step for step in own if (sealed := found[step]) and sealed.is_finite]
-            for step in set(surplus(own, limit, {*keep, *finite[-1:]})) - {busy}:
+            added = [step for step in own if (sealed := found[step]) and sealed.is_extra]
+            asked_for, spared = [step for step in own if step not in added], {*keep, *finite[-1:]}
+            # The newest of the script's stays, even where its limit goes to the best one.
+            surpluses = (
+                surplus(asked_for, limit or len(own), {*spared, *asked_for[-1:]}),
+                surplus(added, extra, spared),
+            )
+            for step in set().union(*surpluses) - {busy}:
                 shutil.rmtree(self.path(step), ignore_errors=True)
 
         self.by_leader(delete)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Literal
 
 # The time between failures that `auto` assumes for one node. More nodes fail that much more often.
@@ -14,28 +15,37 @@ _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 60, 4 * 3600
 _SPEED_WINDOW = 600
 
 
-def automatic_interval(save_seconds: float | None, nodes: int) -> float:
+def automatic_interval(save_seconds: float | None, runs_for: float) -> float:
     """Young's formula: it balances the time that saves take against the time that a failure loses."""
     if save_seconds is None:
-        return _FIRST_INTERVAL
-    best = math.sqrt(2 * save_seconds * _NODE_RUNS_FOR / nodes)
-    return min(max(best, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        return min(_FIRST_INTERVAL, runs_for / 4)
+    best = math.sqrt(2 * save_seconds * runs_for)
+    return min(max(best, min(_SHORTEST_INTERVAL, runs_for / 10)), _LONGEST_INTERVAL)
+
+
+def time_between_failures(nodes: int, restarts: Sequence[float]) -> float:
+    """`restarts` are the times of the latest. A single one shows no rate."""
+    assumed = _NODE_RUNS_FOR / nodes
+    if len(restarts) < 2:
+        return assumed
+    return min(assumed, max((time.time() - restarts[0]) / (len(restarts) - 1), _SHORTEST_INTERVAL))
 
 
 class SaveTimer:
-    def __init__(self, every: int | Literal["auto"] | None, nodes: int) -> None:
-        self._every = every
-        self._nodes = nodes
-        self._save_seconds: float | None = None
+    def __init__(self, every: int | Literal["auto"] | None, nodes: int, restarts: Sequence[float]) -> None:
+        self.save_seconds: float | None = None  # for which the last one has held the steps up
+        self._every, self._nodes, self._restarts = every, nodes, restarts
         self._since = time.monotonic()
 
-    def is_due(self) -> bool:
-        every = automatic_interval(self._save_seconds, self._nodes) if self._every == "auto" else self._every
-        return every is not None and time.monotonic() - self._since >= every
+    def is_due(self, is_writing: bool) -> bool:
+        waited = time.monotonic() - self._since
+        if self._every != "auto":
+            return self._every is not None and waited >= self._every
+        runs_for = time_between_failures(self._nodes, self._restarts)
+        return not is_writing and waited >= automatic_interval(self.save_seconds, runs_for)
 
-    def saved(self, began: float) -> None:
+    def begin_again(self) -> None:
         self._since = time.monotonic()
-        self._save_seconds = self._since - began
 
 
 class Speedometer:

@@ -129,7 +129,7 @@ class Loop:
         with self._exit:
             self._begin()
             if self.step:
-                self._save()
+                self._save(script_wants_it=True)
 
     def batches(self, loader: Any) -> Iterator[Any]:
         """A prepared loader's batches, epoch after epoch, from where the checkpoint left off to `steps`."""
@@ -169,8 +169,9 @@ class Loop:
         self._position.step += 1
         wants_save = self._session.end_step(self.step, self._steps)
         self._session.see_loss(float(torch.as_tensor(loss).detach()))
-        if wants_save or (self._save_steps and self.step % self._save_steps == 0):
-            self._save()
+        is_own = bool(self._save_steps and self.step % self._save_steps == 0)
+        if wants_save or is_own:
+            self._save(is_own or self.step == self._steps)
 
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         """Inside, `deadlines.start` holds in place of `deadlines.step`, and any output is a sign of life."""
@@ -220,11 +221,16 @@ class Loop:
             self._has_ended = self.step >= self._steps or (stage.had_ended and not is_to_go_on)
             self._session.begin(self.step, self._steps, self._has_ended)
 
-    def _save(self) -> None:
+    def _save(self, script_wants_it: bool) -> None:
         session, path = self._session, self._session.checkpoints.path(self.step)
-        if self.step != session.saved_step:
-            session.before_save(self.step)
-            self._accelerator.save_state(str(path))
+
+        def write() -> None:
+            with session.saves.deferring():
+                self._accelerator.save_state(str(path))
+
+        if session.before_save(self.step, script_wants_it):
+            if not session.saves.attempt(write):
+                return
             text = json.dumps({"version": _VERSION, **asdict(self._position)})
             session.checkpoints.by_leader(lambda: (path / _FILE_NAME).write_text(text))
             self._sampler_state.save(self.step, is_within_epoch=self._position.batches > 0)

@@ -56,7 +56,7 @@ class Fit:
             reporter.refuse(refusal)
         count = trainer.world_size
         reporter.say(f"Lightning runs {count} {'ranks' if count > 1 else 'rank'} on {framework.device.type}")
-        if not framework.saves and not session.config.job.save_every:
+        if not (framework.saves or session.config.job.save_every or session.saves.adds_some):
             reporter.say(
                 "WARNING: the Trainer has no ModelCheckpoint that saves, so a crash loses all steps since "
                 "the last clean stop; set checkpoints.every"

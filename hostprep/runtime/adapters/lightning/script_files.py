@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from hostprep.protocol.manifest import list_files
 from hostprep.runtime.adapters.lightning import layout, storage, whole_files
 from hostprep.runtime.adapters.lightning.hooks import wrapped
+from hostprep.runtime.adapters.lightning.later_files import LaterFiles
 from hostprep.runtime.adapters.lightning.whole_files import is_local, link_or_copy
 from hostprep.runtime.session import Session
 
@@ -43,6 +44,7 @@ class ScriptFiles:
         self._trainer, self._session = trainer, session
         self._checkpoints = session.checkpoints
         self._callbacks = model_checkpoints(trainer)
+        self._later = LaterFiles(trainer, session)
         self._fresh: set[str] = set()  # written since the last checkpoint
         self._noted: set[str] = set()
         self._held: dict[str, _Held] = {}  # by the path that the script knows
@@ -59,6 +61,7 @@ class ScriptFiles:
         for callback in self._callbacks:
             hooks = wrapped(callback, file_exists=self._file_exists, check_monitor_top_k=self._check_metric)
             stack.enter_context(hooks)
+        self._later.attach(self._callbacks, stack)
 
     def is_leftover(self, path: str) -> bool:
         """Whether the script asks to resume from what a lost launch wrote, or a run that was given up."""
@@ -69,23 +72,29 @@ class ScriptFiles:
             return Path(path).name.startswith("last")
         return bool(entry["stage"] == self._stage and entry["began_afresh"])
 
-    def save(self, step: int) -> int | None:
-        """Writes Lightning's part of the checkpoint. Returns the step of the one that has the best file."""
-        checkpoints, folder = self._checkpoints, self._checkpoints.path(step)
+    def write(self, step: int) -> None:
+        """Lightning's part of the checkpoint."""
+        checkpoints, folder, later = self._checkpoints, self._checkpoints.path(step), self._later
         groups = [paths for paths in map(self._fresh_of, self._callbacks) if paths]
-        groups += [[path] for path in sorted(self._fresh.difference(*groups)) if os.path.isfile(path)]
-        used = storage.write(self._trainer, folder, checkpoints.is_leader, [Path(each[0]) for each in groups])
+        groups += [[path] for path in sorted(self._fresh.difference(*groups)) if later.is_file(path)]
+        just_saved = [Path(each[0]) for each in groups]
+        used = storage.write(self._trainer, folder, checkpoints.is_leader, just_saved, later)
         best = self._callbacks[0].best_model_path if self._callbacks else ""
         self._held = {path: where for path, where in self._held.items() if path not in self._fresh}
         for paths in groups:
             if Path(paths[0]) == used:
                 self._held |= {path: _Held(step, layout.MODEL, path) for path in paths}
             elif paths[0] == best:
-                link_or_copy(Path(best), folder / layout.BEST)
+                later.link(Path(best), folder / layout.BEST)
                 self._held[best] = _Held(step, layout.BEST, best)
         named = {path for callback in self._callbacks for path in _paths_in(vars(callback))}
         self._held = {path: where for path, where in self._held.items() if path in named}
         self._fresh, self.asks_for_save = set(), False
+
+    def describe(self, step: int) -> int | None:
+        """After `write`. Returns the step of the checkpoint that has the script's best file."""
+        checkpoints, folder = self._checkpoints, self._checkpoints.path(step)
+        best = self._callbacks[0].best_model_path if self._callbacks else ""
         own = {
             "best_step": self._held[best].step if best in self._held else None,
             "held": self._held,
@@ -96,7 +105,10 @@ class ScriptFiles:
         }
         state: dict[str, Any] = checkpoints.ranks.gather(own)[0]
         if checkpoints.is_leader:
-            layout.write_state(folder, state | {"files": sorted(list_files(folder))})
+            self._session.saves.writes.then(
+                folder / layout.STATE,
+                lambda: layout.write_state(folder, state | {"files": sorted(list_files(folder))}),
+            )
         return state["best_step"]  # type: ignore[no-any-return]
 
     def put_back(self, folder: Path, callback_states: dict[str, Any]) -> None:
@@ -150,7 +162,9 @@ class ScriptFiles:
 
     def _fresh_of(self, callback: Any) -> list[str]:
         """Its files of one save, the best first."""
-        paths = [path for path in _paths_in(vars(callback)) if path in self._fresh and os.path.isfile(path)]
+        paths = [
+            path for path in _paths_in(vars(callback)) if path in self._fresh and self._later.is_file(path)
+        ]
         return [*paths, callback.last_model_path] if paths and callback.save_last == "link" else paths
 
     def _save_for_script(self, original: Any, filepath: Any, *more: Any, **named: Any) -> None:

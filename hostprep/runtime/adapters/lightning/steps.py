@@ -130,17 +130,25 @@ class Steps:
 
     def _save(self, place: Place, state: dict[str, Any] | None = None) -> None:
         trainer, session, step = self._trainer, self._session, self._step
-        best = None
-        if step != session.saved_step:  # writing it again would put a good checkpoint at risk
-            state = state or rank_state.capture(trainer)
-            session.before_save(step)
-            folder = session.checkpoints.path(step)
+        best, folder = None, session.checkpoints.path(step)
+
+        def write() -> None:
             folder.mkdir(exist_ok=True)
-            position.save(
-                trainer, session, self._order, place, state | {"epoch_random": self._epoch_random}, folder
-            )
-            best = self._files.save(step)
-            # A save's hooks may draw some, and a save by time must leave no trace in the run.
-            rank_state.restore_random_numbers(trainer, state["random"])
+            with session.saves.deferring():
+                position.save(
+                    trainer, session, self._order, place, own | {"epoch_random": self._epoch_random}, folder
+                )
+                self._files.write(step)
+
         self._wants_save = False
+        if session.before_save(
+            step, self._files.asks_for_save or (self._has_ended and self._framework.saves)
+        ):
+            own = state or rank_state.capture(trainer)
+            is_written = session.saves.attempt(write)
+            best = self._files.describe(step) if is_written else None
+            # A save's hooks may draw some, and a save by time must leave no trace in the run.
+            rank_state.restore_random_numbers(trainer, own["random"])
+            if not is_written:
+                return
         session.after_save(step, best, {"epoch": trainer.current_epoch})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hostprep.runtime.adapters.lightning import layout
-from hostprep.runtime.adapters.lightning.whole_files import link_or_copy
+from hostprep.runtime.adapters.lightning.later_files import LaterFiles
 from hostprep.runtime.adapters.patching import overridden
 
 
@@ -20,7 +20,9 @@ def has_own_format(strategy: Any) -> bool:
     return owner.__name__ != "Strategy"
 
 
-def write(trainer: Any, folder: Path, is_writer: bool, just_saved: list[Path]) -> Path | None:
+def write(
+    trainer: Any, folder: Path, is_writer: bool, just_saved: list[Path], later: LaterFiles
+) -> Path | None:
     """On every rank. Returns the one of the script's files that serves as the checkpoint's own, if any."""
     strategy = trainer.strategy
     whole = trainer._checkpoint_connector.dump_checkpoint(False)
@@ -32,8 +34,8 @@ def write(trainer: Any, folder: Path, is_writer: bool, just_saved: list[Path]) -
     if not is_writer:
         return None
     for path in just_saved:
-        if "state_dict" in (same := _same_entries(path, whole)):
-            link_or_copy(path, folder / layout.MODEL)
+        if "state_dict" in (same := _same_entries(path, whole, later)):
+            later.link(path, folder / layout.MODEL)
             changed = {key: value for key, value in whole.items() if key not in same}
             torch.save({"same": same, "changed": changed}, folder / layout.CHANGES)
             return path
@@ -59,10 +61,10 @@ def load_file(path: Path, **options: Any) -> Any:
     return torch.load(str(path), map_location="cpu", weights_only=False, **options)
 
 
-def _same_entries(path: Path, whole: dict[str, Any]) -> list[str]:
+def _same_entries(path: Path, whole: dict[str, Any], later: LaterFiles) -> list[str]:
     """Hooks that ran since the script saved may have changed anything, as a moving average does."""
     try:
-        saved = load_file(path, mmap=True)
+        saved = later.content(path) or load_file(path, mmap=True)
         return [key for key in whole if key in saved and _is_same(saved[key], whole[key])]
     except Exception:  # a file that cannot be compared is merely not reused
         return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,27 @@ def is_local(path: Any) -> bool:
 
 def write_whole(original: Any, plugin: Any, checkpoint: Any, path: Any, *more: Any, **named: Any) -> None:
     """In place of TorchCheckpointIO.save_checkpoint, whose own draft may lie on another file system."""
-    target = Path(os.path.realpath(os.path.expanduser(path))) if is_local(path) else None
-    if target is None or (target.exists() and not target.is_file()):
+    if (target := regular_file(path)) is None:
         original(plugin, checkpoint, path, *more, **named)
         return
+    through_draft(target, lambda draft: original(plugin, checkpoint, str(draft), *more, **named))
+    written.add(str(path))
+
+
+def regular_file(path: Any) -> Path | None:
+    """Where it is or will be, unless that is a bucket, a pipe or the like."""
+    target = Path(os.path.realpath(os.path.expanduser(path))) if is_local(path) else None
+    return None if target is None or (target.exists() and not target.is_file()) else target
+
+
+def through_draft(target: Path, write: Callable[[Path], object]) -> None:
     draft = _draft_of(target)
     try:
         draft.unlink(missing_ok=True)
-        original(plugin, checkpoint, str(draft), *more, **named)
+        write(draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-    written.add(str(path))
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -6,12 +6,17 @@ It is imported while torch itself is.
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.runtime.adapters.patching import patch
+from hostprep.runtime.background import readers
+from hostprep.runtime.background.writes import Writes, writes_for
 from hostprep.runtime.checkpoints import overwrites
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.script_watch import this_script
@@ -19,11 +24,26 @@ from hostprep.runtime.script_watch import this_script
 
 def hook_save(module: Any) -> None:
     this_script().watch_files()
-    _hook_writer(module, "save", "f")
+    _hook_writer(module, "save", "f", _defer_archive)
 
 
 def hook_safetensors(module: Any) -> None:
-    _hook_writer(module, "save_file", "filename")
+    _hook_writer(module, "save_file", "filename", _defer_tensors)
+
+
+def hook_safetensors_reader(module: Any) -> None:
+    """It opens files without Python, so no audit event shows that."""
+    original = module.safe_open
+
+    class Waiting(type):
+        def __call__(cls, filename: Any, *more: Any, **named: Any) -> Any:
+            readers.before_reading(filename)
+            return original(filename, *more, **named)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, original)
+
+    module.safe_open = Waiting("safe_open", (), {"__doc__": original.__doc__, "__module__": module.__name__})
 
 
 def hook_distributed_checkpoint(module: Any) -> None:
@@ -53,7 +73,23 @@ def _save_in_background(original: Any, *positional: Any, **named: Any) -> Any:
     return response
 
 
-def _hook_writer(module: Any, name: str, keyword: str) -> None:
+def _defer_archive(writes: Writes, _: Any, path: Path, saved: Any, options: dict[str, Any]) -> bool:
+    from hostprep.runtime.adapters.torch.staging import stage_archive
+
+    if staged := stage_archive(writes, saved, **options):
+        writes.submit_new_file(path, lambda: staged.write(str(path)), staged.buffer)
+    return bool(staged)
+
+
+def _defer_tensors(writes: Writes, save: Any, path: Path, saved: Any, options: dict[str, Any]) -> bool:
+    from hostprep.runtime.adapters.torch.staging import stage_tensors
+
+    if staged := stage_tensors(writes, saved):
+        writes.submit_new_file(path, partial(save, staged[1], str(path), **copy.deepcopy(options)), staged[0])
+    return bool(staged)
+
+
+def _hook_writer(module: Any, name: str, keyword: str, defer: Callable[..., bool]) -> None:
     @patch(module, name)
     def save(original: Any, *positional: Any, **named: Any) -> Any:
         target = positional[1] if len(positional) > 1 else named.get(keyword)
@@ -61,7 +97,11 @@ def _hook_writer(module: Any, name: str, keyword: str) -> None:
         if (path := _path_of(target if is_named else getattr(target, "name", None))) is None:
             return original(*positional, **named)
         this_rank().channel.note_save(path)
+        readers.before_writing(path)
         if _is_in_session() and any(step_of(folder) is not None for folder in path.absolute().parents):
+            writes = writes_for(path) if is_named and len(positional) == 2 else None
+            if writes and defer(writes, original, path.absolute(), positional[0], named):
+                return None
             return original(*positional, **named)  # the session seals it
         with (
             this_script().call(path),

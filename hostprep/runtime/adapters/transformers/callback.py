@@ -2,18 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
 
-from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.runtime.adapters.bitsandbytes import unmark_loaded_state
 from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.adapters.transformers import callback_states
 from hostprep.runtime.adapters.transformers.optimizer import TrainerOptimizer
 from hostprep.runtime.adapters.transformers.position import TrainerPosition
-from hostprep.runtime.adapters.transformers.structure import saved_state, structural_problem
+from hostprep.runtime.adapters.transformers.saves import TrainerSaves
+from hostprep.runtime.adapters.transformers.structure import saved_state
 from hostprep.runtime.session import Session
 
 
@@ -22,26 +21,23 @@ class _StopIsUrgentError(BaseException):
 
 
 class HostprepCallback(TrainerCallback):  # type: ignore[misc]
-    """Added last, so that a checkpoint is sealed after the script's own callbacks have changed it."""
+    """Added last, so that it sees what the script's own callbacks have decided."""
 
     def __init__(self, trainer: Any, session: Session, position: TrainerPosition) -> None:
         self._trainer = trainer
         self._session = session
-        self._save_checkpoint = trainer._save_checkpoint
+        self._saves = TrainerSaves(trainer, session, position)
         self._evaluate = trainer.evaluate
         self._training_step = trainer.training_step
         self._backward = trainer.accelerator.backward
         self._position = position
         self._optimizer = TrainerOptimizer(trainer, session)
-        self._wants_save = self._is_extra_save = False
-        self._is_evaluating = False
-        self._has_seen_loss = self._has_seen_save = False
+        self._is_evaluating = self._has_seen_loss = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         trainer = self._trainer
         replacements = {
-            "_save_checkpoint": self._save_once,
             "_load_optimizer_and_scheduler": self._optimizer.load,
             "evaluate": self._evaluate_until_urgent_stop,
             "training_step": self._train_and_see_loss,
@@ -56,6 +52,7 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 overridden(trainer.accelerator, **timed),
                 self._optimizer.watching_deepspeed(),
                 self._position.attached(),
+                self._saves.attached(),
             ):
                 yield
         finally:
@@ -79,6 +76,9 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._position.begin_epoch()
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saves.begin_step()
+
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.reporter.mark_alive()
         if self._is_evaluating and self._session.must_cut_evaluation_short():
@@ -91,45 +91,24 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 "and good checkpoints may be pruned in favour of bad ones"
             )
         is_last_of_epoch = self._position.step_ended(state)
-        self._wants_save = self._session.end_step(state.global_step, state.max_steps)
+        self._saves.is_wanted = self._session.end_step(state.global_step, state.max_steps)
         if state.global_step >= state.max_steps and args.save_strategy == "steps":
-            self._wants_save = True  # 4.40 would leave the last steps out of every checkpoint
+            self._saves.is_wanted = True  # 4.40 would leave the last steps out of every checkpoint
         # At the end of an epoch the save waits for on_epoch_end, so that its evaluation is not skipped.
-        if self._wants_save and not is_last_of_epoch:
-            self._ask_for_save(control)
+        if not is_last_of_epoch:
+            self._saves.allow_asking(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._position.end_epoch(control)
-        if self._wants_save:
-            self._ask_for_save(control)
+        self._saves.allow_asking(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if isinstance(loss := logs.get("loss"), float):
             self._session.see_loss(loss)
+        self._saves.ask_if_wanted(control)
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._session.checkpoints.is_shared:
-            self._check_own_part(args, state.global_step)
-        if not self._has_seen_save:
-            self._session.reporter.warn_once(
-                "this trainer does not save through _save_checkpoint(), so disk space is not checked first, "
-                "and a save that is cut short may be taken for a whole one"
-            )
-        best = step_of(Path(state.best_model_checkpoint or ""))
-        progress = self._position.progress() | callback_states.progress(self._trainer)
-        self._session.after_save(state.global_step, best, progress)
-        self._wants_save = self._is_extra_save = False
-
-    def _ask_for_save(self, control: Any) -> None:
-        self._is_extra_save, control.should_save = not control.should_save, True
-
-    def _check_own_part(self, args: Any, step: int) -> None:
-        """Whatever a library leaves out on this node should be known now, and not at the first restart."""
-        checkpoints, say = self._session.checkpoints, self._session.reporter.say
-        checkpoints.ranks.gather("saved")
-        path = checkpoints.path(step)
-        if args.local_process_index == 0 and (problem := structural_problem(path, step, checkpoints.sharers)):
-            say(f"WARNING: {path} may not resume here ({problem}); use a shared folder")
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saves.ask_if_wanted(control)
 
     def _had_ended(self, state: Any, saved: dict[str, Any]) -> bool:
         stage = self._session.stage
@@ -162,20 +141,9 @@ class HostprepCallback(TrainerCallback):  # type: ignore[misc]
                 return self._evaluate(*positional, **named)
         except _StopIsUrgentError:
             self._session.reporter.say("leaving the evaluation unfinished, in order to save in time")
-            self._session.is_stopping = self._wants_save = True
+            self._session.is_stopping = True
             trainer._save_checkpoint(trainer.model_wrapped, None)
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
             raise
         finally:
             self._is_evaluating = was_evaluating
-
-    def _save_once(self, *positional: Any, **named: Any) -> None:
-        step = self._trainer.state.global_step
-        self._has_seen_save = True
-        if step == self._session.saved_step:
-            return  # writing it again would put a good checkpoint at risk
-        if self._is_extra_save:
-            named.pop("metrics", None)  # before 4.47 it would compete with the script's own to be the best
-        self._session.before_save(step)
-        self._save_checkpoint(*positional, **named)
-        self._position.save(step)

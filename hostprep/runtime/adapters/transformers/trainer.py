@@ -42,6 +42,7 @@ def hook_trainer(module: Any) -> None:
         return
     this_rank().sign_in("outside")
     patch(module.Trainer, "train")(_train)
+    patch(module.Trainer, "_save_checkpoint")(_save_checkpoint)
     patch(module.Trainer, "__init__")(_note_script_seed)
     patch(CallbackHandler, "on_train_begin")(_warn_if_unhooked)
 
@@ -72,6 +73,12 @@ def _train(
             this_rank().say(f"out of memory; going on from the last checkpoint with batches of {batch_size}")
 
 
+def _save_checkpoint(original: Any, trainer: Any, *positional: Any, **named: Any) -> Any:
+    """Trainer's own part of a save, without what a subclass does around it."""
+    with getattr(trainer, "hostprep_writing", contextlib.nullcontext)():
+        return original(trainer, *positional, **named)
+
+
 def _with_new_streams(trainer: Any, session: Session) -> "contextlib.AbstractContextManager[None]":
     if not session.lacks_random_state:
         return contextlib.nullcontext()
@@ -98,7 +105,7 @@ def _session_for(trainer: Any) -> Session:
     args, reporter = trainer.args, this_rank()
     warn_if_untested("transformers")
     session = TrainerFramework(trainer).new_session(wants_cpu=args.use_cpu, wants_fsdp=bool(args.fsdp))
-    if args.save_strategy == "no" and not session.config.job.save_every:
+    if args.save_strategy == "no" and not (session.config.job.save_every or session.saves.adds_some):
         reporter.say(
             "WARNING: save_strategy is 'no', so a crash loses all steps since the last clean stop; "
             "set checkpoints.every"

@@ -1,0 +1,1 @@
+"""Saves whose files are written while training goes on."""

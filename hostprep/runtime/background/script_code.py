@@ -1,0 +1,91 @@
+"""Code of the script's that runs because a checkpoint has been saved, such as an `on_save` callback.
+
+It may hand the checkpoint to another process in ways that no audit event shows: a queue, an open connection,
+a file that says "ready". So it waits for the writes before it does anything but compute and log.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from hostprep.protocol.variables import STATE_DIR_VARIABLE
+from hostprep.runtime.background import readers
+
+_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
+_HARMLESS_PACKAGES = re.compile(
+    r"(site|dist)-packages/(transformers|accelerate|trl|torch(?!/distributed)|numpy|tqdm)/"
+)
+_HARMLESS_STANDARD = re.compile(
+    r"(logging/__init__|json|encodings|collections|re|pathlib|os|posixpath|genericpath|codecs|contextlib|enum"
+    r"|functools|datetime|dataclasses|typing|abc|_collections_abc|threading|warnings)[./]"
+)
+_HARMLESS_BUILT_IN = re.compile(
+    r"builtins|_?(time|datetime|math|io|posix|sys|re|thread|json|codecs|stat|abc|functools|operator|collections)"
+    r"|(torch|numpy)(?!.*distributed)(\..*)?"
+)
+# Of the operating system's calls.
+_SEEN_BY_OTHERS = re.compile(r"write|kill(pg)?|fork|mkdir|(sym|un)?link|utime|open|rename|replace|remove")
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    if sys.getprofile() is not None:
+        readers.wait_for_all()
+        yield
+        return
+    _watch_opens()
+    sys.setprofile(_see_call)
+    try:
+        yield
+    finally:
+        if sys.getprofile() is _see_call:
+            sys.setprofile(None)
+
+
+def _see_call(frame: FrameType, event: str, called: Any) -> None:
+    if event == "call" and not _is_harmless(frame.f_code.co_filename):
+        _wait()
+    elif event == "c_call" and not _is_runtimes(frame.f_code.co_filename):
+        module = getattr(called, "__module__", None) or type(getattr(called, "__self__", None)).__module__
+        acts = module == "posix" and _SEEN_BY_OTHERS.fullmatch(called.__name__)
+        if acts or not _HARMLESS_BUILT_IN.fullmatch(module):
+            _wait()
+
+
+@functools.cache
+def _watch_opens() -> None:
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        # Appending is what a log does.
+        is_new_file = event == "open" and arguments[2] & os.O_CREAT and not arguments[2] & os.O_APPEND
+        if is_new_file and sys.getprofile() is _see_call and not _is_heartbeat(arguments[0]):
+            _wait()
+
+    sys.addaudithook(audit)
+
+
+def _is_heartbeat(path: Any) -> bool:
+    return str(path).startswith(os.environ[STATE_DIR_VARIABLE])
+
+
+def _wait() -> None:
+    sys.setprofile(None)
+    readers.wait_for_all()
+
+
+@functools.cache
+def _is_harmless(file: str) -> bool:
+    if "-packages/" in file:
+        return bool(_HARMLESS_PACKAGES.search(file))
+    return not file.startswith(_STANDARD) or bool(_HARMLESS_STANDARD.match(file, len(_STANDARD)))
+
+
+def _is_runtimes(file: str) -> bool:
+    return "_hostprep_runtime/" in file
