@@ -1,4 +1,4 @@
-"""An ordinary Trainer script that notes when each step and save ends. Arguments: steps, and steps to a save.
+"""An ordinary Trainer script that notes each step's times. Arguments: steps, steps to a save, and a size.
 
 Without hostprep it resumes as most scripts do, from get_last_checkpoint.
 """
@@ -26,15 +26,18 @@ class Timer(TrainerCallback):
         self.note("end", state)
 
 
-steps, save_steps = map(int, sys.argv[1:])
+SHAPES = {
+    "small": {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4},
+    "slower": {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8},
+    "gigabyte": {"hidden_size": 1024, "intermediate_size": 2730, "num_hidden_layers": 6},  # with Adam's state
+}
+steps, save_steps, shape = int(sys.argv[1]), int(sys.argv[2]), SHAPES[sys.argv[3]]
 args = TrainingArguments(
     "out", max_steps=steps, save_steps=save_steps, save_total_limit=2, per_device_train_batch_size=1,
     use_cpu=True, disable_tqdm=True, report_to="none",
 )  # fmt: skip
 set_seed(0)
-shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
+model = LlamaForCausalLM(LlamaConfig(vocab_size=4096, num_attention_heads=4, **shape))
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(4096, (20_000, 128))]
-trainer = Trainer(
-    LlamaForCausalLM(LlamaConfig(vocab_size=4096, **shape)), args, train_dataset=rows, callbacks=[Timer()]
-)
+trainer = Trainer(model, args, train_dataset=rows, callbacks=[Timer()])
 trainer.train(get_last_checkpoint("out") if os.path.isdir("out") else None)

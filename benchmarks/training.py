@@ -1,10 +1,9 @@
 """What the supervisor costs and buys a training run, beside `accelerate launch` in a restart loop.
 
-Arguments choose among `overhead`, `relaunch` and `faults`. The job has one CPU rank, which leaves a core for
-what hostprep does in the background, as a GPU node would.
+Arguments choose among `step`, `pause`, `relaunch`, `kills` and `freeze`. The job has one CPU rank, which
+leaves a core for what hostprep does in the background, as a GPU node would.
 """
 
-import itertools
 import json
 import os
 import signal
@@ -23,7 +22,7 @@ import psutil
 from benchmarks.figures import HOSTPREP, medians, report
 
 SCRIPT = str(Path(__file__).with_name("timed_train.py"))
-FAULT_EVERY_SECONDS, FAULTS = 120, ("kill", "SIGTERM", "kill during a save")
+KILL_EVERY_SECONDS, KILLS = 60, 3
 STEPS_TO_A_SAVE = 50
 Event = namedtuple("Event", "kind step time pid")
 
@@ -41,14 +40,14 @@ class Run:
     def wait_for(self, condition, seconds=300):
         deadline = time.monotonic() + seconds
         while not (found := next(filter(condition, self.events()), None)) and time.monotonic() < deadline:
-            time.sleep(0.25)
+            time.sleep(0.1)
         return found
 
 
 @contextmanager
-def running(is_supervised, steps, save_steps):
+def running(is_supervised, steps, save_steps, size="small"):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        folder, arguments = Path(scratch), [str(steps), str(save_steps)]
+        folder, arguments = Path(scratch), [str(steps), str(save_steps), size]
         job = {
             "name": "timed",
             "script": SCRIPT,
@@ -84,82 +83,101 @@ def running(is_supervised, steps, save_steps):
             process.wait()
 
 
-def overhead():
-    def timings(is_supervised):
-        with running(is_supervised, 200, 20) as run:
-            run.wait_for(lambda event: event.step == 190)
-            begun, ended = (
-                {e.step: e.time for e in run.events() if e.kind == kind} for kind in ("begin", "end")
-            )
-        # From one step's beginning to the next one's, so that all of hostprep's callbacks count.
-        steps = [begun[step + 1] - begun[step] for step in range(20, 180) if (step + 1) % 20]
-        return steps, [begun[step] - ended[step] for step in range(20, 181, 20)]
-
+def in_turns(measure, rounds):
+    """The medians of hostprep's figures and the peer's. Each goes first as often as the other."""
     taken = {True: [], False: []}
-    for is_supervised in (True, False, False, True) * 2:
-        taken[is_supervised].append(timings(is_supervised))
-    for index, (work, percent) in enumerate([("a training step", 2), ("the pause for a save", 10)]):
-        ours, bare = (
-            statistics.median(each for run in runs for each in run[index]) for runs in taken.values()
-        )
-        within(work, ours, bare, percent)
+    for is_supervised in (True, False, False, True) * rounds:
+        taken[is_supervised] += measure(is_supervised)
+    return map(statistics.median, taken.values())
+
+
+def times_of(run, kind):
+    return {event.step: event.time for event in run.events() if event.kind == kind}
+
+
+def step():
+    def steps(is_supervised):
+        with running(is_supervised, 500, STEPS_TO_A_SAVE) as run:
+            run.wait_for(lambda event: event.step == 450)
+            begun = times_of(run, "begin")
+        # From one step's beginning to the next one's, so that all of hostprep's callbacks count.
+        return [begun[at + 1] - begun[at] for at in range(20, 440) if (at + 1) % STEPS_TO_A_SAVE]
+
+    ours, bare = in_turns(steps, 2)
+    report("a step", f"{ours:.4g} s and bare {bare:.4g} s, {ours / bare - 1:+.1%}", "2%", ours <= bare * 1.02)
+
+
+def pause():
+    def pauses(is_supervised):
+        with running(is_supervised, 100, 12, "gigabyte") as run:
+            run.wait_for(lambda event: event.step == 49)
+            begun, ended = times_of(run, "begin"), times_of(run, "end")
+            size = sum(file.stat().st_size for file in (run.folder / "out/checkpoint-36").iterdir())
+        assert 1e9 < size < 1.05e9, size
+        found = [begun[at] - ended[at] for at in range(12, 49, 12)]
+        print("hostprep" if is_supervised else "bare", *(f"{each:.2f}" for each in found), file=sys.stderr)
+        return found
+
+    times_as_fast("the pause for a save of 1 GB", *in_turns(pauses, 1), 4)
 
 
 def relaunch():
     def seconds(is_supervised):
-        with running(is_supervised, 1000, 20) as run:
-            first = run.wait_for(lambda event: event.step == 35)
+        with running(is_supervised, 10_000, 20) as run:
+            first = run.wait_for(lambda event: event.step == 350)
             killed = time.time()
             os.kill(first.pid, signal.SIGKILL)
             resumed = run.wait_for(lambda event: event.kind == "end" and event.pid != first.pid)
-            assert resumed.step > 20, "it began again"
+            assert resumed.step > 340, "it began again"
             return resumed.time - killed
 
-    took = medians(5, ours=partial(seconds, True), bare=partial(seconds, False))
-    within("from a kill to the first resumed step", took["ours"], took["bare"], 15)
+    took = medians(3, ours=partial(seconds, True), bare=partial(seconds, False))
+    times_as_fast("from a kill to the first resumed step", took["ours"], took["bare"], 3)
 
 
-def within(work, ours, bare, percent):
-    figures = f"{ours:.4g} s and bare {bare:.4g} s, {ours / bare - 1:+.1%}"
-    report(work, figures, f"within {percent}%", ours <= bare * (1 + percent / 100))
+def times_as_fast(work, ours, bare, factor):
+    report(
+        work, f"{ours:.3g} s and bare {bare:.3g} s, {bare / ours:.1f}x", f"{factor}x", ours * factor <= bare
+    )
 
 
-def kept_share(is_supervised):
-    """Over three whole periods between faults, so that each fault's cost counts once."""
+def steps_gained(is_supervised, kills):
+    """Over whole periods between kills, so that each kill's cost counts once. Each comes midway to a save."""
     with running(is_supervised, 100_000, STEPS_TO_A_SAVE) as run:
-        run.wait_for(lambda event: event.step == STEPS_TO_A_SAVE + STEPS_TO_A_SAVE // 2)
-        began, first = time.time(), run.events()[-1].step
-        for number, fault in enumerate(FAULTS, start=1):
-            strike(run, fault)
-            time.sleep(began + number * FAULT_EVERY_SECONDS - time.time())
-        events, seconds = run.events(), time.time() - began
-    # A step that was taken again counts once, and one that the run has fallen behind not at all.
-    kept = {}
-    for begin, end in itertools.pairwise(events):
-        if (begin.kind, end.kind, begin.pid) == ("begin", "end", end.pid) and end.time > began:
-            kept[end.step] = end.time - begin.time
-    last = events[-1].step if time.time() - events[-1].time < 10 else last_whole_checkpoint(events)
-    return sum(took for step, took in kept.items() if first < step <= last) / seconds
+        first = run.wait_for(lambda event: event.step == 7.5 * STEPS_TO_A_SAVE)
+        last = first
+        for number in range(1, KILLS + 1):
+            if kills:
+                os.kill(last.pid, signal.SIGKILL)
+            time.sleep(first.time + number * KILL_EVERY_SECONDS - 1.5 - time.time())
+            goal = (run.events()[-1].step // STEPS_TO_A_SAVE + 0.5) * STEPS_TO_A_SAVE
+            goal += STEPS_TO_A_SAVE * (goal < run.events()[-1].step + 10)
+            last = run.wait_for(lambda event, goal=goal: event.step == goal)
+        return (last.step - first.step) / (last.time - first.time)
 
 
-def last_whole_checkpoint(events):
-    return max(event.step for event in events if event.kind == "begin") // STEPS_TO_A_SAVE * STEPS_TO_A_SAVE
+def kills():
+    calm, ours, loop = steps_gained(False, kills=False), steps_gained(True, True), steps_gained(False, True)
+    figures = f"{ours / calm:.1%}, and the restart loop {loop / calm:.1%}"
+    report("steps gained with a kill every minute", figures, "94%", ours >= 0.94 * calm)
 
 
-def strike(run, fault):
-    last = run.events()[-1]
-    if fault == "kill during a save":
-        target = run.folder / f"out/checkpoint-{(last.step // STEPS_TO_A_SAVE + 1) * STEPS_TO_A_SAVE}"
-        while not (target / "model.safetensors").exists():
-            time.sleep(0.001)
-    os.kill(last.pid, signal.SIGTERM if fault == "SIGTERM" else signal.SIGKILL)
-
-
-def faults():
-    ours, peer = kept_share(True), kept_share(False)
-    report("time in steps that are kept", f"{ours:.1%}, and the restart loop {peer:.1%}", "85%", ours >= 0.85)
+def freeze():
+    with running(True, 100_000, STEPS_TO_A_SAVE, "slower") as run:
+        first = run.wait_for(lambda event: event.step == 175)
+        os.kill(first.pid, signal.SIGSTOP)
+        frozen, ended = time.time(), times_of(run, "end")
+        resumed = run.wait_for(lambda event: event.kind == "end" and event.pid != first.pid, 600)
+    seconds, each = resumed.time - frozen, (ended[170] - ended[160]) / 10
+    report(
+        f"a frozen rank, with steps of {each:.2f} s",
+        f"trains again after {seconds:.0f} s",
+        "300 s",
+        seconds <= 300,
+    )
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["overhead", "relaunch", "faults"]:
-        {"overhead": overhead, "relaunch": relaunch, "faults": faults}[name]()
+    measures = {each.__name__: each for each in (step, pause, relaunch, kills, freeze)}
+    for name in sys.argv[1:] or measures:
+        measures[name]()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
+STANDBY_BYTES = 2**30  # set aside for each process
 _LEAST_RESERVE = 2 * 2**30
 _RESERVED_SHARE = 0.2
 # Of a control group: its limit, its use, and the line of memory.stat with the cache that it can give up.

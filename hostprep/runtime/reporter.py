@@ -21,10 +21,11 @@ from hostprep.errors import RefusalError
 from hostprep.protocol.channel import STACK_SIGNAL, Channel
 from hostprep.protocol.heartbeat import Activity, Heartbeat, RankError, RankState, TrainingPhase
 from hostprep.protocol.variables import STATE_DIR_VARIABLE
+from hostprep.runtime.launchers import is_a_launcher
+from hostprep.runtime.standby.launch import at_launch
 
 _WAIT_TO_BE_KILLED_SECONDS = 60
 _SEND_EVERY_SECONDS = 0.5
-_LAUNCHERS = ("accelerate.commands.launch", "torch.distributed.run", "accelerate", "torchrun", "deepspeed")
 
 
 class Reporter:
@@ -51,6 +52,9 @@ class Reporter:
             self.say(f"WARNING: {message}")
 
     def sign_in(self, state: RankState) -> None:
+        at_launch(lambda: self._sign_in(state))
+
+    def _sign_in(self, state: RankState) -> None:
         if _may_be_a_rank():
             self.channel.sign_in(os.getpid(), state)
             if state == "inside":
@@ -124,6 +128,10 @@ def this_rank() -> Reporter:
 
 def offer_stacks(_torch: object = None) -> None:
     """faulthandler writes them even while the interpreter is stuck in a collective."""
+    at_launch(_offer_stacks)
+
+
+def _offer_stacks() -> None:
     if not _may_be_a_rank():
         return
     with contextlib.suppress(OSError):
@@ -158,5 +166,4 @@ def _rank() -> int:
 def _may_be_a_rank() -> bool:
     """Launchers and data loaders' workers import torch too."""
     words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")
-    is_launcher = any(os.path.basename(word) in _LAUNCHERS for word in words[1:3])
-    return not is_launcher and multiprocessing.parent_process() is None
+    return not is_a_launcher(words) and multiprocessing.parent_process() is None

@@ -25,6 +25,7 @@ from hostprep.runtime.checkpoints.file_formats import is_torch_archive
 from hostprep.runtime.checkpoints.snapshots import Snapshots, is_state, without_numbers
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.script_progress import ScriptProgress
+from hostprep.runtime.standby import launch
 
 _DELETIONS = ("os.remove", "shutil.rmtree")
 _FILE_EVENTS = frozenset(("open", "os.rename", "os.link", *_DELETIONS))
@@ -277,4 +278,5 @@ def _may_be_kept(path: Path) -> bool:
 
 @functools.cache
 def this_script() -> ScriptWatch:
+    assert not launch.is_standing_by, "it would know the attempt before"
     return ScriptWatch()

@@ -14,6 +14,7 @@ from types import ModuleType
 PACKAGE = "_hostprep_runtime"
 
 TOPOLOGY_VARIABLE = "HOSTPREP_TOPOLOGY"
+_STANDBY_VARIABLE = "HOSTPREP_STANDBY"
 
 # Once the key has been imported, it is passed to these functions of these modules of the runtime.
 _HOOKS = {
@@ -87,10 +88,26 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-if __name__ == "sitecustomize":
+def _start() -> None:
     sys.meta_path.insert(0, _ImportWatcher())
     if "signal" in sys.modules:  # through a .pth file
         _hook(sys.modules["signal"])
     if TOPOLOGY_VARIABLE in os.environ:
         import_module(f"{PACKAGE}.pinning").follow_the_gpu(os.environ[TOPOLOGY_VARIABLE])
     _run_hidden_sitecustomize()
+
+
+def _start_as_standby() -> None:
+    """Python would print an error in here and go on to the script, beside the ranks that are running it."""
+    try:
+        with open("/proc/self/environ", "rb") as file:  # a .pth file may have changed os.environ
+            entries = os.fsdecode(file.read()).split("\0")[:-1]
+        _start()
+        import_module(f"{PACKAGE}.standby.process").stand_by(dict(each.split("=", 1) for each in entries))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+if __name__ == "sitecustomize":
+    _start_as_standby() if _STANDBY_VARIABLE in os.environ else _start()

@@ -11,7 +11,7 @@ from pathlib import Path
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor import processes, systemd
 from hostprep.node.supervisor.failure import Failure
-from hostprep.node.supervisor.launcher import ColdLauncher
+from hostprep.node.supervisor.launcher import launcher_for
 from hostprep.node.supervisor.lifecycle import Lifecycle
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
@@ -34,7 +34,7 @@ def supervise(spec: JobSpec, start_token: str, queue_entry: QueueEntry | None = 
     Call it from the main thread. A token that differs from the stored one is a start by the user.
     """
     processes.keep_capabilities_from_children()
-    host = MemberHost(spec, ColdLauncher(spec))
+    host = MemberHost(spec, launcher_for(spec))
     host.queue_entry = queue_entry
     with only_supervisor(spec), host.stop.on_signals():
         host.watchdog.start()

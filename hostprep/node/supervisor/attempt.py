@@ -96,7 +96,7 @@ class Attempt:
         unfinished = None if status or self._interruption else self._why_unfinished()
         ending = Ending(status, self._heartbeat, output, recent, said, oom_kill, self._interruption)
         errors, seconds = self._errors(), self._clock.monotonic() - launched
-        ending = replace(ending, held_spare_memory=self._ranks.has_held_memory)
+        ending = replace(ending, held_spare_memory=self._ranks.has_held_memory, was_warm=launcher.is_warm)
         return replace(ending, has_vanished=vanished, unfinished=unfinished, errors=errors, seconds=seconds)
 
     def _errors(self) -> list[RankError]:

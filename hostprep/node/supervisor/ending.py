@@ -31,6 +31,7 @@ class Ending:
     errors: list[RankError] = field(default_factory=list)  # since the last step, the earliest first
     seconds: float = 0  # since the launch
     held_spare_memory: bool = False  # in save buffers or standby ranks
+    was_warm: bool = False
 
     @property
     def stage(self) -> str | None:

@@ -18,6 +18,12 @@ def without_additions(failure: Failure, ending: Ending, state: JobState) -> Fail
     elif is_in_extra_save and failure.cause not in _FROM_OUTSIDE and not state.extra_save_failed:
         state.extra_save_failed = True
         say("WARNING: the attempt failed in a save that hostprep had added, so it adds no more")
+    elif (
+        ending.was_warm
+        and failure.cause not in _FROM_OUTSIDE
+        and not (ending.heartbeat and ending.heartbeat.step_seconds)
+    ):
+        say("a warm start has failed before its first step, so the next is a cold one")
     else:
         return failure
     return replace(failure, is_free=True)

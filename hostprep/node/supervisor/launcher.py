@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import psutil
@@ -14,6 +14,7 @@ import psutil
 from hostprep.errors import HostprepError
 from hostprep.node.supervisor import container, devices, hangs, processes, toolchain, workspace
 from hostprep.node.supervisor.output import Relay, say
+from hostprep.node.supervisor.standby import StandbyRanks
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.job_spec import JobSpec
@@ -26,7 +27,11 @@ _MORTAL = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execvp(sys.
 class Launcher(Protocol):
     """It has one launch at a time. Both sweeps return the processes that would not die."""
 
+    is_warm: bool  # the last launch
+
     def start(self, spec: JobSpec, gpus: list[devices.Gpu], secrets: dict[str, str]) -> Relay: ...
+    def keep_standby(self, ranks: Collection[int]) -> int: ...  # returns the bytes that it takes
+    def dismiss_standby(self) -> None: ...
     def status(self) -> int | None: ...  # the command's; negative for a signal
     def pids(self) -> set[int]: ...  # the command's and its descendants'
     def running(self, pids: Iterable[int]) -> set[int]: ...
@@ -40,6 +45,8 @@ class Launcher(Protocol):
 
 class ColdLauncher:
     """Starts the command anew each time, as a process or in a container."""
+
+    is_warm = False
 
     def __init__(self, spec: JobSpec, dies_with_supervisor: bool = False) -> None:
         self._spec = spec
@@ -70,9 +77,21 @@ class ColdLauncher:
         if spec.image is not None:
             command, env = container.command(spec, env, machine)
         processes.become_subreaper()
-        self._earlier, self._has_signalled = set(psutil.Process().children(recursive=True)), False
+        self._has_signalled = False
+        self._child = self._spawn(command, env, spec)
+        assert self._child.stdout is not None
+        return Relay(self._child.stdout, secrets.values())
+
+    def keep_standby(self, ranks: Collection[int]) -> int:
+        return 0
+
+    def dismiss_standby(self) -> None:
+        return None
+
+    def _spawn(self, command: list[str], env: dict[str, str], spec: JobSpec) -> subprocess.Popen[bytes]:
+        self._earlier = set(psutil.Process().children(recursive=True))
         try:
-            self._child = subprocess.Popen(
+            return subprocess.Popen(
                 [*self._prefix, *command],
                 cwd=spec.workdir,
                 env=env,
@@ -86,8 +105,6 @@ class ColdLauncher:
                 f"cannot run {error.filename or command[0]}: {error.strerror}",
                 "Check the job's command, and that its user may run it.",
             ) from error
-        assert self._child.stdout is not None
-        return Relay(self._child.stdout, secrets.values())
 
     def status(self) -> int | None:
         return self._child.poll()
@@ -135,14 +152,52 @@ class ColdLauncher:
 
     def _reap(self) -> None:
         """Collect the adopted processes that have exited."""
-        for child in set(psutil.Process().children()) - self._earlier:
+        for child in set(psutil.Process().children()) - self._others():
             if child.pid != self._child.pid:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(child.pid, os.WNOHANG)
 
     def _descendants(self) -> list[psutil.Process]:
-        return processes.running(set(psutil.Process().children(recursive=True)) - self._earlier)
+        return processes.running(set(psutil.Process().children(recursive=True)) - self._others())
+
+    def _others(self) -> set[psutil.Process]:
+        """Descendants that are not this attempt's."""
+        return self._earlier
 
     def _alive(self) -> list[psutil.Process]:
         contained = processes.orphans(self._spec.state_dir) if self._spec.image else []
         return list({*self._descendants(), *contained})
+
+
+class StandbyLauncher(ColdLauncher):
+    """Hands the command to processes that have been waiting for it, where it can."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        super().__init__(spec)
+        self._standby = StandbyRanks(spec)
+
+    def keep_standby(self, ranks: Collection[int]) -> int:
+        self._standby.keep(self._child.pid, ranks)
+        return self._standby.size()
+
+    def dismiss_standby(self) -> None:
+        self._standby.dismiss()
+
+    def sweep_orphans(self) -> set[int]:
+        self.dismiss_standby()
+        return super().sweep_orphans()
+
+    def _spawn(self, command: list[str], env: dict[str, str], spec: JobSpec) -> subprocess.Popen[bytes]:
+        self._earlier = set(psutil.Process().children(recursive=True)) - set(self._standby.processes())
+        taken = self._standby.take(command, env)
+        self.is_warm = taken is not None
+        return taken or super()._spawn(command, env, spec)
+
+    def _others(self) -> set[psutil.Process]:
+        return {*self._earlier, *self._standby.processes()}
+
+
+def launcher_for(spec: JobSpec) -> Launcher:
+    return (
+        StandbyLauncher(spec) if spec.standby and spec.runtime and spec.image is None else ColdLauncher(spec)
+    )

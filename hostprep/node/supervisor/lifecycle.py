@@ -70,6 +70,7 @@ class Lifecycle:
     def run(self, is_forced: bool = False, unpaid: Failure | None = None) -> tuple[End, Failure]:
         """`unpaid` ended the last attempt along with its supervisor, and has spent no retry yet."""
         end = self._run_to_end(is_forced, unpaid)
+        self._host.launcher.dismiss_standby()
         if end.phase != "finished":
             self._rendezvous.leave(end.phase, end.why)
         if self._has_launched and not self._host.volumes.look():
@@ -311,6 +312,8 @@ class Lifecycle:
     def _carry_out(self, decision: policy.Decision) -> None:
         if decision.action == "stop":
             raise EndError("failed", decision.failure)
+        if decision.action == "repair" or self._state.is_short_of_memory:
+            self._host.launcher.dismiss_standby()
         self._store.note(decision.failure)
         self._store.count_restart()
         self._store.time.note_failure(0)

@@ -31,6 +31,7 @@ class PreflightWait:
         has_waited = False
         while found := self._obstacles(before.cause):
             has_waited = True
+            self._host.launcher.dismiss_standby()  # a repair may need the driver unloaded
             reason = "; ".join(f"{each.summary} ({each.check})" for each in found)
             self._waits.show(Failure(found[0].cause, reason, found[0].remedy, before.last_output))
             self._rendezvous.publish_busy(reason)

@@ -10,7 +10,7 @@ from hostprep.protocol.heartbeat import RankReport
 from hostprep.protocol.job_state import JobState
 
 _ASK_GPU_EVERY_SECONDS = 300
-_NOTABLE_BYTES = 2**26
+_NOTABLE_BYTES, _GRANULE = 2**26, 2**20
 
 
 class RankWatch:
@@ -29,6 +29,8 @@ class RankWatch:
         self._rendezvous.publish(ranks=rank_states.encoded(own))
         self.views = own + rank_states.decoded(self._rendezvous.ranks_elsewhere())
         self._state.buffer_bytes = sum(report.buffer_bytes for report in self.reports.values())
+        if not (self._state.is_short_of_memory or self._state.resume == "no" or self._host.stop.made):
+            self._state.standby_bytes = self._host.launcher.keep_standby(self.reports) // _GRANULE * _GRANULE
         self.has_held_memory |= self._state.buffer_bytes + self._state.standby_bytes > _NOTABLE_BYTES
         slow = stragglers.slow_ranks(self.views)
         here = [report for report in self.reports.values() if report.rank in slow]
@@ -36,7 +38,7 @@ class RankWatch:
 
     def close(self) -> None:
         self._rendezvous.publish(ranks="")
-        self._state.slow_ranks, self._state.buffer_bytes = [], 0
+        self._state.slow_ranks, self._state.buffer_bytes, self._state.standby_bytes = [], 0, 0
 
     def _warn(self, report: RankReport, text: str) -> str:
         now, last, gpus = self._host.clock.monotonic(), self._warnings.get(report.rank), self._host.gpus

@@ -20,10 +20,11 @@ from hostprep.runtime.background.writes import Writes, writes_for
 from hostprep.runtime.checkpoints import overwrites
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.script_watch import this_script
+from hostprep.runtime.standby.launch import at_launch
 
 
 def hook_save(module: Any) -> None:
-    this_script().watch_files()
+    at_launch(lambda: this_script().watch_files())
     _hook_writer(module, "save", "f", _defer_archive)
 
 

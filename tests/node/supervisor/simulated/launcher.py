@@ -77,6 +77,8 @@ class Process:
 class FakeLauncher:
     """Starts the commands in turn, and the last one from then on."""
 
+    is_warm = False
+
     def __init__(self, commands, timeline):
         self.launches = []
         self.unkillable = set()
@@ -86,6 +88,12 @@ class FakeLauncher:
         command = self._commands[min(len(self.launches), len(self._commands) - 1)]
         self.launches.append(Process(command, spec, self._timeline))
         return self.launches[-1]
+
+    def keep_standby(self, ranks):
+        return 0
+
+    def dismiss_standby(self):
+        pass
 
     def status(self):
         return self.launches[-1].status
