@@ -7,6 +7,7 @@ launch, the standby replaces itself with one.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import json
@@ -48,6 +49,9 @@ class _Standby:
             plan = self._plan()
             preload = Preload(self._begin_again)
             preload.run(plan.imports[: told["most_imports"]])
+        # A Trainer begins with a full collection, which would go through all that the libraries have made.
+        gc.collect()
+        gc.freeze()
         # Only now: if the launcher's imports had to begin again, the ranks would be left over.
         if told["ranks"]:
             adoption.start_ranks(told["ranks"], self._env)
