@@ -36,6 +36,8 @@ PARTS = {
     "logins": ["*/e2e/test_second_login.py*", "*/test_penalties.py*"],
     "hosts": ["*/e2e/*", "*/cli/*", "*/node/writer/*"],
     "supervisor": ["*/node/supervisor/*"],
+    "fast-paths-versions": ["*/versions/test_fast_paths.py*"],
+    "fast-paths": ["*/test_fast_paths.py*", "*/runtime/background/*", "*/test_sick_ranks.py*"],
     "own-resume-versions": ["*/versions/test_own_resume.py*"],
     "oldest-runs": ["*/versions/test_runs.py*[[]oldest*", "*/versions/test_trainer.py*[[]oldest*"],
     "middle-runs": ["*/versions/test_runs.py*[[]middle*", "*/versions/test_trainer.py*[[]middle*"],

@@ -115,6 +115,8 @@ class FitReport:
             else:
                 ways = "; or ".join(self._method_fields(work)["would_take"])
                 say((f"{_TITLES[work.method]} does not fit.", "red"), f" It would take {ways}.", hang=2)
+        if option := self._for_recipe or self.best:
+            say(_fast_paths_text(option), hang=2)
         if self._flags:
             say()
         for flag in self._flags:
@@ -169,8 +171,21 @@ def _option_fields(option: Option) -> dict[str, Any]:
         "activations_estimate": memory.activations,
         "gpu_memory": memory.gpu,
         "host_memory": memory.host,
+        "save_buffers": memory.save_buffers,
+        "standby_memory": memory.standby,
+        "room_for_fast_paths": option.has_room_for_fast_paths,
         "checkpoint_size": memory.checkpoint,
     }
+
+
+def _fast_paths_text(option: Option) -> str:
+    memory, what = option.memory, f"{_TITLES[option.work.method]} with {option.strategy.name}"
+    told = (
+        f"{what} takes {size_text(memory.save_buffers)} more of a host for background saves, "
+        f"and up to {size_text(memory.standby)} for standby ranks"
+    )
+    lacking = "; the host lacks that, so expect saves that pause, or cold restarts"
+    return told + ("" if option.has_room_for_fast_paths else lacking) + "."
 
 
 def _cells(option: Option) -> list[Text]:

@@ -7,6 +7,7 @@ from hostprep.models.hardware import GPUS_IN_A_NODE, Hardware
 from hostprep.models.memory import MemoryEstimate, Workload, memory_of, trained_parameters
 from hostprep.models.model import Model
 from hostprep.models.strategies import SHARDED_QLORA, STRATEGIES, Strategy
+from hostprep.runtime.host_memory import reserve
 from hostprep.wording import counted, size_text
 
 _MOST_NODES = 512
@@ -33,6 +34,14 @@ class Option:
     @property
     def fits(self) -> bool:
         return self.trains and not self.lacks
+
+    @property
+    def has_room_for_fast_paths(self) -> bool:
+        """For save buffers and standby ranks, which leave a reserve free."""
+        memory, have = self.memory, self.hardware.host_memory
+        return "host" not in self._short_of(
+            memory.gpu, memory.host + memory.save_buffers + memory.standby + reserve(have)
+        )
 
     @property
     def is_hopeless(self) -> bool:

@@ -6,6 +6,7 @@ from hostprep.models.hardware import GIB, Hardware
 from hostprep.models.model import Model
 from hostprep.models.strategies import Strategy
 from hostprep.protocol.recipe_settings import Method
+from hostprep.runtime.host_memory import STANDBY_BYTES
 
 _FP32 = 4
 _ADAM = 8
@@ -44,6 +45,8 @@ class MemoryEstimate:
     offloaded: int  # model state on each host
     host: int  # all that a host needs
     checkpoint: int
+    save_buffers: int  # on the host that holds the most. A job does without these two where they do not fit.
+    standby: int
 
     @property
     def gpu(self) -> int:
@@ -85,7 +88,15 @@ def memory_of(model: Model, work: Workload, strategy: Strategy, hardware: Hardwa
         on_gpu = max(on_gpu, weights)  # each rank loads and quantizes all of it before it is sharded
     host = offloaded * _OFFLOAD_MARGIN + saving + _PROCESS * hardware.processes
     activations, buffers = _activations(model, work, strategy), _buffers(model, work, strategy, hardware)
-    return MemoryEstimate(int(on_gpu), activations, buffers, int(offloaded), int(host), checkpoint)
+    optional = _save_buffers(checkpoint, master, strategy, hardware), STANDBY_BYTES * (hardware.processes + 1)
+    return MemoryEstimate(int(on_gpu), activations, buffers, int(offloaded), int(host), checkpoint, *optional)
+
+
+def _save_buffers(checkpoint: int, sharded: int, strategy: Strategy, hardware: Hardware) -> int:
+    """The first node writes all that is not sharded. FSDP's own writer takes no buffers."""
+    if strategy.is_fsdp or not strategy.in_recipe:
+        return 0
+    return checkpoint if strategy.stage is None else checkpoint - sharded + sharded // hardware.nodes
 
 
 def _weights(model: Model, work: Workload, strategy: Strategy) -> float:

@@ -15,15 +15,15 @@ _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_
 
 def spare_bytes(root: Path = Path("/")) -> int:
     """What is free beyond a reserve for the job's own growth, on the node and in each control group."""
-    return min(free - _reserve(total) for total, free in _limits(root))
+    return min(free - reserve(total) for total, free in _limits(root))
 
 
 def is_short(root: Path = Path("/")) -> bool:
     """Whether half of that reserve is gone, so that they have to give their memory back."""
-    return any(free < _reserve(total) / 2 for total, free in _limits(root))
+    return any(free < reserve(total) / 2 for total, free in _limits(root))
 
 
-def _reserve(total: int) -> int:
+def reserve(total: int) -> int:
     return max(_LEAST_RESERVE, int(total * _RESERVED_SHARE))
 
 

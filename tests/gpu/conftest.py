@@ -6,7 +6,15 @@ from tests.gpu.jobs import Job
 from tests.stand_ins.archive import nvml_library
 
 # bench needs the card to itself, and the most telling come first in case the time runs out.
-_ORDER = ("test_health", "test_bench", "test_failures", "test_resume", "test_fit", "test_sharding")
+_ORDER = (
+    "test_health",
+    "test_bench",
+    "test_failures",
+    "test_resume",
+    "test_fast_paths",
+    "test_fit",
+    "test_sharding",
+)
 
 
 def pytest_collection_modifyitems(items):

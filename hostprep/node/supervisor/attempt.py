@@ -1,5 +1,6 @@
 """One launch of the job's command, from its start until none of its processes is left."""
 
+import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +23,7 @@ from hostprep.protocol.heartbeat import Heartbeat, RankError
 from hostprep.protocol.job_spec import JobSpec
 
 _LEFTOVER_GRACE_SECONDS = 5
-_LOOK_AROUND_SECONDS = 2
+_LOOK_AROUND_SECONDS, _STRANDED_SECONDS = 2, 1
 # An error that a script got over long before its end is not why it ended.
 _RECENT_SECONDS = 300
 # An NFS server that has restarted opens no file for its grace period, which is 90 s by default.
@@ -158,9 +159,10 @@ class Attempt:
         self._read_heartbeat()
         self._store.refresh()
         now = self._clock.monotonic()
-        if now >= self._next_look:
-            self._next_look = now + _LOOK_AROUND_SECONDS
+        has_lost_a_rank = not all(os.path.exists(f"/proc/{pid}") for pid in self._ranks.reports)
+        if now >= self._next_look or has_lost_a_rank:
             self._look_around()
+            self._next_look = now + (_STRANDED_SECONDS if self._stranded else _LOOK_AROUND_SECONDS)
         if self._heartbeat is not None and self._heartbeat.stage in ("stopped", "refused"):
             return False
         if hang := self._hang():

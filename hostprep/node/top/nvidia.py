@@ -57,8 +57,12 @@ def throttling_at(address: str) -> list[str] | None:
         import pynvml
 
         pynvml.nvmlInit()
-        index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByPciBusId(address))
-        return _gpu(pynvml, index)["throttling"]
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(address)
+        # Drivers before 535 have only the second.
+        for call in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
+            with suppress(AttributeError, pynvml.NVMLError):
+                return _throttling(getattr(pynvml, call)(handle))
+        return None
 
     with suppress(UnreadableError):
         return within(_ONE_READING_SECONDS, "NVML", ask)

@@ -67,6 +67,7 @@ def main():
     parser.add_argument("--steps", type=int, default=18)
     parser.add_argument("--save_steps", type=int, default=4)
     parser.add_argument("--lr", type=float, default=0.01)
+    parser.add_argument("--width", type=int, default=16)
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--precision", default="32-true")
@@ -74,7 +75,7 @@ def main():
     out = Path(os.environ.get("HOSTPREP_OUTPUT_DIR", "."))
 
     pl.seed_everything(7)
-    model = Regression(args.lr)
+    model = Regression(args.lr, args.width)
     trainer = pl.Trainer(
         default_root_dir=out,
         devices=args.devices,

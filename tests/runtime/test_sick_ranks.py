@@ -1,0 +1,109 @@
+"""Three real ranks, of which one freezes, hangs or is slow. The shortest deadline is cut to seconds."""
+
+import re
+
+import pytest
+
+from tests.runtime.runs import slow
+
+pytestmark = pytest.mark.training
+
+SHORTEST = 12
+PRELUDE = """
+import time
+RANK = int(os.environ["RANK"])
+def on(rank, action):
+    return lambda: RANK == rank and action()
+def pause():
+    time.sleep(22)
+def in_forward(step, action):
+    model, calls = Line(), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1) or (len(calls) == step and action() or None))
+    return model
+PACED = {step: lambda: time.sleep(0.6) for step in range(1, 6)}
+"""
+
+
+def on_three_ranks(toy, code, deepspeed=None, **changes):
+    launch = toy.on_ranks(3, deepspeed)
+    deadlines = {"step": 1800, "shortest_step": SHORTEST}
+    return toy.finish(PRELUDE + code, **launch, deadlines=deadlines, standby=False, **changes)
+
+
+def test_a_frozen_rank_is_named(toy):
+    freeze = "on(1, lambda: os.kill(os.getpid(), signal.SIGSTOP))"
+    state = on_three_ranks(toy, f"train(at=PACED | {{7: {freeze}}})", retries=1).state
+    assert [each["reason"] for each in state.history] == [
+        "it hung in a step for 12 s (deadlines.step): rank 1 on a was frozen"
+    ]
+    assert (state.step_deadline, state.waiting_seconds >= SHORTEST) == (0, True)
+    assert "is slower" not in toy.output
+
+
+@pytest.mark.full
+def test_a_rank_that_is_stuck_is_named_and_a_wrong_guess_is_made_once(toy):
+    code = """
+resumed = 6 if os.path.exists(f"{OUT}/checkpoint-6") else 0
+train(model=in_forward(8 - resumed, on(2, pause)), at=PACED)
+"""
+    state = on_three_ranks(toy, code, retries=0).state
+    (restart,) = state.history
+    found = re.search(
+        r"\): rank 2 on a stopped after collective (\d+), and others had reached (\d+)$", restart["reason"]
+    )
+    assert int(found[1]) < int(found[2])
+    assert state.step_deadline > 2 * SHORTEST
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "code",
+    [
+        "train(at=PACED | {7: on(0, pause)})",
+        """
+class Epochs(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        self.count = getattr(self, "count", 0) + 1
+        self.count == 2 and RANK == 0 and pause()
+        return iter(rows_of(range(42)))
+train(rows=Epochs(), at=PACED)
+""",
+        """
+compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: pause() or graph)
+train(model=in_forward(8, on(1, lambda: compiled(torch.ones(1)) is None)), at=PACED)
+""",
+        """
+more = {"eval_dataset": rows_of(range(6)), "compute_metrics": lambda _: pause() or {}}
+train(at=PACED, eval_strategy="steps", eval_steps=7, more=more)
+""",
+    ],
+    ids=["a callback", "a new epoch's data", "compilation", "an evaluation"],
+)
+def test_a_slow_but_healthy_phase_is_not_killed(toy, code):
+    state = on_three_ranks(toy, code, retries=0).state
+    assert (state.restarts, state.step_deadline, state.wall_seconds > 22) == (0, 0, True)
+
+
+UNTIL_JUDGED = """
+from _hostprep_runtime.ranks import sum_over_ranks
+from _hostprep_runtime.reporter import this_rank
+class Ends(TrainerCallback):
+    began = None
+    def on_step_end(self, args, state, control, **_):
+        reports = this_rank().channel.reports().values()
+        if len(reports) == 3 and all(report.work_shares for report in reports):
+            self.began = self.began or state.global_step
+        has_ended = bool(self.began) and state.global_step > self.began + 40
+        control.should_training_stop = bool(sum_over_ranks([has_ended], "cpu")[0])
+model = Line()
+model.register_forward_pre_hook(lambda *_: time.sleep(0.1 if RANK != SLOW else 0.2))
+train(model=model, max_steps=10_000, save_steps=50, more={"callbacks": [Ends()]})
+"""
+
+
+@pytest.mark.parametrize(("rank", "deepspeed"), [slow(1, None), slow(2, "zero3"), slow(None, None)])
+def test_a_slowed_rank_is_named_and_no_other(toy, rank, deepspeed):
+    on_three_ranks(toy, f"SLOW = {rank}\n{UNTIL_JUDGED}", deepspeed)
+    assert re.findall(r"WARNING: rank (\d) on a is slower than the rest", toy.output) == (
+        [str(rank)] if rank else []
+    )
