@@ -125,3 +125,15 @@ def test_a_hub_id_is_read_from_the_hub(fit):
 )
 def test_bad_input_is_named(fit, model, flags, complaint):
     assert complaint in fit(model, *flags, status=2)["error"]["message"]
+
+
+def test_save_buffers_and_standby_ranks_are_counted_but_never_stand_in_the_way(fit):
+    def option(strategy, gpus, memory):
+        answer = fit(LLAMA_8B, "--method", "full", "--gpus", gpus, "--host-memory", memory)
+        (found,) = (each for each in answer["options"] if each["strategy"] == strategy)
+        return found | {"bytes_a_parameter": found["save_buffers"] / answer["parameters"]}
+
+    assert option("ddp", "32xH100", "1000GiB")["bytes_a_parameter"] == 12
+    assert option("zero3", "32xH100", "1000GiB")["bytes_a_parameter"] == 2 + 12 / 4
+    roomy, tight = option("zero3", "8xH100", "1000GiB"), option("zero3", "8xH100", "128GiB")
+    assert (roomy["room_for_fast_paths"], tight["room_for_fast_paths"], tight["fits"]) == (True, False, True)

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,6 +123,8 @@ def _pending() -> list[_Hold]:
 def _see(event: str, arguments: tuple[Any, ...]) -> None:
     if not (pending := _pending()):
         return
+    if event in _STARTS_A_PROGRAM and _is_a_frameworks_own_program():
+        return
     if event not in _STARTS_A_PROGRAM:
         named = [
             each
@@ -136,6 +141,13 @@ def _see(event: str, arguments: tuple[Any, ...]) -> None:
         finally:
             _own_work.is_on = False
     _wait(pending)
+
+
+def _is_a_frameworks_own_program() -> bool:
+    """Such as a compiler, or the numactl that DeepSpeed runs in each step on a CPU."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((file for file in files if file not in (__file__, subprocess.__file__)), "")
+    return bool(re.search(r"-packages/(deepspeed|torch|triton)/", caller))
 
 
 def _needs(hold: _Hold, path: Path, event: str, is_write: bool) -> bool:
