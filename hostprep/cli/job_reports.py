@@ -155,7 +155,7 @@ def print_checkpoints(name: str, found: Mapping[str, list["Checkpoint"]]) -> Non
                 (f"{each['state'].replace('_', ' '):<11}", _CHECKPOINT_STYLES.get(each["state"], "yellow")),
                 f"{size_text(each['size']):>10}  {_clock(each['time'])}  ",
                 f"{loss:<15}" if each["is_finite"] else ("loss not finite", "red"),
-                (f"  {each['path']}", "dim"),
+                (f"  {each['path']}{' (extra)' if each['is_extra'] else ''}", "dim"),
                 wrap=False,
             )
 

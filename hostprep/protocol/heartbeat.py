@@ -89,7 +89,7 @@ class Heartbeat(Progress):
     waiting: str = ""  # what holds the ranks up
     rewound: list[str] = field(default_factory=list)  # stages
     sound_step: int | None = None  # of the newest checkpoint after which the loss was finite
-    is_in_extra_save: bool = False  # one that hostprep has added unasked, until it is sealed
+    is_in_extra_save: bool = False  # one that hostprep has added unasked
     saved_step: int | None = None  # of a script's own last save
     step_seconds: float = 0  # spent in steps since the launch
     sealed_seconds: float = 0  # the part of those that a checkpoint holds

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import gc
 import re
+import sys
+import threading
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from hostprep.protocol.heartbeat import Place
 
@@ -25,15 +29,30 @@ _KINDS = {
     # On a GPU, the loop itself waits for the kernels whenever it reads a loss.
     "loop": r"/transformers/trainer\.py:(_run_epoch|_inner_training_loop)$",
 }
-# accelerate reads one batch ahead.
-_FIRST_BATCHES = 2
 
 
-def place_of(frame: FrameType, other_threads: Iterable[FrameType] = ()) -> Place:
-    """`frame` is the training thread's innermost. On a GPU, another thread compiles the backward pass."""
-    stack = list(_stack(frame))
+class Position(NamedTuple):
+    code: CodeType
+    instruction: int
+
+
+def stacks(only: int | None = None) -> dict[int, list[Position]]:
+    """Of each thread, from the innermost frame outwards."""
+    # On Python 3.11, a collection within these calls can drop the GIL and leave them with a freed frame.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # it would refer to itself, and keep the others' tensors
+        return {thread: list(_positions(at)) for thread, at in frames.items() if only in (None, thread)}
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def place_of(stack: list[Position], other_threads: Iterable[list[Position]] = ()) -> Place:
+    """On a GPU, another thread than the one that trains compiles the backward pass."""
     kinds = list(map(_kind, stack))
-    if "compiling" in (*kinds, *(_kind(each) for other in other_threads for each in _stack(other))):
+    if "compiling" in (*kinds, *(_kind(each) for other in other_threads for each in other)):
         return "compiling"
     if kinds[0] == "collective":
         return "collective"
@@ -41,8 +60,7 @@ def place_of(frame: FrameType, other_threads: Iterable[FrameType] = ()) -> Place
     if hook == "callback":
         return "callback"
     if "next batch" in kinds:
-        loader = stack[kinds.index("next batch")].f_locals.get("self")
-        return "data" if getattr(loader, "_num_yielded", 0) >= _FIRST_BATCHES else "new epoch"
+        return "data"
     if "data" in kinds:
         return "new epoch"
     if "backward" in kinds:
@@ -50,14 +68,14 @@ def place_of(frame: FrameType, other_threads: Iterable[FrameType] = ()) -> Place
     return "step" if hook or "step" in kinds or kinds[0] == "loop" else "script"
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+def _positions(frame: FrameType | None) -> Iterator[Position]:
     while frame:
-        yield frame
+        yield Position(frame.f_code, frame.f_lasti)
         frame = frame.f_back
 
 
-def _kind(frame: FrameType) -> str:
-    return _kind_of(frame.f_code.co_filename, frame.f_code.co_name)
+def _kind(position: Position) -> str:
+    return _kind_of(position.code.co_filename, position.code.co_name)
 
 
 @functools.lru_cache(maxsize=4096)

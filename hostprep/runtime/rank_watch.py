@@ -15,7 +15,7 @@ import time
 from collections import deque
 
 from hostprep.protocol.heartbeat import RankReport
-from hostprep.runtime.activity import place_of
+from hostprep.runtime.activity import place_of, stacks
 from hostprep.runtime.background.buffers import own_buffers
 from hostprep.runtime.reporter import this_rank
 
@@ -35,6 +35,7 @@ class RankWatch:
         self.forward_seconds = 0.0  # on the GPU, in this window
         self._reporter = this_rank()
         self._steps = 0
+        self._epoch_began_at: tuple[int, int] | None = None
         self._thread: threading.Thread | None = None
         self._has_ended = threading.Event()
         self._positions: deque[tuple[float, int, int]] = deque()  # of the innermost frame, by time
@@ -57,29 +58,36 @@ class RankWatch:
             atexit.register(self._thread.join, _REPORT_SECONDS)
             atexit.register(self._has_ended.set)
 
+    def note_new_epoch(self) -> None:
+        self._epoch_began_at = self._progress
+
+    @property
+    def _progress(self) -> tuple[int, int]:
+        return self._steps, self._reporter.heartbeat.beats
+
     def _watch(self) -> None:
         pause = _SAMPLE_SECONDS["with peers" if self._report.world_size > 1 else "alone"]
-        heartbeat, progress = self._reporter.heartbeat, (0, 0)
+        progress = (0, 0)
         sampled = reported = moved = time.monotonic()
         while not self._has_ended.wait(pause):
             now = time.monotonic()
             self._sample(now, now - sampled)
             sampled = now
-            if progress != (progress := (self._steps, heartbeat.beats)):
+            if progress != (progress := self._progress):
                 moved = now
             if now - reported >= _REPORT_SECONDS:
                 reported = now
                 self._send(is_late=now - moved > _STILL_SECONDS)
 
     def _sample(self, now: float, seconds: float) -> None:
-        if (frame := sys._current_frames().get(self._trainer)) is None:
+        if not (stack := stacks(only=self._trainer).get(self._trainer)):
             return
-        self._positions.append((now, id(frame.f_code), frame.f_lasti))
+        self._positions.append((now, id(stack[0].code), stack[0].instruction))
         while now - self._positions[0][0] > _STILL_SECONDS:
             self._positions.popleft()
         if self._report.world_size == 1 or self._reporter.heartbeat.activity not in (None, "step"):
             return
-        place = place_of(frame)
+        place = place_of(stack)
         is_own = place in _LOADS_DATA if self._torch.cuda.is_initialized() else place not in _MAY_WAIT
         self._seconds += seconds
         self._own_seconds += seconds if is_own else 0
@@ -92,13 +100,15 @@ class RankWatch:
         self._first_step = self._steps
 
     def _send(self, is_late: bool) -> None:
-        report, frames = self._report, sys._current_frames()
+        report, threads = self._report, stacks() if is_late else {}
         before, report.collectives = report.collectives, self._collectives()
         report.place = None
-        if is_late and (frame := frames.pop(self._trainer, None)):
+        if stack := threads.pop(self._trainer, None):
             positions = {position[1:] for position in self._positions}
             is_moving = len(positions) > _MOST_POSITIONS_WHILE_STILL or before != report.collectives
-            report.place = "moving" if is_moving else place_of(frame, frames.values())
+            report.place = "moving" if is_moving else place_of(stack, threads.values())
+            if report.place == "data" and self._epoch_began_at == self._progress:
+                report.place = "new epoch"
             self._reporter.send_unsent()
         own_buffers().release_if_short()
         report.pulse, report.buffer_bytes = report.pulse + 1, own_buffers().size

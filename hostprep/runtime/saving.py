@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hostprep.protocol.checkpoint_folder import saving_mark
 from hostprep.protocol.manifest import IS_EXTRA, Manifest
 from hostprep.protocol.runtime_config import RuntimeConfig
 from hostprep.runtime.background import readers
@@ -59,6 +58,12 @@ class Saves:
     def adds_some(self) -> bool:
         return self._extra.is_on
 
+    def add_none(self, reason: str) -> None:
+        """For a script that an extra save would disturb. A reason on any rank counts."""
+        if self._extra.is_on and (reason := next(filter(None, self._checkpoints.ranks.gather(reason)), "")):
+            self._extra.is_on = False
+            self._reporter.say(f"adding no saves of its own, since {reason}")
+
     def take_over(self, sealed: Manifest) -> None:
         self._was_extra = sealed.is_extra
         self._timer.save_seconds = (sealed.progress or {}).get(_SAVE_SECONDS)
@@ -75,7 +80,10 @@ class Saves:
         """`is_time` is all ranks' vote. A run that has checkpoints must have one of its end."""
         if self._is_timed_by_user:
             return is_time or is_last_step
-        if not (self._extra.is_on and (is_time or (is_last_step and lacks_last_save))):
+        if not (is_time or (is_last_step and lacks_last_save)):
+            return False
+        self._sealed.wait()  # by then all ranks know whether the last one has failed
+        if not self._extra.is_on:
             return False
         if not (
             has_room := self._extra.have_room(self._finalizer.last_size or _WITH_OPTIMIZER * self._least_size)
@@ -102,6 +110,7 @@ class Saves:
             self._reporter.send()
         self.writes.begin_save(step)
         self._checkpoints.begin_save(step)
+        self.writes.are_optional = is_extra
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -119,7 +128,8 @@ class Saves:
         if not self._is_writing:
             return
         self._is_writing, finalizer, checkpoints = False, self._finalizer, self._checkpoints
-        finalizer.await_writes(self.writes)
+        self.writes.are_optional = False
+        finalizer.await_writes(self.writes, self._step, self._extra.give_up)
         written = finalizer.sealed()
 
         def wait() -> None:
@@ -127,8 +137,7 @@ class Saves:
             finalizer.raise_failure()
 
         if self._may_defer:
-            mark = saving_mark(checkpoints.folder, self._step)
-            readers.hold_checkpoint(checkpoints.path(self._step), mark, written, wait)
+            readers.hold_checkpoint(checkpoints.path(self._step), written, wait)
 
     def hold_on_all_ranks(self, path: Path) -> None:
         """A file outside the checkpoint, which another rank may still be writing."""
@@ -147,7 +156,7 @@ class Saves:
         def settle() -> None:
             self.end_writing()
             self._finalizer.sealed().wait()
-            self.is_in_extra_save = self._reporter.heartbeat.is_in_extra_save = False
+            self.is_in_extra_save = False
             self._reporter.mark_alive("step")
 
         return self._extra.succeeds(self._step, work, settle)

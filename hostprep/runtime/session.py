@@ -208,10 +208,10 @@ class Session:
         self.saves.begin(step, self.is_extra_save(script_wants_it), may_defer=not self.is_near_end(step))
         return True
 
-    def when_written(self, task: Callable[[], None]) -> None:
+    def when_written(self, step: int, task: Callable[[], None]) -> None:
         """For a look at the checkpoint that is being saved."""
         self.saves.end_writing()
-        self._finalizer.before_seal(task)
+        self._finalizer.before_seal(step, task)
 
     def after_save(self, step: int, best_step: int | None, progress: dict[str, Any]) -> None:
         if step != self.saved_step:
@@ -226,8 +226,9 @@ class Session:
                 "has_loss": not self._steps_without_loss,
             }
             self._step_is_finite = self._step_is_finite and self._weights_are_finite()
-            self.when_written(lambda: self._warn_if_split(step))
+            self.when_written(step, lambda: self._warn_if_split(step))
             facts = {"is_finite": self._step_is_finite, "record": record.stored()}
+            self._heartbeat.is_in_extra_save = False
             # Before the seal, whose sync would hold up the heartbeat's write on the same disk.
             self.reporter.mark_alive("start" if self._is_last(step) else "step")
             is_split = self._framework.layout.is_split

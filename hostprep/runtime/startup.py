@@ -27,6 +27,7 @@ _HOOKS = {
     "safetensors.torch": "adapters.torch.saves:hook_safetensors",
     "torch.distributed.checkpoint.state_dict_saver": "adapters.torch.saves:hook_distributed_checkpoint",
     "torch.distributed.checkpoint.state_dict": "adapters.torch.steps:hook_state_dict",
+    "torch.utils.data.dataloader": "adapters.torch.epochs:observe_epochs",
     "torch.optim.optimizer": "adapters.torch.steps:hook_optimizer",
     "accelerate": "adapters.accelerate.saves:hook_save_state",
     "deepspeed.runtime.engine": "adapters.deepspeed.saves:hook_engine",

@@ -1,10 +1,14 @@
 """Three real ranks, of which one freezes, hangs or is slow. The shortest deadline is cut to seconds."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
-from tests.runtime.runs import slow
+from hostprep.node.supervisor.workspace import free_port
+from tests.runtime import toy_job
+from tests.runtime.runs import make_spec, slow
+from tests.runtime.toy_job import ToyJob
 
 pytestmark = pytest.mark.training
 
@@ -107,3 +111,19 @@ def test_a_slowed_rank_is_named_and_no_other(toy, rank, deepspeed):
     assert re.findall(r"WARNING: rank (\d) on a is slower than the rest", toy.output) == (
         [str(rank)] if rank else []
     )
+
+
+@pytest.mark.full
+def test_a_slow_callback_on_one_node_spares_the_other_and_both_name_a_frozen_rank(tmp_path, supervisors):
+    port, runs = free_port() - 1000, []
+    code = "train(at=PACED | {6: on(0, pause), 8: on(1, lambda: os.kill(os.getpid(), signal.SIGSTOP))})"
+    for node in (0, 1):
+        job = ToyJob(tmp_path / str(node), supervisors, None)
+        (job.work / "train.py").write_text(f"{toy_job.PRELUDE}{PRELUDE}{code}")
+        spec = make_spec(
+            job.root, None, processes=1, node=node, port=port, script="train.py", args=[], retries=1
+        )
+        runs.append(supervisors.start(replace(spec, deadlines=spec.deadlines | {"shortest_step": SHORTEST})))
+    for run in runs:
+        (restart,) = run.wait().state.history
+        assert restart["reason"].endswith("(deadlines.step): rank 1 on b was frozen")

@@ -44,6 +44,7 @@ class Checkpoint(TypedDict):
     time: float
     loss: float | None
     is_finite: bool
+    is_extra: bool  # hostprep has added it unasked
     world_size: int | None
     run_id: str | None
     stage: int | None  # among all of the run's; None if it is set aside or another run's
@@ -104,6 +105,7 @@ def _described(path: Path, folder: Path, stages: list[str], run_ids: list[str]) 
             time=path.stat().st_mtime,
             loss=sealed.loss if sealed else None,
             is_finite=sealed is None or sealed.is_finite,
+            is_extra=sealed is not None and sealed.is_extra,
             world_size=sealed.world_size if sealed else None,
             run_id=(sealed.run_id or None) if sealed else None,
             stage=[*stages, key].index(key) + 1 if is_own else None,

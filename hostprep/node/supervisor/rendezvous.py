@@ -220,7 +220,9 @@ class Rendezvous:
                 reason = f"{self._names[rank]} has been silent for {self._patience} s (deadlines.peer)"
                 return Failure("peer", reason)
         for rank, member in self.peers().items():
-            if member.failure.cause == "hang" and member.attempt_id == self._launch[rank]:
+            # One that is only ready still tells of the attempt before.
+            is_in_attempt = member.stage == "launched" and member.attempt_id == self._launch[rank]
+            if member.failure.cause == "hang" and is_in_attempt:
                 return self._failure_of(rank)
         if gone := self._gone():
             # Members that share a state are stopped together, and each has all of stop_timeout.

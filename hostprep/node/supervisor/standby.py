@@ -124,13 +124,20 @@ class StandbyRanks:
         return _Template(*self._launched, root.cmdline(), env, folder, None if is_rank else copies)
 
     def _is_a_plain_launch(self, template: _Template) -> bool:
-        """A shell would not get to do again whatever it does before it becomes the Python."""
+        """A shell or a Python that has replaced itself would not get to do again what it did before."""
         spec, command = self._spec, template.command
         is_through_setup = command[1:2] == ["-I"] and os.path.dirname(command[2]) == spec.state_dir
-        words = command[4:] if is_through_setup else command
+        program, *words = command[4:] if is_through_setup else command
         # A script with a #! line gets the interpreter in front.
-        is_same = len(template.argv) - len(words) in (0, 1) and os.path.basename(words[0]) in map(
-            os.path.basename, template.argv[:2]
+        programs = template.argv[: len(template.argv) - len(words)]
+        is_same = (
+            len(programs) in (1, 2)
+            and os.path.basename(programs[-1]) == os.path.basename(program)
+            and all(
+                word == seen or "${" in word
+                for word, seen in zip(words, template.argv[len(programs) :], strict=True)
+            )
+            and (is_through_setup or template.process_env == template.env)
         )
         # Without the runtime's sitecustomize, a standby would run the job at once.
         first_path = template.process_env.get("PYTHONPATH", "").partition(os.pathsep)[0]

@@ -6,12 +6,12 @@ An audit hook sees Python open, list, move and delete files, and start programs.
 from __future__ import annotations
 
 import functools
+import multiprocessing.util
 import os
 import re
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -33,14 +33,13 @@ _WITH_PATHS = {"open": 1, **_LISTS, **_TAKES_A_TREE}
 _STARTS_A_PROGRAM = frozenset(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"))
 _EVENTS = _WITH_PATHS.keys() | _STARTS_A_PROGRAM
 _WRITES = os.O_WRONLY | os.O_RDWR
-_POLL_SECONDS = 0.05
 
 
 class _Hold(NamedTuple):
     path: Path
     is_done: Callable[[], bool]
     wait: Callable[[], object]  # raises if the write has failed
-    mark: Path | None  # for a whole checkpoint: the file that lasts until it is sealed
+    is_checkpoint: bool  # or a single file
 
 
 _holds: list[_Hold] = []
@@ -48,12 +47,12 @@ _own_work = threading.local()
 
 
 def hold_file(path: Path, done: threading.Event, wait: Callable[[], object]) -> None:
-    _hold(_Hold(Path(os.path.realpath(path)), done.is_set, wait, None))
+    _hold(_Hold(Path(os.path.realpath(path)), done.is_set, wait, False))
 
 
-def hold_checkpoint(folder: Path, mark: Path, done: threading.Event, wait: Callable[[], object]) -> None:
+def hold_checkpoint(folder: Path, done: threading.Event, wait: Callable[[], object]) -> None:
     """Other ranks may be writing any file in it."""
-    _hold(_Hold(Path(os.path.realpath(folder)), done.is_set, wait, mark))
+    _hold(_Hold(Path(os.path.realpath(folder)), done.is_set, wait, True))
 
 
 def wait_for_all() -> None:
@@ -86,7 +85,13 @@ def _install() -> None:
     os.stat, Path.stat = _watched(stat), _watched(Path.stat)  # type: ignore[method-assign]
     for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         functions.update([os.stat] if stat in functions else [])
-    os.register_at_fork(after_in_child=_wait_for_seals_instead)
+    spawn = multiprocessing.util.spawnv_passfds
+
+    def spawn_later(*arguments: Any) -> int:
+        _see("os.spawn", ())
+        return spawn(*arguments)
+
+    multiprocessing.util.spawnv_passfds = spawn_later  # type: ignore[assignment]
 
 
 def _watched(stat: Callable[..., Any]) -> Any:
@@ -97,22 +102,6 @@ def _watched(stat: Callable[..., Any]) -> Any:
         return stat(path, *more, **named)
 
     return watched
-
-
-def _wait_for_seals_instead() -> None:
-    """A forked process has none of the threads."""
-
-    def by_mark(hold: _Hold) -> _Hold:
-        def wait() -> None:
-            while not is_done():
-                time.sleep(_POLL_SECONDS)
-
-        def is_done() -> bool:
-            return not os.path.lexists(str(hold.mark))
-
-        return hold._replace(is_done=is_done, wait=wait)
-
-    _holds[:] = [by_mark(hold) for hold in _holds if hold.mark and not hold.is_done()]
 
 
 def _pending() -> list[_Hold]:
@@ -146,14 +135,15 @@ def _see(event: str, arguments: tuple[Any, ...]) -> None:
 def _is_a_frameworks_own_program() -> bool:
     """Such as a compiler, or the numactl that DeepSpeed runs in each step on a CPU."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next((file for file in files if file not in (__file__, subprocess.__file__)), "")
+    own = (__file__, subprocess.__file__)
+    caller = next((file for file in files if file not in own and "/multiprocessing/" not in file), "")
     return bool(re.search(r"-packages/(deepspeed|torch|triton)/", caller))
 
 
 def _needs(hold: _Hold, path: Path, event: str, is_write: bool) -> bool:
     if event in _TAKES_A_TREE and hold.path.is_relative_to(path):
         return True
-    if hold.mark is None:
+    if not hold.is_checkpoint:
         # A checkpoint's files are there from the start, empty. One that is to replace another is not.
         is_listed = event in _LISTS and path == hold.path.parent and not path.name.startswith("checkpoint-")
         return path == hold.path or is_listed

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import os
 import re
+import stat
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -33,7 +35,9 @@ _HARMLESS_BUILT_IN = re.compile(
     r"|(torch|numpy)(?!.*distributed)(\..*)?"
 )
 # Of the operating system's calls.
-_SEEN_BY_OTHERS = re.compile(r"write|kill(pg)?|fork|mkdir|(sym|un)?link|utime|open|rename|replace|remove")
+_SEEN_BY_OTHERS = re.compile(
+    r"write|kill(pg)?|fork|mkdir|(sym|un)?link|utime|open|lstat|rename|replace|remove"
+)
 
 
 @contextlib.contextmanager
@@ -57,8 +61,15 @@ def _see_call(frame: FrameType, event: str, called: Any) -> None:
     elif event == "c_call" and not _is_runtimes(frame.f_code.co_filename):
         module = getattr(called, "__module__", None) or type(getattr(called, "__self__", None)).__module__
         acts = module == "posix" and _SEEN_BY_OTHERS.fullmatch(called.__name__)
-        if acts or not _HARMLESS_BUILT_IN.fullmatch(module):
+        if acts or _writes_to_a_pipe(called) or not _HARMLESS_BUILT_IN.fullmatch(module):
             _wait()
+
+
+def _writes_to_a_pipe(called: Any) -> bool:
+    if isinstance(stream := getattr(called, "__self__", None), io.IOBase):
+        with contextlib.suppress(OSError, ValueError):
+            return stream.fileno() > 2 and not stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    return False
 
 
 @functools.cache

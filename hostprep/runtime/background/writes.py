@@ -26,11 +26,14 @@ def writes_for(path: Path) -> Writes | None:
 class Writes:
     def __init__(self, is_on: bool) -> None:
         self.is_on = is_on
+        self.are_optional = (
+            False  # the next writes: their failure goes to `optional_error`, and is not raised
+        )
+        self.optional_error: Exception | None = None
         self._buffers = own_buffers()
         self._writer = Worker("hostprep-writer")
         self._reporter = this_rank()
-        self._done = threading.Event()
-        self._done.set()
+        self._done = self._writer.done()
         self._step: int | None = None
 
     @property
@@ -65,13 +68,16 @@ class Writes:
 
     def submit(self, path: Path, task: Callable[[], None], buffer: mmap.mmap | None = None) -> None:
         """Whatever uses `path` waits for the task, which also frees the buffer."""
+        is_optional = self.are_optional
 
         def work() -> None:
             try:
                 task()
             except Exception as error:
                 print(f"hostprep: writing {path} in the background failed: {error}\n", end="", flush=True)
-                raise
+                if not is_optional:
+                    raise
+                self.optional_error = error
             finally:
                 if buffer:
                     self._buffers.give_back(buffer)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable
 
 from hostprep.atomic import free_bytes
 from hostprep.errors import RefusalError
-from hostprep.protocol.checkpoint_folder import saving_mark
 from hostprep.runtime.checkpoints.disk_space import megabytes
 from hostprep.runtime.checkpoints.folder import Checkpoints
 from hostprep.runtime.ranks import StoreRanks
@@ -53,15 +51,15 @@ class ExtraSaves:
             problems = self._ranks.gather(problem)
         if not (problem := next(filter(None, problems), "")):
             return True
-        self.is_on = False
-        self._reporter.say(
-            f"WARNING: hostprep's own save failed ({problem}). Training goes on without such saves, so a "
-            "crash loses all steps since the script's last."
-        )
+        self.give_up(problem)
         settle()
-        self._checkpoints.by_leader(lambda: self._discard(step))
+        self._checkpoints.discard(step)
         return False
 
-    def _discard(self, step: int) -> None:
-        shutil.rmtree(self._checkpoints.path(step), ignore_errors=True)
-        saving_mark(self._checkpoints.folder, step).unlink(missing_ok=True)
+    def give_up(self, problem: str) -> None:
+        self.is_on = self._reporter.heartbeat.is_in_extra_save = False
+        self._reporter.warn_once(
+            f"hostprep's own save failed ({problem}). Training goes on without such saves, so a crash loses "
+            "all steps since the last save.",
+            topic="a failed extra save",
+        )

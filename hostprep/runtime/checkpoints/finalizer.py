@@ -31,9 +31,10 @@ class Finalizer:
         self._copies = copies
         self._limit = limit
         self._reporter = this_rank()
-        self._sealed_step = self._copied_step = 0
+        self._sealed_step = self._copied_step = self._scripts_step = 0
         self._kept: set[int] | None = None
         self._being_copied: int | None = None
+        self._discarded: int | None = None
         self._has_extra = False  # saves in the folder
         if copies:
             checkpoints.by_leader(lambda: copies.place.require_apart_from(checkpoints.folder))
@@ -51,21 +52,32 @@ class Finalizer:
         self._has_extra = any(checkpoints.ranks.gather(has_extra))
         self._note_sealed(step, sealed.size if sealed.world_size == self._sealing.ranks.size else 0)
 
-    def await_writes(self, writes: Writes) -> None:
-        """What is submitted after this finds the files of all ranks whole."""
+    def await_writes(self, writes: Writes, step: int, give_up: Callable[[str], None]) -> None:
+        """What is submitted after this finds the files of all ranks whole.
+
+        `give_up` hears of an optional write that has failed on some rank. That save is then discarded.
+        """
         written = writes.done()
 
         def work() -> None:
             written.wait()
-            own = writes.error and f"{type(writes.error).__name__}: {writes.error}"
-            for rank, problem in enumerate(self._sealing.ranks.gather(own)):
+            own = [
+                error and f"{type(error).__name__}: {error}"
+                for error in (writes.error, writes.optional_error)
+            ]
+            problems, writes.optional_error = self._sealing.ranks.gather(own), None
+            for rank, (problem, _) in enumerate(problems):
                 if problem:
                     raise writes.error or RuntimeError(f"rank {rank} could not write its files ({problem})")
+            if problem := next(filter(None, (optional for _, optional in problems)), None):
+                self._discarded = step
+                give_up(problem)
+                self._sealing.discard(step)
 
         self._sealer.submit(work)
 
-    def before_seal(self, task: Callable[[], None]) -> None:
-        self._sealer.submit(task)
+    def before_seal(self, step: int, task: Callable[[], None]) -> None:
+        self._sealer.submit(lambda: None if step == self._discarded else task())
 
     def seal(self, step: int, progress: dict[str, Any], **facts: Any) -> None:
         heartbeat = self._reporter.heartbeat
@@ -74,10 +86,11 @@ class Finalizer:
 
         def work() -> None:
             sealed = self._sealing.seal(step, loss=loss, progress=progress, **facts)
-            heartbeat.sealed_seconds, heartbeat.is_in_extra_save = seconds, False
+            heartbeat.sealed_seconds = seconds
+            self._scripts_step = self._scripts_step if sealed.is_extra else step
             self._note_sealed(step, sealed.size)
 
-        self._sealer.submit(work)
+        self.before_seal(step, work)
 
     def hand_to_script(self, step: int) -> None:
         """It has asked for a save at the very step of an extra one."""
@@ -135,7 +148,9 @@ class Finalizer:
         """A slow copy passes over the checkpoints that were sealed meanwhile, on all nodes alike."""
         copies, checkpoints, heartbeat = self._copies, self._copying, self._reporter.heartbeat
         assert copies is not None
-        step = min(checkpoints.ranks.gather(self._sealed_step))
+        newest, scripts = map(min, zip(*checkpoints.ranks.gather((self._sealed_step, self._scripts_step))))
+        # An extra save has a task of its own, and must not keep the script's out of the copy.
+        step = scripts if self._copied_step < scripts < newest else newest
         if step == self._copied_step:
             return
         self._being_copied = step

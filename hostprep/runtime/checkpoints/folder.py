@@ -7,6 +7,7 @@ reading, and the first of them does the renaming and deleting.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import copy
 import os
 import shutil
@@ -62,6 +63,17 @@ class Owner:
 def surplus(steps: list[int], limit: int, keep: set[int]) -> list[int]:
     """The oldest of the sorted `steps` beyond `limit`, as with save_total_limit, but none of `keep`."""
     return [step for step in steps if step not in keep][: max(len(steps) - limit, 0)]
+
+
+def _delete(checkpoint: Path) -> None:
+    """The manifest goes last, so that what a kill leaves still shows whose it was."""
+    with contextlib.suppress(OSError):
+        for entry in [] if checkpoint.is_symlink() else list(checkpoint.iterdir()):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != manifest.FILE_NAME:
+                entry.unlink()
+    shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 class Checkpoints:
@@ -177,6 +189,15 @@ class Checkpoints:
             saving_mark(self.folder, step).unlink(missing_ok=True)
         return sealed
 
+    def discard(self, step: int) -> None:
+        """A save of this launch that will never be sealed."""
+
+        def delete() -> None:
+            shutil.rmtree(self.path(step), ignore_errors=True)
+            saving_mark(self.folder, step).unlink(missing_ok=True)
+
+        self.by_leader(delete)
+
     def adopt(self, step: int, record: dict[str, Any]) -> None:
         """Make a sealed checkpoint this run's, under these settings."""
 
@@ -216,7 +237,7 @@ class Checkpoints:
                 surplus(added, extra, spared),
             )
             for step in set().union(*surpluses) - {busy}:
-                shutil.rmtree(self.path(step), ignore_errors=True)
+                _delete(self.path(step))
 
         self.by_leader(delete)
 

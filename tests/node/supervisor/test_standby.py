@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from hostprep.node.supervisor.processes import orphans
+from hostprep.protocol.channel import Channel
+from hostprep.protocol.heartbeat import Heartbeat
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import wait_for
 
@@ -198,3 +200,21 @@ def test_standbys_end_with_a_killed_supervisor(toy):
     toy.run.process.kill()
     wait_for(lambda: not set(waiting) & set(orphans(toy.run.spec.state_dir)))
     assert len(toy.launches(1)) == 1
+
+
+@pytest.mark.parametrize("target", ["'train.py'", "*sys.argv"])
+def test_a_script_that_replaces_itself_is_run_again_from_its_beginning(toy, target):
+    wrapper = f"""
+import os, sys
+if "CHOSEN" not in os.environ:
+    print(end="x", file=open("wrapped.log", "a"), flush=True)
+    os.execve(sys.executable, [sys.executable, {target}], os.environ | {{"CHOSEN": "1"}})
+import train
+"""
+    (toy.work / "launch.py").write_text(wrapper)
+    toy.start(command=[sys.executable, "launch.py"]).launches(1)
+    for step in range(1, 6):  # the state is stored as often as the supervisor looks for ranks to copy
+        Channel(Path(toy.run.spec.state_dir)).send(Heartbeat("training", step=step))
+        wait_for(lambda step=step: toy.run.state.step == step)
+    toy.restart()
+    assert (toy.work / "wrapped.log").read_text() == "xx"

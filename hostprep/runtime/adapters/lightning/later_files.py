@@ -28,10 +28,11 @@ class LaterFiles:
         self._staged: dict[str, tuple[StagedArchive, threading.Event]] = {}
 
     def attach(self, callbacks: list[Any], stack: contextlib.ExitStack) -> None:
-        """A subclass of either may upload the file as soon as it takes it for written."""
+        """A subclass of either may upload the file at once, and a link to it would dangle."""
         plugin = self._trainer.strategy.checkpoint_io
+        plain = [each for each in callbacks if _is_lightnings(each, "ModelCheckpoint")]
         if self._session.config.job.background and _is_lightnings(plugin, "TorchCheckpointIO"):
-            for callback in filter(lambda each: _is_lightnings(each, "ModelCheckpoint"), callbacks):
+            for callback in (each for each in plain if each.save_last != "link"):
                 stack.enter_context(
                     wrapped(callback, _save_checkpoint=self._save, _remove_checkpoint=self._remove)
                 )

@@ -12,7 +12,7 @@ import torch
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.adapters.torch import random_state
-from hostprep.runtime.adapters.transformers import callback_states
+from hostprep.runtime.adapters.transformers import callback_states, save_hooks
 from hostprep.runtime.adapters.transformers.position import TrainerPosition
 from hostprep.runtime.adapters.transformers.structure import structural_problem
 from hostprep.runtime.background import script_code
@@ -24,11 +24,15 @@ class TrainerSaves:
         self.is_wanted = False  # by the session
         self._trainer, self._session, self._position = trainer, session, position
         self._save_checkpoint, self._on_save = trainer._save_checkpoint, trainer.callback_handler.on_save
-        self._may_ask = self._is_unasked = self._has_seen_save = self._has_failed = False
+        self._may_ask = self._is_unasked = self._has_seen_save = self._is_left_out = False
         self._after_writing = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
+        pruner = save_hooks.own_pruner(self._trainer) if self._trainer.args.save_strategy != "no" else ""
+        self._session.saves.add_none(
+            pruner and f"{pruner} deletes checkpoints by itself, and would count them"
+        )
         with (
             overridden(self._trainer, _save_checkpoint=self._save_once, hostprep_writing=self._writing),
             overridden(self._trainer.callback_handler, on_save=self._call_back_and_seal),
@@ -59,16 +63,19 @@ class TrainerSaves:
         strategy, state = trainer.args.save_strategy, trainer.state
         is_best = strategy == "best" and getattr(state, "best_global_step", step) == step
         is_last = strategy == "steps" and step >= state.max_steps
-        if not session.before_save(step, script_wants_it=is_best or is_last or not self._is_unasked):
+        script_wants_it = is_best or is_last or not self._is_unasked
+        # Trainer takes any checkpoint at the best evaluation's step for the best, so this one waits a step.
+        could_be_best = strategy != "no" and getattr(state, "best_global_step", None) == step
+        self._is_left_out = could_be_best and session.is_extra_save(script_wants_it)
+        if self._is_left_out or not session.before_save(step, script_wants_it):
             return
 
         def write() -> None:
-            unpublished = {"push_to_hub": False} if session.saves.is_in_extra_save else {}
-            with overridden(trainer.args, **unpublished), self._after_writing:
+            with self._without_a_trace(), self._after_writing:
                 self._save_checkpoint(*positional, **named)
 
-        self._has_failed = not session.saves.attempt(write)
-        if not self._has_failed:
+        self._is_left_out = not session.saves.attempt(write)
+        if not self._is_left_out:
             session.saves.end_writing()
             self._position.save(step)
 
@@ -88,14 +95,33 @@ class TrainerSaves:
         session, controls = self._session, [control]
 
         def call_back() -> None:
-            # A save by time must leave no trace in the run.
-            with _same_random_numbers(args.device, session.saves.is_in_extra_save), script_code.watched():
+            with self._without_a_trace(), self._only_callbacks_with_state(), script_code.watched():
                 controls.append(self._on_save(args, state, control, **named))
 
-        if not self._has_failed and session.saves.attempt(call_back):
+        if not self._is_left_out and session.saves.attempt(call_back):
             self._seal(args, state)
-        control.should_save = self.is_wanted = self._is_unasked = self._has_failed = False
+        control.should_save = self.is_wanted = self._is_unasked = self._is_left_out = False
         return controls[-1]
+
+    @contextlib.contextmanager
+    def _without_a_trace(self) -> Iterator[None]:
+        """For an extra save, which comes by the clock."""
+        args, is_extra = self._trainer.args, self._session.saves.is_in_extra_save
+        generators = random_state.of_process() if is_extra else {}
+        if is_extra and args.device.type == "cuda":
+            generators["device"] = torch.cuda.default_generators[args.device.index or 0]
+        before = random_state.capture(generators)
+        try:
+            with overridden(args, **({"push_to_hub": False} if is_extra else {})):
+                yield
+        finally:
+            random_state.restore(generators, before)
+
+    def _only_callbacks_with_state(self) -> contextlib.AbstractContextManager[None]:
+        handler = self._trainer.callback_handler
+        if not self._session.saves.is_in_extra_save:
+            return contextlib.nullcontext()
+        return overridden(handler, callbacks=list(filter(save_hooks.keeps_state, handler.callbacks)))
 
     def _seal(self, args: Any, state: Any) -> None:
         session, step = self._session, state.global_step
@@ -105,7 +131,7 @@ class TrainerSaves:
                 "and a save that is cut short may be taken for a whole one"
             )
         if not session.checkpoints.is_shared and args.local_process_index == 0 and self._has_seen_save:
-            session.when_written(lambda: self._check_own_part(step))
+            session.when_written(step, lambda: self._check_own_part(step))
         best = step_of(Path(state.best_model_checkpoint or ""))
         session.after_save(step, best, self._position.progress() | callback_states.progress(self._trainer))
 
@@ -116,15 +142,3 @@ class TrainerSaves:
             self._session.reporter.say(
                 f"WARNING: {path} may not resume here ({problem}); use a shared folder"
             )
-
-
-@contextlib.contextmanager
-def _same_random_numbers(device: Any, is_needed: bool) -> Iterator[None]:
-    generators = random_state.of_process() if is_needed else {}
-    if is_needed and device.type == "cuda":
-        generators["device"] = torch.cuda.default_generators[device.index or 0]
-    before = random_state.capture(generators)
-    try:
-        yield
-    finally:
-        random_state.restore(generators, before)

@@ -63,3 +63,10 @@ def test_a_hang_on_one_node_has_all_dump_their_stacks_before_any_is_killed(start
     assert second.launches[0].status is None
     assert [node.wait().cause for node in (first, second)] == ["hang", "hang"]
     assert first.state.reason == "on b, it hung in a step for 10 s (deadlines.step)"
+
+
+@pytest.mark.parametrize("hung", [0, 1])
+def test_a_hang_ends_one_attempt_on_each_node_and_not_the_next_too(started, hung):
+    commands = [[stuck_in("step" if rank == hung else "save"), exits(after=5)] for rank in (0, 1)]
+    nodes = started(*commands, deadlines=DEADLINES, retries=1)
+    assert [(node.wait().phase, node.causes) for node in nodes] == [("finished", ["hang"])] * 2

@@ -163,3 +163,14 @@ def test_setup_runs_before_the_first_launch_only(alone):
     node = alone(exits(), fails(), exits(), setup=["set-up"], command=["train"])
     assert node.wait().phase == "finished"
     assert [launch.spec.command for launch in node.launches] == [["set-up"], ["train"], ["train"]]
+
+
+def test_a_node_that_runs_out_of_memory_goes_on_without_standbys_once(members):
+    (node,) = members(
+        [fails("MemoryError: std::bad_alloc; Cannot allocate memory", after=5)],
+        retries=0,
+        resumes_itself=True,
+    )
+    node.launcher.keep_standby = lambda ranks: 2**30
+    assert (node.start().wait().cause, node.causes) == ("host-out-of-memory", ["host-out-of-memory"])
+    assert "going on without save buffers and standby ranks" in node.output
