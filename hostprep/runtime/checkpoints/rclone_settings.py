@@ -45,7 +45,8 @@ class RcloneSettings:
             return option in options or f"RCLONE_{prefix}_{option.upper()}" in env
 
         if prefix and not is_set("no_check_bucket"):  # most keys may not make a bucket
-            defaults[bucket_check := f"RCLONE_{prefix}_NO_CHECK_BUCKET"] = "true"
+            bucket_check = f"RCLONE_{prefix}_NO_CHECK_BUCKET"
+            defaults[bucket_check] = "true"
         # Otherwise each object comes with an ACL, which a bucket with uniform access refuses.
         if prefix == "GCS" and not (is_set("bucket_policy_only") or is_set("object_acl")):
             defaults["RCLONE_GCS_BUCKET_POLICY_ONLY"] = "true"
