@@ -47,7 +47,7 @@ def submit(writes, path, task, buffer=None, original=Writes.submit):
     heartbeat, step = this_rank().heartbeat, writes._step
 
     def late():
-        while heartbeat.step <= step:
+        while heartbeat.step <= step == writes._step:  # Lightning begins a save before the step has ended
             time.sleep(0.01)
         task()
         print(f"wrote {path.name} of step {step} after the next step\n", end="", flush=True)

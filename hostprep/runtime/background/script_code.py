@@ -28,10 +28,10 @@ _HARMLESS_PACKAGES = re.compile(
 _HARMLESS_STANDARD = re.compile(
     r"(logging/__init__|json|encodings|collections|re|pathlib|os|posixpath|genericpath|codecs|contextlib|enum"
     r"|functools|datetime|dataclasses|typing|abc|_collections_abc|threading|warnings|weakref|_weakrefset"
-    r"|multiprocessing/process)[./]"
+    r"|multiprocessing/process|locale|_bootlocale)[./]"
 )
 _HARMLESS_BUILT_IN = re.compile(
-    r"builtins|_?(time|datetime|math|io|posix|sys|re|thread|json|codecs|stat|abc|functools|operator|collections)"
+    r"builtins|_?(locale|time|datetime|math|io|posix|sys|re|thread|json|codecs|stat|abc|functools|operator|collections)"
     r"|(torch|numpy)(?!.*distributed)(\..*)?"
 )
 # Of the operating system's calls.

@@ -18,4 +18,5 @@ def test_a_warm_restart_after_a_kill_during_a_background_write(
     plain = plain_run(supervisors, tmp_path / "plain", kind, **settings)
     run = run_on(supervisors, tmp_path / "warm", kind, {"KILL_IN_WRITE": "12", **WARM}, **settings)
     assert "hostprep: warm start, with torch" in run.output
-    assert (resumed_steps(run), weights(run)) == ([8], weights(plain))
+    assert resumed_steps(run) in ([8], [10])  # Lightning 2.2 also saves after each validation
+    assert weights(run) == weights(plain)
