@@ -127,3 +127,25 @@ def test_a_slow_callback_on_one_node_spares_the_other_and_both_name_a_frozen_ran
     for run in runs:
         (restart,) = run.wait().state.history
         assert restart["reason"].endswith("(deadlines.step): rank 1 on b was frozen")
+
+
+def test_the_forward_pass_is_timed_without_the_backward_pass(toy):
+    """On a GPU the events are CUDA's. These tell the time by a clock that only the passes turn."""
+    toy.finish("""
+        from _hostprep_runtime import forward_timer, rank_watch
+        clock = [0]
+        class Event:
+            def __init__(self):
+                self.at, self.query = clock[0], lambda: True
+            def elapsed_time(self, end):
+                return end.at - self.at
+        def init(timer, *_, original=forward_timer.ForwardTimer.__init__):
+            original(timer, torch.device("cuda"), 2)
+        forward_timer._recorded_event, forward_timer.ForwardTimer.__init__ = Event, init
+        model = Line()
+        model.register_forward_pre_hook(lambda *_: clock.insert(0, clock[0] + 100))
+        model.weight.register_hook(lambda _: clock.insert(0, clock[0] + 7000))
+        train(model=model)
+        print(f"forward passes took {rank_watch.rank_watch().forward_seconds:.1f} s")
+    """)
+    assert "forward passes took 1.0 s" in toy.output
