@@ -51,7 +51,7 @@ class Saves:
         self._timer = SaveTimer("auto" if self._extra.is_on else job.save_every, nodes, restarts)
         self._sealed = finalizer.sealed()
         self._meeter, self._writers = Worker("hostprep-meeter"), ranks.subtopic("writers")
-        self._step, self._began = 0, 0.0
+        self._step, self._began, self._waited = 0, 0.0, 0.0
         self._may_defer = self._is_writing = False
 
     @property
@@ -85,9 +85,8 @@ class Saves:
         self._sealed.wait()  # by then all ranks know whether the last one has failed
         if not self._extra.is_on:
             return False
-        if not (
-            has_room := self._extra.have_room(self._finalizer.last_size or _WITH_OPTIMIZER * self._least_size)
-        ):
+        has_room = self._extra.have_room(self._finalizer.last_size or _WITH_OPTIMIZER * self._least_size)
+        if not has_room:
             self._timer.begin_again()
         return has_room
 
@@ -96,14 +95,14 @@ class Saves:
         self._disk_space.wait_for(finalizer.last_size, is_stopping, lambda: finalizer.drop_extra_saves(keep))
 
     def wait_for_last(self) -> None:
-        self._began = time.monotonic()
+        began = time.monotonic()
         self._finalizer.sealed().wait()
         self._finalizer.raise_failure()
-        self._began = time.monotonic() - self._began
+        self._waited = time.monotonic() - began
 
     def begin(self, step: int, is_extra: bool, may_defer: bool) -> None:
         """After `wait_for_last`, whose time counts towards this save's cost."""
-        self._step, self._began = step, time.monotonic() - self._began
+        self._step, self._began = step, time.monotonic() - self._waited
         self._may_defer, self._is_writing = may_defer and self._is_in_background, True
         self.is_in_extra_save = self._reporter.heartbeat.is_in_extra_save = is_extra
         if is_extra:
@@ -115,12 +114,9 @@ class Saves:
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
         """Around the framework's own code, whose writes into the checkpoint may be left to a thread."""
-        is_allowed = self._may_defer and self._is_writing
-        with (
-            self.writes.deferring(self._checkpoints.path(self._step))
-            if is_allowed
-            else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as stack:
+            if self._may_defer and self._is_writing:
+                stack.enter_context(self.writes.deferring(self._checkpoints.path(self._step)))
             yield
 
     def end_writing(self) -> None:

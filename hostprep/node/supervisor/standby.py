@@ -108,20 +108,15 @@ class StandbyRanks:
             for child in children
         ]
         is_rank = root.pid in ranks
-        is_launcher = is_a_launcher(root.cmdline()) and len(children) == len(ranks)
-        if not (is_rank or is_launcher) or not all(
-            map(parsed, [root.cmdline(), *(each["argv"] for each in copies)])
-        ):
+        is_launcher = not is_rank and is_a_launcher(root.cmdline()) and len(children) == len(ranks)
+        commands = [root.cmdline(), *(each["argv"] for each in copies)]
+        if not (is_rank or is_launcher) or not all(map(parsed, commands)):
             return None
-        # A script may have changed its folder since, and a launcher has not.
-        folder = (
-            self._spec.workdir
-            if is_rank and not self._spec.setup
-            else env.get("PWD", "")
-            if is_rank
-            else root.cwd()
-        )
-        return _Template(*self._launched, root.cmdline(), env, folder, None if is_rank else copies)
+        if is_launcher:
+            return _Template(*self._launched, root.cmdline(), env, root.cwd(), copies)
+        # A script may have changed its folder since it began.
+        folder = env.get("PWD", "") if self._spec.setup else self._spec.workdir
+        return _Template(*self._launched, root.cmdline(), env, folder, None)
 
     def _is_a_plain_launch(self, template: _Template) -> bool:
         """A shell or a Python that has replaced itself would not get to do again what it did before."""
@@ -141,10 +136,8 @@ class StandbyRanks:
         )
         # Without the runtime's sitecustomize, a standby would run the job at once.
         first_path = template.process_env.get("PYTHONPATH", "").partition(os.pathsep)[0]
-        has_runtime = first_path == workspace.runtime_path(spec) and os.path.isfile(
-            f"{first_path}/sitecustomize.py"
-        )
-        return is_same and has_runtime
+        has_runtime = first_path == workspace.runtime_path(spec)
+        return is_same and has_runtime and os.path.isfile(f"{first_path}/sitecustomize.py")
 
     def _start(self, template: _Template) -> None:
         if host_memory.spare_bytes() < host_memory.STANDBY_BYTES * (len(template.ranks or ()) + 1):

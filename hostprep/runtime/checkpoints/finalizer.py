@@ -72,7 +72,6 @@ class Finalizer:
             if problem := next(filter(None, (optional for _, optional in problems)), None):
                 self._discarded = step
                 give_up(problem)
-                self._sealing.discard(step)
 
         self._sealer.submit(work)
 
@@ -85,12 +84,15 @@ class Finalizer:
         self._has_extra |= progress[IS_EXTRA]
 
         def work() -> None:
+            if step == self._discarded:  # only now, since the main thread may have been adding files
+                self._sealing.discard(step)
+                return
             sealed = self._sealing.seal(step, loss=loss, progress=progress, **facts)
             heartbeat.sealed_seconds = seconds
             self._scripts_step = self._scripts_step if sealed.is_extra else step
             self._note_sealed(step, sealed.size)
 
-        self.before_seal(step, work)
+        self._sealer.submit(work)
 
     def hand_to_script(self, step: int) -> None:
         """It has asked for a save at the very step of an extra one."""
