@@ -107,7 +107,7 @@ def _pickled(saved: Any, protocol: int) -> tuple[list[Any], dict[str, Any], dict
         word, kind, key, _, _ = torchs(_typed(empty, dtype) if is_typed else empty)
         is_allocated = storage.data_ptr() or not storage.nbytes()
         if storage.device.type not in _DEVICES or not is_allocated or dtypes.setdefault(key, dtype) != dtype:
-            raise NotImplementedError
+            raise ValueError("this storage cannot be copied to a buffer")
         sources[key] = storage
         return (
             word,
@@ -137,7 +137,7 @@ def _pickled(saved: Any, protocol: int) -> tuple[list[Any], dict[str, Any], dict
     if {name for name, content, _ in records if isinstance(content, torch.UntypedStorage)} != {
         f"data/{key}" for key in sources
     }:
-        raise NotImplementedError
+        raise ValueError("this torch lays its archives out in another way")
     return records, sources, dtypes
 
 
