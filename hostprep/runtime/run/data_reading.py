@@ -25,6 +25,7 @@ from hostprep.runtime.run.data_summary import BINS, SKETCH_SIZE, DataSummary, Ro
 _SAMPLE_ROWS = 512
 _ROWS_READ_TWICE = 16
 _HEAD_ROWS = 16
+_BATCH_VALUES = 2**14
 _WHOLE_SECONDS = 10
 _TIMEOUT_SECONDS = 90
 _MASK = "attention_mask"
@@ -124,7 +125,9 @@ def _columns(row: Any) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         return {"": row}
     columns = {str(name): value for name, value in row.items()}
-    with contextlib.suppress(KeyError, RuntimeError, TypeError, ValueError):
+    if _MASK not in columns:
+        return columns
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):
         # How far a row is padded depends on its neighbours.
         is_token = numpy.asarray(columns[_MASK]) != 0
         for name, value in columns.items():
@@ -141,14 +144,14 @@ def _used(row: Any, used_columns: Collection[str]) -> list[str]:
 def _arrays(value: Any) -> list[Any]:
     """Its content as flat arrays of int64 or float32, whichever containers hold it."""
     if isinstance(value, torch.Tensor):
-        value = (value.float() if value.is_floating_point() else value).detach().numpy()
-    if isinstance(value, str):
-        value = value.encode(errors="backslashreplace")
-    if isinstance(value, bytes):
+        value = (value.detach().float() if value.is_floating_point() else value).numpy()
+    elif isinstance(value, str):
+        value = numpy.frombuffer(value.encode(errors="backslashreplace"), numpy.uint8)
+    elif isinstance(value, bytes):
         value = numpy.frombuffer(value, numpy.uint8)
-    if isinstance(value, Mapping):
+    elif isinstance(value, Mapping):
         return [array for name in sorted(value, key=str) for array in _arrays(value[name])]
-    if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
+    elif isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
         return [array for item in value for array in _arrays(item)]
     array = numpy.asarray(value)
     if array.dtype.kind in "biuf":
@@ -156,27 +159,42 @@ def _arrays(value: Any) -> list[Any]:
     return [inner for item in array.tolist() for inner in _arrays(item)] if array.ndim else []
 
 
-def _hash(arrays: list[Any]) -> int:
-    content = b"".join(array.tobytes() for array in arrays)
+def _hash(arrays: Iterable[Any]) -> int:
+    content = b"".join(arrays)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big")
+
+
+def _counts(arrays: list[Any], column: int) -> Any:
+    """Of their values, hashed into bins. Floats that are about equal count as one value."""
+    exact = [array if array.dtype == numpy.int64 else array.view(numpy.int32) >> 20 for array in arrays]
+    mixed = numpy.concatenate(exact, dtype=numpy.int64).view(numpy.uint64)
+    mixed += numpy.uint64(column << 40)
+    mixed *= numpy.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> numpy.uint64(29)
+    mixed *= numpy.uint64(0xBF58476D1CE4E5B9)
+    return numpy.bincount((mixed >> numpy.uint64(32)).view(numpy.int64) % BINS, minlength=BINS)
+
+
+def _batches(rows: Iterable[Any], names: list[str]) -> Iterator[list[list[list[Any]]]]:
+    """Arrays by row and column. Every restart waits for this, and numpy is slow on single short rows."""
+    batch, values = [], 0
+    for columns in map(_columns, rows):
+        batch.append([_arrays(columns.get(name)) for name in names])
+        values += 1 + sum(array.size for arrays in batch[-1] for array in arrays)
+        if values >= _BATCH_VALUES:
+            yield batch
+            batch, values = [], 0
+    yield batch
 
 
 def _digest(rows: Iterable[Any], names: list[str]) -> RowsDigest:
     hashes, counts, is_tokens = [], numpy.zeros(BINS, numpy.int64), True
-    for row in rows:
-        columns = _columns(row)
-        arrays = [
-            (number, array) for number, name in enumerate(names) for array in _arrays(columns.get(name))
-        ]
-        hashes.append(_hash([array for _, array in arrays]))
-        for number, array in arrays:
-            is_whole_numbers = array.dtype == numpy.int64
-            is_tokens = is_tokens and is_whole_numbers and array.size > 1
-            # Floats that are about equal count as one value.
-            values = (array if is_whole_numbers else array.view(numpy.int32) >> 20).astype(numpy.uint64)
-            mixed = (values + numpy.uint64(number << 40)) * numpy.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> numpy.uint64(29))) * numpy.uint64(0xBF58476D1CE4E5B9)
-            counts += numpy.bincount((mixed >> numpy.uint64(32)).astype(numpy.int64) % BINS, minlength=BINS)
+    for batch in _batches(rows, names):
+        hashes += [_hash(itertools.chain.from_iterable(row)) for row in batch]
+        for number, column in enumerate(zip(*batch)):
+            if arrays := list(itertools.chain.from_iterable(column)):
+                is_tokens = is_tokens and all(each.dtype == numpy.int64 and each.size > 1 for each in arrays)
+                counts += _counts(arrays, number)
     return RowsDigest(
         total=f"{sum(hashes) % 2**64:016x}",
         order=hashlib.sha256(repr(hashes).encode()).hexdigest()[:16],

@@ -1,6 +1,9 @@
 """Which data counts as the same."""
 
+import hashlib
+import json
 import random
+from dataclasses import asdict
 
 import pytest
 
@@ -113,3 +116,27 @@ def test_swapped_columns_are_other_data():
 def test_a_fresh_split_that_holds_few_rows_out_passes_in_a_relaunch():
     one, other = (summary(plain(shuffled(documents(0), seed)[:597])) for seed in (1, 2))
     assert likeness(one, other, True) == "likely"
+
+
+def stored_rows(kind):
+    import torch
+
+    chance = random.Random(0)
+    tokens = [[chance.randrange(-100, 5000) for _ in range(chance.randint(2, 90))] for _ in range(900)]
+    if kind == "tokens":
+        return [{"input_ids": torch.tensor(row), "labels": row[::-1]} for row in tokens]
+    if kind == "padded":
+        return [{"input_ids": [*row, 0], "attention_mask": [1] * len(row) + [0]} for row in tokens]
+    return [
+        (torch.tensor([row, row]).T / 8, f"é{at}", {"b": row[0], "a": [0.5]}, None)
+        for at, row in enumerate(tokens)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("tokens", "303ddc26be1e7594"), ("padded", "def7ce687f0481c6"), ("mixed", "e9126b9595dc4ec3")],
+)
+def test_rows_give_the_summary_that_released_checkpoints_hold(kind, expected):
+    stored = json.dumps(asdict(summary(stored_rows(kind))), sort_keys=True)
+    assert hashlib.sha256(stored.encode()).hexdigest()[:16] == expected
