@@ -4,6 +4,7 @@ Arguments choose among `step`, `pause`, `relaunch`, `kills` and `freeze`. The jo
 leaves a core for what hostprep does in the background, as a GPU node would.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -13,8 +14,9 @@ import sys
 import tempfile
 import time
 from collections import namedtuple
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from operator import truediv
 from pathlib import Path
 
 import psutil
@@ -22,14 +24,26 @@ import psutil
 from benchmarks.figures import HOSTPREP, medians, report
 
 SCRIPT = str(Path(__file__).with_name("timed_train.py"))
-KILL_EVERY_SECONDS, KILLS = 60, 3
+KILL_EVERY_SECONDS, KILLS, TURN_SECONDS = 60, 5, 3
 STEPS_TO_A_SAVE = 50
 Event = namedtuple("Event", "kind step time pid")
 
 
 class Run:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, process):
+        self.folder, self.process, self.suspended_for = folder, process, 0
+
+    def clock(self):
+        return time.time() - self.suspended_for
+
+    @contextmanager
+    def suspended(self):
+        began, stopped = time.time(), list(suspend_tree(self.process))
+        yield
+        for process in reversed(stopped):
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+        self.suspended_for += time.time() - began
 
     def events(self):
         lines = (
@@ -42,6 +56,14 @@ class Run:
         while not (found := next(filter(condition, self.events()), None)) and time.monotonic() < deadline:
             time.sleep(0.1)
         return found
+
+
+def suspend_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        process.suspend()
+        yield process
+        for child in process.children():
+            yield from suspend_tree(child)
 
 
 @contextmanager
@@ -74,12 +96,10 @@ def running(is_supervised, steps, save_steps, size="small"):
             stderr=subprocess.DEVNULL,
         )
         try:
-            yield Run(folder)
+            yield Run(folder, process)
         finally:
-            with suppress(psutil.NoSuchProcess):
-                process.suspend()
-                for each in (*process.children(recursive=True), process):
-                    each.kill()
+            for each in list(suspend_tree(process)):
+                each.kill()
             process.wait()
 
 
@@ -141,23 +161,38 @@ def times_as_fast(work, ours, bare, factor):
     )
 
 
-def steps_gained(is_supervised, kills):
-    """Over whole periods between kills, so that each kill's cost counts once. Each comes midway to a save."""
+def take_turns(is_supervised, is_killed, periods):
+    """Yields with the run suspended. `periods` gets the steps and seconds between kills, midway to a save."""
     with running(is_supervised, 100_000, STEPS_TO_A_SAVE) as run:
-        first = run.wait_for(lambda event: event.step == 7.5 * STEPS_TO_A_SAVE)
-        last = first
+        last = run.wait_for(lambda event: event.step == 7.5 * STEPS_TO_A_SAVE)
+        began = since = last.time
         for number in range(1, KILLS + 1):
-            if kills:
+            with run.suspended():
+                yield
+            if is_killed:
                 os.kill(last.pid, signal.SIGKILL)
-            time.sleep(first.time + number * KILL_EVERY_SECONDS - 1.5 - time.time())
-            goal = (run.events()[-1].step // STEPS_TO_A_SAVE + 0.5) * STEPS_TO_A_SAVE
-            goal += STEPS_TO_A_SAVE * (goal < run.events()[-1].step + 10)
-            last = run.wait_for(lambda event, goal=goal: event.step == goal)
-        return (last.step - first.step) / (last.time - first.time)
+            while (left := began + number * KILL_EVERY_SECONDS - 1.5 - run.clock()) > 0:
+                time.sleep(min(left, TURN_SECONDS))
+                with run.suspended():
+                    yield
+            step = run.events()[-1].step
+            goal = (step // STEPS_TO_A_SAVE + 0.5) * STEPS_TO_A_SAVE
+            goal += STEPS_TO_A_SAVE * (goal <= step)
+            first, last = last, run.wait_for(lambda event, goal=goal: event.step == goal)
+            periods.append((last.step - first.step, last.time - run.suspended_for - since))
+            since += periods[-1][1]
 
 
 def kills():
-    calm, ours, loop = steps_gained(False, kills=False), steps_gained(True, True), steps_gained(False, True)
+    """The runs take turns on the machine, whose speed drifts by more than the kills cost."""
+    periods = {"calm": [], "hostprep": [], "loop": []}
+    with ExitStack() as stack:
+        runs = [take_turns(name == "hostprep", name != "calm", found) for name, found in periods.items()]
+        for _ in itertools.zip_longest(*(stack.enter_context(closing(run)) for run in runs)):
+            pass
+    for name, found in periods.items():
+        print(name, *(f"{steps / seconds:.2f}" for steps, seconds in found), "steps/s", file=sys.stderr)
+    calm, ours, loop = (truediv(*map(sum, zip(*found, strict=True))) for found in periods.values())
     figures = f"{ours / calm:.1%}, and the restart loop {loop / calm:.1%}"
     report("steps gained with a kill every minute", figures, "94%", ours >= 0.94 * calm)
 
