@@ -6,6 +6,7 @@ a file that says "ready". So it waits for the writes before it does anything but
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import io
@@ -14,11 +15,13 @@ import re
 import stat
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from hostprep.protocol.variables import STATE_DIR_VARIABLE
+from hostprep.runtime.adapters.patching import overridden
 from hostprep.runtime.background import readers
 
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -32,12 +35,15 @@ _HARMLESS_STANDARD = re.compile(
 )
 _HARMLESS_BUILT_IN = re.compile(
     r"builtins|_?(locale|time|datetime|math|io|posix|sys|re|thread|json|codecs|stat|abc|functools|operator|collections)"
+    r"|_asyncio"  # from Python 3.12 on, a log record asks for the current task
     r"|(torch|numpy)(?!.*distributed)(\..*)?"
 )
 # Of the operating system's calls.
 _SEEN_BY_OTHERS = re.compile(
     r"write|kill(pg)?|fork|mkdir|(sym|un)?link|utime|open|lstat|rename|replace|remove"
 )
+
+_own_print = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -47,26 +53,42 @@ def watched() -> Iterator[None]:
         yield
         return
     _watch_opens()
+    _own_print.enter_context(overridden(builtins, print=functools.partial(_print, builtins.print)))
     sys.setprofile(_see_call)
     try:
         yield
     finally:
-        if sys.getprofile() is _see_call:
-            sys.setprofile(None)
+        _stop_watching()
+
+
+def _stop_watching() -> None:
+    if sys.getprofile() is _see_call:
+        sys.setprofile(None)
+    _own_print.close()
+
+
+def _print(original: Any, *values: Any, **options: Any) -> None:
+    """A profile function is not told a call's arguments."""
+    if sys.getprofile() is _see_call and _is_a_pipe(options.get("file")):
+        _wait()
+    original(*values, **options)
 
 
 def _see_call(frame: FrameType, event: str, called: Any) -> None:
-    if event == "call" and not _is_harmless(frame.f_code.co_filename):
-        _wait()
-    elif event == "c_call" and not _is_runtimes(frame.f_code.co_filename):
+    code = frame.f_code
+    if event == "call":
+        wakes_a_thread = code.co_filename == threading.__file__ and code.co_name in ("start", "notify")
+        if wakes_a_thread or not _is_harmless(code.co_filename):
+            _wait()
+    elif event == "c_call" and not _is_runtimes(code.co_filename):
         module = getattr(called, "__module__", None) or type(getattr(called, "__self__", None)).__module__
         acts = module == "posix" and _SEEN_BY_OTHERS.fullmatch(called.__name__)
-        if acts or _writes_to_a_pipe(called) or not _HARMLESS_BUILT_IN.fullmatch(module):
+        if acts or _is_a_pipe(getattr(called, "__self__", None)) or not _HARMLESS_BUILT_IN.fullmatch(module):
             _wait()
 
 
-def _writes_to_a_pipe(called: Any) -> bool:
-    if isinstance(stream := getattr(called, "__self__", None), io.IOBase):
+def _is_a_pipe(stream: Any) -> bool:
+    if isinstance(stream, io.IOBase):
         with contextlib.suppress(OSError, ValueError):
             return stream.fileno() > 2 and not stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
     return False
@@ -88,7 +110,7 @@ def _is_heartbeat(path: Any) -> bool:
 
 
 def _wait() -> None:
-    sys.setprofile(None)
+    _stop_watching()
     readers.wait_for_all()
 
 

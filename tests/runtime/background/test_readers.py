@@ -45,15 +45,18 @@ def test_a_later_callback_that_reads_it_waits(held, action):
         ("ends[0].sendall(b'ready')", 2),
         ("jobs.put(path)", 2),
         ("pipe.write(path)", 2),
+        ("print(path, file=pipe, flush=True)", 2),
+        ("threading.Thread(target=pipe.write, args=(path,)).start()", 2),
+        ("threading.Event().set()", 2),
         ("print(json.dumps([time.time(), path]), file=open('saves.log', 'a'))", 0),
         ("logging.warning('saved %s', os.path.basename(path))", 0),
     ],
 )
 def test_on_save_waits_before_it_tells_another_process_but_not_to_log(held, action, written):
-    preamble = (
-        "import logging, multiprocessing, socket\nends, jobs = socket.socketpair(), multiprocessing.Queue()"
-    )
-    preamble += "\npipe = open(os.pipe()[1], 'w')"
+    preamble = """
+import logging, multiprocessing, socket, threading
+ends, jobs, pipe = socket.socketpair(), multiprocessing.Queue(), open(os.pipe()[1], "w")
+"""
     assert files_written_by_the_end_of(held, "on_save", action, preamble) == written
 
 
