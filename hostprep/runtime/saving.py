@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,6 +43,7 @@ class Saves:
         job, state = config.job, config.state
         self.writes = Writes(is_on=job.background and not state.is_short_of_memory)
         self.is_in_extra_save = self._was_extra = False
+        self.objection: Callable[[], str] = lambda: ""  # why extra saves would disturb this script
         self._checkpoints, self._finalizer, self._least_size = checkpoints, finalizer, least_size
         self._reporter = this_rank()
         self._is_timed_by_user, self._is_in_background = bool(job.save_every), job.background
@@ -57,12 +59,6 @@ class Saves:
     @property
     def adds_some(self) -> bool:
         return self._extra.is_on
-
-    def add_none(self, reason: str) -> None:
-        """For a script that an extra save would disturb. A reason on any rank counts."""
-        if self._extra.is_on and (reason := next(filter(None, self._checkpoints.ranks.gather(reason)), "")):
-            self._extra.is_on = False
-            self._reporter.say(f"adding no saves of its own, since {reason}")
 
     def take_over(self, sealed: Manifest) -> None:
         self._was_extra = sealed.is_extra
@@ -83,7 +79,7 @@ class Saves:
         if not (is_time or (is_last_step and lacks_last_save)):
             return False
         self._sealed.wait()  # by then all ranks know whether the last one has failed
-        if not self._extra.is_on:
+        if not self._extra.is_on or self._extra.is_objected_to(self.objection()):
             return False
         has_room = self._extra.have_room(self._finalizer.last_size or _WITH_OPTIMIZER * self._least_size)
         if not has_room:
@@ -150,8 +146,7 @@ class Saves:
             return True
 
         def settle() -> None:
-            self.end_writing()
-            self._finalizer.sealed().wait()
+            self._await_writes()
             self.is_in_extra_save = False
             self._reporter.mark_alive("step")
 
@@ -166,6 +161,22 @@ class Saves:
         progress = progress | {IS_EXTRA: self._was_extra, _SAVE_SECONDS: self._timer.save_seconds}
         self._finalizer.seal(step, progress, **facts)
         self._sealed = self._finalizer.sealed()
+
+    def require_no_trace(self, are_weights_unchanged: bool) -> None:
+        """Of an extra save. The old weights are gone, so the job restarts, and then has no such saves."""
+        if all(self._checkpoints.ranks.gather(are_weights_unchanged)):
+            return
+        self._reporter.say("the script's code has changed the weights during a save that hostprep had added")
+        self._await_writes()
+        self._checkpoints.discard(self._step)
+        # An exception would let the script publish those weights.
+        self._reporter.sign_in("raised")
+        sys.stdout.flush()
+        os._exit(1)
+
+    def _await_writes(self) -> None:
+        self.end_writing()
+        self._finalizer.sealed().wait()
 
     def hand_to_script(self, step: int) -> None:
         if self._was_extra:

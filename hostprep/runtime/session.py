@@ -76,6 +76,7 @@ class Session:
         self._steps_without_loss = 0
         self._to_keep: set[int] | None = None  # while a pruning is owed
         self._best_step: int | None = None
+        self._before_extra_save: dict[Any, int] = {}  # the weights' checksums
 
     def __enter__(self) -> Session:
         self._heartbeat.stage = "training"
@@ -93,10 +94,7 @@ class Session:
         has_failed = True
         try:
             if error is None:
-                self._step_is_finite = self._step_is_finite and self._weights_are_finite()
-                self._prune_if_finite()
-                self._settle()
-                self._require_finite_end()
+                self._end_training()
                 self.stage.end(Weights(self._framework).digests())
                 has_failed = False
             else:
@@ -185,8 +183,7 @@ class Session:
         return bool(sum_over_ranks([is_urgent], self._device)[0])
 
     def wait_for_disk_space(self) -> None:
-        keep = {step for step in (self.saved_step, self._best_step) if step}
-        self.saves.wait_for_disk_space(keep, self._stop.is_pending)
+        self.saves.wait_for_disk_space(self._needed_steps, self._stop.is_pending)
 
     def is_extra_save(self, script_wants_it: bool) -> bool:
         return self.saves.adds_some and not (script_wants_it or self.is_stopping)
@@ -200,12 +197,16 @@ class Session:
         if step == self.saved_step:
             if script_wants_it:
                 self.saves.hand_to_script(step)
+                self._finalizer.hide_extra_saves()
             return False
         self.reporter.mark_alive("save")
         self.saves.wait_for_last()
         self.reporter.mark_alive()
         self.wait_for_disk_space()
-        self.saves.begin(step, self.is_extra_save(script_wants_it), may_defer=not self.is_near_end(step))
+        if not (is_extra := self.is_extra_save(script_wants_it)):
+            self._finalizer.hide_extra_saves()
+        self.saves.begin(step, is_extra, may_defer=not self.is_near_end(step))
+        self._before_extra_save = Weights(self._framework).checksums() if is_extra else {}
         return True
 
     def when_written(self, step: int, task: Callable[[], None]) -> None:
@@ -215,6 +216,9 @@ class Session:
 
     def after_save(self, step: int, best_step: int | None, progress: dict[str, Any]) -> None:
         if step != self.saved_step:
+            if self.saves.is_in_extra_save:
+                before, now = self._before_extra_save, Weights(self._framework).checksums()
+                self.saves.require_no_trace(all(before.get(key, each) == each for key, each in now.items()))
             self.saved_step, self._best_step, self._to_keep = step, best_step, {step, best_step or step}
             record = self.stage.record
             digests = Weights(self._framework).digests({*record.loaded, *record.inherited})
@@ -237,6 +241,24 @@ class Session:
         if self.is_stopping or sum_over_ranks([self._stop.is_pending()], self._device)[0]:
             self._settle()
             self.reporter.end("stopped")
+
+    def before_scripts_end(self) -> None:
+        """Its last hook may go through the checkpoints."""
+        if self._finalizer.shows_extra:
+            self._end_training()
+            self.reporter.mark_alive("start")
+
+    def _end_training(self) -> None:
+        self._step_is_finite = self._step_is_finite and self._weights_are_finite()
+        self._prune_if_finite()
+        self._settle()
+        self._require_finite_end()
+        if self._to_keep is None:
+            self._finalizer.leave_only_scripts_saves(self._needed_steps)
+
+    @property
+    def _needed_steps(self) -> set[int]:
+        return {step for step in (self.saved_step, self._best_step) if step}
 
     def _look_for_random_states(self, checkpoint: Path) -> None:
         names = self.checkpoints.by_leader(lambda: list_files(checkpoint))

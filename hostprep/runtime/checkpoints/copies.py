@@ -111,6 +111,10 @@ class Copies:
                     raise
         self._upload(step)
 
+    def drop_unfinished(self, step: int) -> None:
+        if (name := self._own_name(step)) in self._listing() and not self._manifest(name):
+            self._remote.delete(name)
+
     def _best_at(self, step: int) -> int:
         sealed = manifest.manifest_if_any(self._checkpoints.path(step))
         return int((sealed.progress or {}).get(BEST_STEP) or step) if sealed else step

@@ -22,6 +22,13 @@ class ExtraSaves:
         self._ranks = ranks.subtopic("extra saves")
         self.is_on = all(ranks.gather(is_on))
 
+    def is_objected_to(self, reason: str) -> bool:
+        """A reason on any rank ends them."""
+        if reason := next(filter(None, self._ranks.gather(reason)), ""):
+            self.is_on = False
+            self._reporter.say(f"adding no saves of its own, since {reason}")
+        return bool(reason)
+
     def have_room(self, size: int) -> bool:
         checkpoints = self._checkpoints
         free = free_bytes(checkpoints.folder)
@@ -61,5 +68,5 @@ class ExtraSaves:
         self._reporter.warn_once(
             f"hostprep's own save failed ({problem}). Training goes on without such saves, so a crash loses "
             "all steps since the last save.",
-            topic="a failed extra save",
+            topic=f"a failed extra save in {self._reporter.heartbeat.stage_key}",
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from hostprep.protocol.checkpoint_folder import steps_in
 from hostprep.protocol.manifest import IS_EXTRA, Manifest, manifest_if_any, read_manifest
 from hostprep.runtime.background.worker import Worker
 from hostprep.runtime.background.writes import Writes
+from hostprep.runtime.checkpoints import hidden_saves
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
 from hostprep.runtime.ranks import StoreRanks
@@ -35,7 +37,9 @@ class Finalizer:
         self._kept: set[int] | None = None
         self._being_copied: int | None = None
         self._discarded: int | None = None
-        self._has_extra = False  # saves in the folder
+        self._has_extra = self.shows_extra = False  # saves; and whether the script can see any
+        self._hidden_up_to = 0
+        hidden_saves.keep_hidden(checkpoints.folder)  # they are an earlier stage's
         if copies:
             checkpoints.by_leader(lambda: copies.place.require_apart_from(checkpoints.folder))
             self._warn(checkpoints.by_leader(lambda: copies.place.doubt(checkpoints.folder)))
@@ -49,7 +53,7 @@ class Finalizer:
         sealed = checkpoints.by_leader(lambda: read_manifest(checkpoints.path(step)))
         found = (manifest_if_any(checkpoints.path(each)) for each in reversed(steps_in(checkpoints.folder)))
         has_extra = checkpoints.by_leader(lambda: any(each and each.is_extra for each in found))
-        self._has_extra = any(checkpoints.ranks.gather(has_extra))
+        self._has_extra = self.shows_extra = any(checkpoints.ranks.gather(has_extra))
         self._note_sealed(step, sealed.size if sealed.world_size == self._sealing.ranks.size else 0)
 
     def await_writes(self, writes: Writes, step: int, give_up: Callable[[str], None]) -> None:
@@ -82,6 +86,7 @@ class Finalizer:
         heartbeat = self._reporter.heartbeat
         loss, seconds = heartbeat.loss, heartbeat.step_seconds
         self._has_extra |= progress[IS_EXTRA]
+        self.shows_extra |= progress[IS_EXTRA]
 
         def work() -> None:
             if step == self._discarded:  # only now, since the main thread may have been adding files
@@ -100,6 +105,7 @@ class Finalizer:
         def as_asked_for(sealed: Manifest) -> Manifest:
             return replace(sealed, progress={**(sealed.progress or {}), IS_EXTRA: False})
 
+        self._scripts_step = step
         self._sealer.submit(lambda: self._sealing.amend(step, as_asked_for))
 
     def prune(self, keep: set[int]) -> None:
@@ -113,6 +119,30 @@ class Finalizer:
         if self._has_extra:
             self._sealer.submit(lambda: self._sealing.prune(None, keep, self._being_copied, extra=0))
             self.sealed().wait()
+
+    def hide_extra_saves(self) -> None:
+        """Before a save of the script's, whose code may prune or average the newest few."""
+        if not self.shows_extra:
+            return
+        self.sealed().wait()
+        self.shows_extra, self._hidden_up_to, sealing = False, self._sealed_step, self._sealing
+        self._sealer.submit(lambda: sealing.ranks.gather("hiding"))  # by when all ranks' copiers know
+        self._sealer.submit(
+            lambda: sealing.by_leader(lambda: hidden_saves.hide(sealing.folder, sealing.owner.stage))
+        )
+        self.sealed().wait()
+        self.raise_failure()
+
+    def leave_only_scripts_saves(self, keep: set[int]) -> None:
+        """At the end of training. An extra save that is the newest of all is only hidden, for a relaunch."""
+        if not self._has_extra:
+            return
+        self.drop_extra_saves(keep)
+        self.hide_extra_saves()
+        checkpoints = self._sealing
+        if steps := checkpoints.by_leader(lambda: steps_in(checkpoints.folder)):
+            hidden_saves.keep_hidden(checkpoints.folder)  # from the job's next command too
+            self._reporter.heartbeat.checkpoint = str(checkpoints.path(steps[-1]))
 
     def finish_pruning(self) -> None:
         """The last pruning may have spared a checkpoint that was being copied."""
@@ -171,7 +201,13 @@ class Finalizer:
             heartbeat.copy_problem = ""
             checkpoints.by_leader(prune)
         except (OSError, RefusalError, ValueError) as error:
-            heartbeat.copy_problem = f"copying checkpoint-{step} to {copies.where} failed: {error}"
-            self._reporter.say(f"WARNING: {heartbeat.copy_problem}")
+            if step != scripts and step <= self._hidden_up_to:
+                # It has been moved from under the upload, and the script's save is copied next.
+                with contextlib.suppress(OSError, RefusalError, ValueError):
+                    if checkpoints.is_leader:
+                        copies.drop_unfinished(step)
+            else:
+                heartbeat.copy_problem = f"copying checkpoint-{step} to {copies.where} failed: {error}"
+                self._reporter.say(f"WARNING: {heartbeat.copy_problem}")
         self._being_copied = None
         self._reporter.send()

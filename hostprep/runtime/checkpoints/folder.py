@@ -23,7 +23,7 @@ from hostprep.errors import RefusalError
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import saving_mark, steps_in
 from hostprep.protocol.manifest import Fingerprint, Manifest
-from hostprep.runtime.checkpoints import late_files, small_files
+from hostprep.runtime.checkpoints import hidden_saves, late_files, small_files
 from hostprep.runtime.checkpoints.transfer import Links
 
 T = TypeVar("T")
@@ -222,7 +222,7 @@ class Checkpoints:
     ) -> None:
         """`busy` is being read; it is spared for now, and no newer one goes in its place.
 
-        Those that hostprep has added unasked have a limit of their own.
+        Those that hostprep has added unasked have a limit of their own. Hidden ones go for any newer.
         """
 
         def delete() -> None:
@@ -238,6 +238,10 @@ class Checkpoints:
             )
             for step in set().union(*surpluses) - {busy}:
                 _delete(self.path(step))
+            hidden = hidden_saves.place_of(self.folder, self.owner.stage)
+            for step in (step for step in steps_in(hidden) if step < max(finite, default=0)):
+                _delete(hidden / f"checkpoint-{step}")
+                hidden_saves.remove_if_empty(hidden)
 
         self.by_leader(delete)
 

@@ -17,6 +17,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkp
 _VALUES_DIGESTED = 1024
 _MOST_RECORDED = 48
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Weights:
@@ -49,6 +50,21 @@ class Weights:
                 values = first.to("cpu", torch.bfloat16).float()
                 kind = "h" if first.dtype == torch.float16 else "b"
                 found[name] = f"{kind}{_digest(values)}/{_digest(values.signbit())}"
+        return found
+
+    def checksums(self) -> dict[tuple[Any, ...], int]:
+        """Of all that this rank holds, by name and form, since FSDP may gather or free a tensor meanwhile."""
+        found = {}
+        for name in self._named:
+            values = self._shard(name).values.data
+            is_plain = type(values) is torch.Tensor and values.layout == torch.strided and not values.is_meta
+            if (
+                is_plain
+                and (bits := _INTEGERS.get(values.element_size()))
+                and values.untyped_storage().nbytes()
+            ):
+                # In the same width, which wraps around and needs no copy.
+                found[name, values.shape, values.dtype] = int(values.view(bits).sum(dtype=bits))
         return found
 
     def count_not_finite(self) -> Any:

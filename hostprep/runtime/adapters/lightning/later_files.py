@@ -17,9 +17,11 @@ from hostprep.runtime.adapters.lightning.whole_files import (
     through_draft,
 )
 from hostprep.runtime.adapters.torch.staging import StagedArchive, stage_archive
+from hostprep.runtime.script_reading import names_in, own_methods
 from hostprep.runtime.session import Session
 
 _LIGHTNINGS = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
+_PATHS = {"best_model_path", "kth_best_model_path", "last_model_path", "best_k_models"}
 
 
 class LaterFiles:
@@ -31,7 +33,8 @@ class LaterFiles:
         """A subclass of either may upload the file at once, and a link to it would dangle."""
         plugin = self._trainer.strategy.checkpoint_io
         plain = [each for each in callbacks if _is_lightnings(each, "ModelCheckpoint")]
-        if self._session.config.job.background and _is_lightnings(plugin, "TorchCheckpointIO"):
+        is_on = self._session.config.job.background and not self._may_hand_files_on()
+        if is_on and _is_lightnings(plugin, "TorchCheckpointIO"):
             for callback in (each for each in plain if each.save_last != "link"):
                 stack.enter_context(
                     wrapped(callback, _save_checkpoint=self._save, _remove_checkpoint=self._remove)
@@ -50,6 +53,11 @@ class LaterFiles:
 
     def link(self, source: Path, target: Path) -> None:
         self._writes.then(target, lambda: link_or_copy(source, target))
+
+    def _may_hand_files_on(self) -> bool:
+        """Lightning has no hook after a save, so any other may give the path to a process that reads it."""
+        owners = (self._trainer.lightning_module, *self._trainer.callbacks)
+        return any(_PATHS & names_in(own_methods(owner).values()) for owner in owners)
 
     def _save(self, original: Any, trainer: Any, path: str) -> None:
         plugin = trainer.strategy.checkpoint_io

@@ -11,8 +11,10 @@ from hostprep.runtime.adapters.lightning.data_order import DataOrder
 from hostprep.runtime.adapters.lightning.hooks import wrapped
 from hostprep.runtime.adapters.lightning.position import Place
 from hostprep.runtime.adapters.lightning.script_files import ScriptFiles
+from hostprep.runtime.adapters.torch.weight_copies import unsaved_copy
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.weights import Weights
+from hostprep.runtime.script_reading import own_methods
 from hostprep.runtime.session import Session
 
 
@@ -36,6 +38,7 @@ class Steps:
 
     def attach(self, callback_class: type, stack: contextlib.ExitStack) -> None:
         trainer, reporter = self._trainer, self._session.reporter
+        self._session.saves.objection = self._objection_to_extra_saves
         hooks = {
             "__reduce__": lambda _: (callback_class, ()),
             "on_train_batch_start": lambda *_, **__: self._session.forward.begin(),
@@ -52,6 +55,11 @@ class Steps:
         stack.enter_context(
             wrapped(self._loop, on_advance_start=self._begin_epoch, on_advance_end=self._end_epoch)
         )
+
+    def _objection_to_extra_saves(self) -> str:
+        trainer, saving = self._trainer, {"state_dict", "on_save_checkpoint"}
+        unsaved = (each for each in trainer.callbacks if not saving & own_methods(each).keys())
+        return unsaved_copy(unsaved, trainer.lightning_module) if self._session.saved_step is None else ""
 
     def _begin_epoch(self, original: Any) -> None:
         self._epoch_random = rank_state.random_numbers(self._trainer)

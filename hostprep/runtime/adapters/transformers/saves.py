@@ -24,18 +24,19 @@ class TrainerSaves:
         self.is_wanted = False  # by the session
         self._trainer, self._session, self._position = trainer, session, position
         self._save_checkpoint, self._on_save = trainer._save_checkpoint, trainer.callback_handler.on_save
+        self._on_train_end = trainer.callback_handler.on_train_end
         self._may_ask = self._is_unasked = self._has_seen_save = self._is_left_out = False
         self._after_writing = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        pruner = save_hooks.own_pruner(self._trainer) if self._trainer.args.save_strategy != "no" else ""
-        self._session.saves.add_none(
-            pruner and f"{pruner} deletes checkpoints by itself, and would count them"
-        )
+        session = self._session
+        session.saves.objection = lambda: save_hooks.objection(self._trainer, session.saved_step is not None)
         with (
             overridden(self._trainer, _save_checkpoint=self._save_once, hostprep_writing=self._writing),
-            overridden(self._trainer.callback_handler, on_save=self._call_back_and_seal),
+            overridden(
+                self._trainer.callback_handler, on_save=self._call_back_and_seal, on_train_end=self._end
+            ),
         ):
             yield
 
@@ -69,6 +70,8 @@ class TrainerSaves:
         self._is_left_out = could_be_best and session.is_extra_save(script_wants_it)
         if self._is_left_out or not session.before_save(step, script_wants_it):
             return
+        if could_be_best and not script_wants_it:  # for a stop or `every`, which cannot wait
+            state.best_global_step = step_of(Path(state.best_model_checkpoint or ""))
 
         def write() -> None:
             with self._without_a_trace(), self._after_writing:
@@ -102,6 +105,10 @@ class TrainerSaves:
             self._seal(args, state)
         control.should_save = self.is_wanted = self._is_unasked = self._is_left_out = False
         return controls[-1]
+
+    def _end(self, *positional: Any, **named: Any) -> Any:
+        self._session.before_scripts_end()
+        return self._on_train_end(*positional, **named)
 
     @contextlib.contextmanager
     def _without_a_trace(self) -> Iterator[None]:

@@ -20,6 +20,11 @@ if "HOSTPREP_STATE_DIR" in os.environ:
         print("wrote in the background", flush=True)
     StagedArchive.write = write
 """
+DUE = """
+from _hostprep_runtime.checkpoints.save_interval import SaveTimer
+from _hostprep_runtime.reporter import this_rank
+SaveTimer.is_due = lambda *_, **__: this_rank().heartbeat.step in (2, 4, 5)
+"""
 
 
 def files_of(job):
@@ -45,7 +50,7 @@ def test_every_rank_that_reads_the_file_at_once_finds_the_new_one(job):
 class Reads(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step in (2, 4):
-            path = trainer.checkpoint_callback.last_model_path
+            path = OUT / "checkpoints/last.ckpt"
             assert os.path.exists(path) and torch.load(path)["global_step"] == trainer.global_step
 fit(trainer(every(2, save_last=True), Reads(), devices=2, strategy="ddp"), Wide())
 """
@@ -57,7 +62,7 @@ def test_a_forked_process_that_reads_the_file_at_once_finds_the_new_one(job):
 class Reads(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step in (2, 4) and os.fork() == 0:
-            step = torch.load(trainer.checkpoint_callback.last_model_path)["global_step"]
+            step = torch.load(OUT / "checkpoints/last.ckpt")["global_step"]
             print(f"read step {{step}} at step {{trainer.global_step}}", flush=True)
             os._exit(0)
         if trainer.global_step in (2, 4):
@@ -71,12 +76,34 @@ fit(trainer(every(2, save_last=True), Reads()), Wide())
     )
 
 
+def test_a_callback_may_hand_the_best_file_to_a_running_process(job):
+    code = f"""{SLOW_DISK}
+import subprocess
+uploader = subprocess.Popen(["xargs", "-n1", "ls"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+class Uploads(pl.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2:
+            assert uploader.communicate(trainer.checkpoint_callback.best_model_path)[0].endswith(".ckpt\\n")
+fit(trainer(every(2), Uploads()), Wide())
+"""
+    assert "wrote in the background" not in job.finish(code).output
+
+
 def test_a_trainer_without_checkpointing_resumes_from_an_extra_save(job, alone):
     fit = "fit(trainer(enable_checkpointing=False, at={7: kill}), Wide())"
-    due = """
-from _hostprep_runtime.checkpoints.save_interval import SaveTimer
-from _hostprep_runtime.reporter import this_rank
-SaveTimer.is_due = lambda *_, **__: this_rank().heartbeat.step in (2, 4, 5)
-"""
-    job.finish(SLOW_DISK + due + fit, retries=1, adds_saves=True)
-    assert (steps_in(job.out), job.weights) == ([5, 12], alone(SLOW_DISK + fit).weights)
+    job.finish(SLOW_DISK + DUE + fit, retries=1, adds_saves=True)
+    assert (steps_in(job.out), job.weights) == ([12], alone(SLOW_DISK + fit).weights)
+    assert "/checkpoint-5" in job.output
+
+
+@pytest.mark.parametrize(
+    ("hook", "said"),
+    [
+        ("on_save_checkpoint(self, trainer, model, _): model.half().float()", "has changed the weights"),
+        ("on_train_start(self, trainer, model): self.mean = Net()", "Own holds a copy of the weights"),
+    ],
+)
+def test_a_script_that_extra_saves_would_disturb_gets_none(job, alone, hook, said):
+    fit = f"class Own(pl.Callback):\n    def {hook}\nfit(trainer(Own(), enable_checkpointing=False))"
+    assert job.finish(DUE + fit, adds_saves=True).weights == alone(fit).weights
+    assert (said in job.output, steps_in(job.out)) == (True, [])
