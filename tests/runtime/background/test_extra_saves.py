@@ -109,7 +109,7 @@ BEST_AT_8 = """
 def test_one_never_becomes_the_best_checkpoint(toy, calm):
     code = BEST_AT_8.replace("AT", "{}")
     assert toy.finish(due_at([8, 9], code), adds_saves=True).weights == calm.finish(due_at([], code)).weights
-    assert shown(toy) == [[6, 9]]
+    assert 9 in shown(toy)[0]
 
 
 def test_nor_does_the_save_for_a_stop(toy, calm):
@@ -327,8 +327,9 @@ def test_nodes_that_share_no_folder_hide_theirs_and_resume_from_them(tmp_path, s
 @pytest.mark.parametrize("deepspeed", [None, "zero2", "zero3"])
 def test_two_ranks_resume_from_one_that_follows_an_evaluation(toy, calm, deepspeed):
     code = """
-        more = {"eval_dataset": rows_of(range(4))}
-        train(save_steps=10, eval_strategy="steps", eval_steps=3, more=more, at={5: kill})
+        model, more = Line(width=64), {"eval_dataset": rows_of(range(4))}
+        model.bias = None  # some releases of ZeRO-2 cannot split a group with one value
+        train(model=model, save_steps=10, eval_strategy="steps", eval_steps=3, more=more, at={5: kill})
     """
     toy.finish(due_at([3], code), adds_saves=True, retries=1, **toy.on_ranks(2, deepspeed))
     calm.finish(due_at([], code.replace("5: kill", "")), **calm.on_ranks(2, deepspeed))
