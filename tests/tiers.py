@@ -11,6 +11,9 @@ from tests.lab import missing_requirements
 # The tests marked `full`, by patterns of their ids. The first that fits wins.
 PARTS = {
     "two-nodes": ["*/test_two_nodes.py*"],
+    "spares-training": ["*/e2e/test_spares_training.py*"],
+    "spares": ["*/e2e/test_spares.py*", "*/e2e/test_replace.py*"],
+    "spares-simulated": ["*/simulated/test_random_losses.py*"],
     "walkthroughs": ["*/test_walkthroughs.py*"],
     "scratch": ["*/test_vm_scratch.py*"],
     "shared-folder": ["*/test_vm_shared*.py*"],

@@ -86,7 +86,7 @@ def checkpoints(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     from hostprep.jobs import control
 
     with hosts.reach("job checkpoints", hosts.settings()) as fleet:
-        found = control.checkpoints(fleet, name, list(control.statuses(fleet, name)))
+        found = control.checkpoints(fleet, name, list(control.of_nodes(fleet, name)))
         if as_json:
             print_hosts_json(found, fleet.failures, lambda listed: {"checkpoints": listed or []})
         else:

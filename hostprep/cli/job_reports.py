@@ -10,6 +10,7 @@ from hostprep.cli.terminal import Piece, out, say
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.redaction import redacted
 from hostprep.jobs.control import Statuses
+from hostprep.protocol.assignment import in_words
 from hostprep.protocol.job_state import RESUME_TEXTS
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.progress import PROGRESS_FIELDS
@@ -20,12 +21,19 @@ if TYPE_CHECKING:
     from hostprep.jobs.fetching import Fetched
     from hostprep.node.jobs.outputs import Checkpoint
 
-STATE_STYLES = {"queued": "cyan", "running": "green", "finished": "bold green", "failed": "bold red"}
+STATE_STYLES = {
+    "queued": "cyan",
+    "spare": "cyan",
+    "running": "green",
+    "finished": "bold green",
+    "failed": "bold red",
+}
 _CHECKPOINT_STYLES = {"sealed": "green", "damaged": "bold red", "set_aside": "dim"}
 _JSON_FIELDS = (
     *("state", "cause", "reason", "remedy", "ended", *PROGRESS_FIELDS, "losses", "seconds_left"),
     *("training_share", "restarts", "history", "output_dir", "resume", "level"),
     *("time_spent", "slow_ranks", "buffer_bytes", "standby_bytes"),
+    *("rank", "is_spare", "spares", "replacements"),
 )
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _SPARKLINE_WIDTH = 40
@@ -37,13 +45,15 @@ def report_statuses(statuses: Statuses, failures: dict[str, HostFailure], as_jso
         print_hosts_json(statuses, failures, _jobs_json)
         return
     # Nodes that have the same to say, say it once.
-    alike: dict[tuple[str, str, str, str | None, str], list[str]] = {}
+    alike: dict[tuple[str, str, str, str | None, str, bool], list[str]] = {}
     for host, installed in statuses.items():
         for name, job in installed.items():
             of_the_copy = job["copy_problem"] or job["copy_warning"]
-            key = name, job["state"], job["reason"], of_the_copy, "".join(job["slow_ranks"])
-            alike.setdefault(key, []).append(host)
-    for (name, *_), hosts in alike.items():
+            key = name, shown_state(job), job["reason"], of_the_copy, "".join(job["slow_ranks"])
+            has_nodes = any(name in statuses.get(node, ()) for node in job["hosts"])
+            if not (job["is_spare"] and has_nodes and job["state"] == "finished"):
+                alike.setdefault((*key, job["is_spare"]), []).append(host)
+    for (name, *_), hosts in sorted(alike.items(), key=lambda each: each[0][-1]):
         _print_status(name, hosts, statuses[hosts[0]][name])
     print_failures(failures, out)
 
@@ -65,7 +75,7 @@ def _jobs_json(installed: dict[str, Any] | None) -> dict[str, Any]:
 def _print_status(name: str, hosts: list[str], job: JobStatus) -> None:
     state = shown_state(job)
     say((f"{name} on {some_of(hosts)}", "bold"), ": ", (state, STATE_STYLES.get(state, "yellow")))
-    for label, value in _rows(job):
+    for label, value in _spare_rows(job) if job["is_spare"] else _rows(job):
         say((f"{label:<12}", "dim"), value, indent=2)
     for line in job["last_output"][-10:]:
         say((f"| {line}", "dim"), indent=2)
@@ -108,9 +118,28 @@ def _rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
         who = restart["reason"].partition("): ")[2] if restart["cause"] == "hang" else ""
         why = restart["cause"] + (f" ({who})" if who else "")
         yield "", f"{_clock(restart['time'])}, step {restart['step'] or 0}: {why}"
+    for index, each in enumerate(job["replacements"][-_RESTARTS_SHOWN:]):
+        yield "" if index else "replaced", f"{_clock(each['time'])}: {in_words(each)}"
+    if job["spares"]:
+        ready = [each["host"] for each in job["spares"] if not each["problem"]]
+        yield (
+            "spares",
+            f"{len(ready)} of {len(job['spares'])} ready" + (f": {some_of(ready)}" if ready else ""),
+        )
+    for spare in (each for each in job["spares"] if each["problem"]):
+        yield "", (f"{spare['host']}: {spare['problem']}", "yellow")
     if job["reason"]:
         yield "reason", job["reason"]
     if job["remedy"] and job["state"] != "running":
+        yield "remedy", job["remedy"]
+
+
+def _spare_rows(job: JobStatus) -> Iterator[tuple[str, Piece]]:
+    if shown_state(job) != "spare":
+        yield "reason", ", and ".join(filter(None, ["it is a spare", job["reason"]]))
+    elif job["reason"]:
+        yield "not ready", (job["reason"], "yellow")
+    if job["remedy"]:
         yield "remedy", job["remedy"]
 
 

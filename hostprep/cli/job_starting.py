@@ -12,8 +12,10 @@ from hostprep.cli.terminal import err, out, say
 from hostprep.protocol.job_spec import Start
 
 if TYPE_CHECKING:
+    from hostprep.fleet.failures import HostFailure
     from hostprep.jobs.file.schema import Job
     from hostprep.jobs.targets.systemd.deployment import Command
+    from hostprep.provision.reports import HostReport
 
 FromStep = Annotated[
     int | None,
@@ -106,31 +108,42 @@ def restart(
     _deploy(hosts, _load(job_file, name, assignments), "restart", asked, queue, as_json)
 
 
-def _deploy(hosts: Hosts, job: "Job", command: "Command", asked: Start, queue: bool, as_json: bool) -> None:
-    from hostprep.cli.job_reports import report_statuses
+def failures_of(reports: list["HostReport"], as_json: bool) -> dict[str, "HostFailure"]:
+    """It prints the notes that are none."""
     from hostprep.cli.reports import print_notes
     from hostprep.fleet.failures import HostFailure
+
+    print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
+    failures = {report.name: report.failure for report in reports if report.failure}
+    for report in reports:
+        if obstacles := [note for note in report.notes if note.kind in _STOPS_A_START]:
+            reasons = "\n".join(f"{note.subject}: {note.reason}" for note in obstacles)
+            remedies = "\n".join(dict.fromkeys(note.remedy for note in obstacles))
+            failures.setdefault(report.name, HostFailure(reasons, remedies))
+    return failures
+
+
+def _deploy(hosts: Hosts, job: "Job", command: "Command", asked: Start, queue: bool, as_json: bool) -> None:
+    from hostprep.cli.job_reports import report_statuses
     from hostprep.jobs.placement import IF_SILENT, for_a_new_run
     from hostprep.jobs.start import start as start_job
     from hostprep.protocol.queue import shown_state
 
     with hosts.reach(f"job {command}", hosts.settings()) as fleet:
         reports, statuses = start_job(fleet, job, command, asked, queue)
-        print_notes(reports, err if as_json else out, lambda note: note.kind not in _STOPS_A_START)
-        failures = {report.name: report.failure for report in reports if report.failure}
-        for report in reports:
-            if obstacles := [note for note in report.notes if note.kind in _STOPS_A_START]:
-                reasons = "\n".join(f"{note.subject}: {note.reason}" for note in obstacles)
-                remedies = "\n".join(dict.fromkeys(note.remedy for note in obstacles))
-                failures.setdefault(report.name, HostFailure(reasons, remedies))
+        failures = failures_of(reports, as_json)
         if not failures and not any(report.made for report in reports):
             name = job.settings.name
             # A job that no node has any more is left alone only because it has finished.
-            state = next((shown_state(found[name]) for found in statuses.values() if found), "finished")
+            of_nodes = (found[name] for found in statuses.values() if found and not found[name]["is_spare"])
+            first = next(of_nodes, None)
+            state = shown_state(first) if first else "finished"
             hint = {
                 "finished": f" {for_a_new_run(job)}",
                 "waiting": " It goes on by itself; --force would not wait for the health checks.",
             }.get(state, "")
+            if first and state == "waiting" and first["cause"] == "peer":
+                hint = ""  # its remedy follows
             say(f"Job {name} is {state}, so nothing was started.{hint}", to=err)
         report_statuses(statuses, failures, as_json)
         if all(report.status == "unreachable" for report in reports):

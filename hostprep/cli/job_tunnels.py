@@ -73,7 +73,7 @@ def _first_node(fleet: "Fleet", name: str) -> str:
     from hostprep.cli.host_reports import print_failures
     from hostprep.jobs import control
 
-    found = {host: installed[name] for host, installed in control.statuses(fleet, name).items()}
+    found = {host: installed[name] for host, installed in control.of_nodes(fleet, name).items()}
     first = min(found, key=lambda host: found[host]["rank"] or 0, default=None)
     if first is None or fleet.failures.keys() & found[first]["hosts"][: found[first]["rank"] or 0]:
         print_failures(fleet.failures, err)

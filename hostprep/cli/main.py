@@ -17,6 +17,7 @@ from hostprep.cli import (
     history,
     job,
     job_moving,
+    job_replacing,
     job_starting,
     job_tunnels,
     model,
@@ -56,6 +57,7 @@ app.command(epilog="Example: hostprep push corpus -i hosts.ini")(push.push)
 job.app.command(epilog="Example: hostprep job run job/job.yaml")(job_starting.run)
 job.app.command(epilog="Example: hostprep job start job/job.yaml -i hosts.ini")(job_starting.start)
 job.app.command(epilog="Example: hostprep job restart job/job.yaml -i hosts.ini")(job_starting.restart)
+job.app.command(epilog="Example: hostprep job replace example node2 -i hosts.ini")(job_replacing.replace)
 job.app.command(epilog="Example: hostprep job status example -i hosts.ini")(job.status)
 job.app.command(epilog="Example: hostprep job checkpoints example -i hosts.ini")(job.checkpoints)
 job.app.command(epilog="Example: hostprep job fetch example results -i hosts.ini")(job.fetch)

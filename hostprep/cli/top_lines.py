@@ -11,6 +11,7 @@ from rich.text import Text
 from hostprep.cli.job_reports import STATE_STYLES
 from hostprep.cli.terminal import Piece, styled
 from hostprep.fleet.failures import HostFailure
+from hostprep.protocol.assignment import in_words, spares_left
 from hostprep.protocol.queue import shown_state
 from hostprep.protocol.top import GpuSample, JobSample, Sample
 from hostprep.wording import counted, duration_text, host_ranges
@@ -22,7 +23,7 @@ STALE_SECONDS = 7
 _IDLE_LOAD, _HOT_WITHIN_DEGREES = 5, 3
 _WRONG, _IDLE = "bold red", "yellow"
 _BAR_WIDTH, _LONGEST_NAME, _GPUS_IN_A_ROW = 5, 14, 8
-_JOB_ORDER = ("stale", "failed", "waiting", "running", "queued")
+_JOB_ORDER = ("stale", "failed", "waiting", "running", "spare", "queued")
 _OF_A_KIND_SHOWN = 3
 
 
@@ -267,3 +268,15 @@ def _job_rows(name: str, state: str, on: list[tuple[str, JobSample]]) -> Iterato
     )
     if is_wrong and state != "stale" and job["reason"]:
         yield _row((f"  ! {job['reason']}", "red"))
+    if state == "spare" and job["reason"]:
+        yield _row((f"  ! not ready: {job['reason']}", "yellow"))
+    if state in ("running", "waiting"):
+        yield from _spare_rows(job)
+
+
+def _spare_rows(job: JobSample) -> Iterator[Text]:
+    for last in job["replacements"][-1:]:
+        yield _row((f"  {in_words(last)}", "dim"))
+    if spares := job["spares"]:
+        bad = [f"; {each['host']}: {each['problem']}" for each in spares if each["problem"]]
+        yield _row((f"  {spares_left(spares)}{''.join(bad)}", "yellow" if bad else "dim"))

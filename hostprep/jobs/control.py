@@ -31,6 +31,18 @@ def statuses(fleet: Fleet, name: str | None, but_busy: bool = False) -> Statuses
     return _current(_all_statuses(fleet, name), name, but_busy)
 
 
+def of_nodes(fleet: Fleet, name: str) -> Statuses:
+    """Without its spares, whose folders may hold what they saved long ago."""
+    found = statuses(fleet, name)
+    spares = _spares(found)
+    return {host: installed for host, installed in found.items() if (host, name) not in spares}
+
+
+def _spares(statuses: Statuses) -> set[tuple[str, str]]:
+    """Each with its job's name. One that was cut off may still take itself for a node."""
+    return {(host, name) for name in _names(statuses) for host in JobLocation.among(statuses, name).spares}
+
+
 def _current(everywhere: Statuses, name: str | None, but_busy: bool) -> Statuses:
     found = without_leftovers(_only(everywhere, name), but_busy)
     return {host: installed for host, installed in found.items() if installed or name is None}
@@ -59,8 +71,14 @@ def watched(fleet: Fleet, name: str | None, first: Statuses) -> Iterator[Statuse
             }
             yield (now := _current(answering, name, but_busy=True))
             silent = {host for host, failure in fleet.failures.items() if not failure.refused_by}
-            if not (busy := busy_hosts(now) | (busy & silent)):
+            replaced = {host for host, _ in _spares(now)} | _taken_off(now)
+            if not (busy := busy_hosts(now) | (busy & silent) - replaced):
                 return
+
+
+def _taken_off(statuses: Statuses) -> set[str]:
+    found = (JobLocation.among(statuses, name) for name in _names(statuses))
+    return {each["old"] for job in found for each in job.replacements if each["old"] not in job.hosts}
 
 
 def without_leftovers(statuses: Statuses, but_busy: bool) -> Statuses:
@@ -84,6 +102,11 @@ def busy_leftovers(statuses: Statuses) -> Iterator[str]:
         ]:
             command = f"hostprep job remove {name} --limit {','.join(hosts)}"
             yield f"An earlier start of job {name} still runs on {some_of(hosts)}. `{command}` ends it."
+        found = JobLocation.among(statuses, name)
+        idle = [host for host in found.spares if found.is_current(host) and found.records[host].is_active]
+        if idle and len(found.members) == len(found.hosts) and not any(it.is_active for it in found.members):
+            command = f"hostprep job stop {name}"
+            yield f"Job {name} does not run, and its spare {some_of(idle)} waits on. `{command}` ends that."
 
 
 def _names(statuses: Statuses) -> list[str]:
@@ -103,7 +126,10 @@ def _all_statuses(fleet: Fleet, name: str | None) -> Statuses:
 
 
 def busy_hosts(statuses: Statuses) -> set[str]:
-    return {host for host, found in statuses.items() if any(job["state"] in ACTIVE for job in found.values())}
+    active = {
+        (host, name) for host, found in statuses.items() for name in found if found[name]["state"] in ACTIVE
+    }
+    return {host for host, _ in active - _spares(statuses)}
 
 
 def split_jobs(statuses: Statuses) -> dict[str, str]:
@@ -111,6 +137,7 @@ def split_jobs(statuses: Statuses) -> dict[str, str]:
     split, statuses = {}, without_leftovers(statuses, but_busy=False)
     for name in _names(statuses):
         found = {host: installed[name] for host, installed in statuses.items() if name in installed}
+        found = {host: job for host, job in found.items() if (host, name) not in _spares(statuses)}
         waiting = [host for host, job in found.items() if job["state"] in ACTIVE]
         peers = {peer for host in waiting for peer in found[host]["hosts"]}
         # Nodes finish a moment apart, while the last of them still shows as running.

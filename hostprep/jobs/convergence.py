@@ -30,7 +30,9 @@ class JobConvergence(Convergence):
         """Without `parts` it only starts jobs."""
         super().__init__(fleet, parts, is_apply=bool(parts), **allowed)
         self.deployments = deployments
-        self._left_behind = {job.name: list(left_behind(job.job)) for job in deployments}
+        self._left_behind = {
+            job.name: [] if job.chosen else list(left_behind(job.job)) for job in deployments
+        }
         self._remarks: dict[str, dict[str, Note]] = {name: {} for name in fleet.selected}
 
     def request(self, config: HostConfig) -> ProbeRequest:
@@ -42,7 +44,7 @@ class JobConvergence(Convergence):
         parts = {change.part for plan in plans for change in plan.changes if change.kind == "secrets"}
         parts |= {note.part for plan in plans for note in plan.notes if note.kind == "deferred"}
         for deployment in self.deployments:
-            if deployment.part in parts:
+            if deployment.part in parts and not deployment.secrets_holder:
                 require_secrets(deployment.job)
 
     def look(self) -> None:
@@ -70,7 +72,8 @@ class JobConvergence(Convergence):
             ]
             if started:
                 nodes = started[0].hosts
-                dropped = [r.host for r in found.records.values() if r.host not in nodes and r.hosts != nodes]
+                others = (r for r in found.records.values() if r.host not in (*nodes, *found.spares))
+                dropped = [r.host for r in others if r.hosts != nodes or (r.status and r.rank is None)]
                 self.take_off(deployment.name, dropped, nodes, self.fleet.invocation.id)
                 if left := [host for host in dropped if found.records[host].status]:
                     reason = f"it has left {some_of(left)}; what it wrote there stays on that disk"

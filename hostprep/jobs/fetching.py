@@ -50,7 +50,7 @@ def fetch(
 ) -> dict[str, Fetched]:
     """Of a file that several nodes have, the first node's counts."""
     _require_own_folder(target, name)
-    found = {host: installed[name] for host, installed in control.statuses(fleet, name).items()}
+    found = {host: installed[name] for host, installed in control.of_nodes(fleet, name).items()}
     in_order = sorted(found, key=lambda host: [*found[host]["hosts"], host].index(host))
     partial = [job for job in found.values() if not _has_everything(job, step)]
     if any(host in fleet.failures for job in partial for host in job["hosts"]):
@@ -75,6 +75,13 @@ def fetch(
         if job["has_outputs"]:
             _fetch_further_results(fleet, name, fetched)
     return fetched
+
+
+def download(fleet: Fleet, host: str, name: str, path: str, target: Path) -> Path:
+    """One of the job's own files."""
+    folder, file = posixpath.split(path)
+    _fetch_folder(fleet, name, {host: folder}, "", {host: Fetched(target)}, [file])
+    return target / file
 
 
 def _has_everything(job: JobStatus, step: int | None) -> bool:

@@ -8,6 +8,7 @@ from hostprep.errors import HostprepError
 from hostprep.fleet.cluster import remembered_cluster
 from hostprep.fleet.fleet import Fleet
 from hostprep.node.probe.records import jobs, removed_jobs
+from hostprep.protocol.job_spec import Replacement
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus, Place, RemovedJob
 
@@ -45,12 +46,17 @@ class JobLocation:
         self.silent = list(silent)
         self.hosts: list[str] = []  # in rank order
         self.deployed_by = ""
+        self.spares: list[str] = []
+        self.replacements: list[Replacement] = []
         if self.records:
             latest = max(self.records.values(), key=_authority)
             # By who holds each rank, since the inventory may have renamed a host.
             holders = {r.rank: r.host for r in self.records.values() if r.hosts == latest.hosts}
             self.hosts = [holders.get(rank, host) for rank, host in enumerate(latest.hosts)] or [latest.host]
             self.deployed_by = latest.deployed_by
+            if latest.status:
+                self.spares = latest.status.get("spare_hosts", [])
+                self.replacements = latest.status.get("replacements", [])
 
     @classmethod
     def among(cls, statuses: Mapping[str, Mapping[str, JobStatus]], name: str) -> "JobLocation":
@@ -81,6 +87,12 @@ class JobLocation:
         """Of the hosts that it was last deployed to, in rank order."""
         return [self.records[host] for host in self.hosts if host in self.records]
 
+    def is_current(self, host: str) -> bool:
+        """Whether it has the job as it was last deployed."""
+        record = self.records.get(host)
+        has_it = record is not None and record.status is not None
+        return has_it and (host in self.hosts or self.records[host].deployed_by == self.deployed_by)
+
     @property
     def leftovers(self) -> list[HostRecord]:
         """Copies that are still installed on hosts that a later deployment has dropped."""
@@ -93,5 +105,7 @@ class JobLocation:
         return [host for host in self.silent if host in self.hosts or not self.records]
 
 
-def _authority(record: HostRecord) -> tuple[bool, str, bool]:
-    return record.status is not None, record.deployed_by, record.rank is not None
+def _authority(record: HostRecord) -> tuple[bool, str, tuple[int, list[str]], bool]:
+    number = record.status.get("assignment", 0) if record.status else 0
+    order = (number, record.hosts if number else [])
+    return record.status is not None, record.deployed_by, order, record.rank is not None

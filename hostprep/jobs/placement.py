@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from hostprep.bundle import node_program
 from hostprep.config.textfile import did_you_mean
@@ -16,8 +17,10 @@ from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import NodeGpus
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
 from hostprep.jobs.location import JobLocation
+from hostprep.jobs.pool import pool_of, spares_of
 from hostprep.jobs.queueing import by_preference, turn_of
 from hostprep.jobs.shared_output import is_shared_at_first, other_writers, with_shared_folder
+from hostprep.jobs.targets.systemd.coverage import coverage, why_unlike
 from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment
 from hostprep.jobs.targets.systemd.starting import job_part
 from hostprep.jobs.targets.systemd.volumes import missing_volumes
@@ -54,7 +57,8 @@ def deployment_of(
 def among_others(fleet: Fleet, deployment: Deployment) -> Deployment:
     if deployment.preferred is not None:
         return deployment
-    placed = replace(deployment, preferred=by_preference(fleet, deployment))
+    spares = [] if deployment.chosen else _named(fleet, deployment.job, "spares")
+    placed = replace(deployment, preferred=by_preference(fleet, deployment, spares))
     position, keeps_turn = turn_of(fleet, placed, nodes_of(fleet, placed))
     return replace(placed, position=position, keeps_turn=keeps_turn)
 
@@ -71,20 +75,42 @@ def job_parts(fleet: Fleet, deployments: Iterable[Deployment]) -> list[Part]:
         nodes, found = nodes_of(fleet, deployment), JobLocation.seen_by(fleet, deployment.name)
         settled = _settled(fleet, with_places(fleet, deployment), nodes)
         hosts = _answered(fleet, nodes)
+        pool = pool_of(
+            fleet, settled, nodes, spares_in(fleet, deployment), _left_as_they_are(deployment, found)
+        )
+        settled, spares = replace(settled, pool=pool), _answered(fleet, list(pool.spares))
         complete = replace(
             settled,
-            locks=_locks(fleet, nodes),
+            locks=_locks(fleet, [*nodes, *found.hosts]),
+            unlike={each.name: why for each in spares if hosts and (why := _unlike(each, hosts[0], settled))},
             remarks=[
                 *settled.remarks,
                 *_out_of_reach(fleet, deployment, nodes, found),
                 *other_writers(fleet, settled, hosts),
+                *_of_spares(fleet, settled, nodes, [*hosts, *spares]),
             ],
             unready={host.name: _volumes_missed_by_others(host, settled) for host in hosts},
             key_holder=_key_holder(deployment, nodes, found),
             held=_why_held(deployment, nodes, found),
         )
-        parts.append(job_part(complete, nodes, list(_running_elsewhere(deployment, nodes, found))))
+        parts.append(job_part(complete, nodes, list(_running_elsewhere(complete, nodes, found))))
     return parts
+
+
+def _unlike(spare: Host, node: Host, deployment: Deployment) -> str | None:
+    with suppress(HostprepError):  # their own plans tell of that
+        return why_unlike(spare, node, deployment)
+    return None
+
+
+def _of_spares(fleet: Fleet, deployment: Deployment, nodes: list[str], hosts: list[Host]) -> Iterator[Note]:
+    with suppress(HostprepError):
+        yield from coverage(deployment, nodes, hosts)
+    at_hand = {host.name for host in hosts} & {*fleet.selected}
+    if absent := [host for host in deployment.pool.spares if host not in at_hand]:
+        reason = f"it starts without the spare {some_of(absent)}, which is out of reach"
+        remedy = f"{deployment.job.overrides.command_line('start')} adds that later, while the job runs on."
+        yield Note("warning", deployment.subject, reason, remedy)
 
 
 def _answered(fleet: Fleet, nodes: list[str]) -> list[Host]:
@@ -103,7 +129,7 @@ def with_places(fleet: Fleet, deployment: Deployment) -> Deployment:
     # With --local, the host goes by the name that an inventory once gave it.
     listed_as = dict.fromkeys(nodes, fleet.selected[0]) if fleet.connection.is_local else {}
 
-    hosts = _answered(fleet, nodes)
+    hosts, nodes = _answered(fleet, nodes), [*nodes, *spares_in(fleet, deployment)]
     deployment = with_shared_folder(fleet, deployment, hosts)
 
     def configured(host: str, is_shared: bool = False) -> Place:
@@ -185,8 +211,13 @@ def _out_of_reach(
             reason = f"it was last started on {some_of(others)}, and may be running there"
             yield Note("error", subject, reason, "Run this with -i and the inventory.")
         return
-    if silent := found.may_run_on:
-        yield Note("error", subject, f"{some_of(silent)} did not answer, and may be running it", IF_SILENT)
+    if silent := [host for host in found.may_run_on if host not in deployment.leaving]:
+        command = (
+            f"`hostprep job replace {deployment.name} {','.join(silent)}` gives its rank to another host"
+        )
+        has_others = any(record.status for record in found.records.values())
+        remedy = f"Try again once it answers. If it is gone for good, {command}." if has_others else IF_SILENT
+        yield Note("error", subject, f"{some_of(silent)} did not answer, and may be running it", remedy)
     absent = [name for name in nodes if name not in fleet.selected or name in fleet.failures]
     if len(nodes) > 1 and set(absent) - set(silent):
         remedy = "Run this for all its nodes at once."
@@ -200,9 +231,9 @@ def _out_of_reach(
 
 
 def _running_elsewhere(deployment: Deployment, nodes: list[str], found: JobLocation) -> Iterator[Note]:
-    if elsewhere := [
-        host for host, record in found.records.items() if record.is_active and host not in nodes
-    ]:
+    """A start stops the hosts that are no more than spares, and `job replace` the one that leaves."""
+    own = {*nodes, *deployment.pool.spares, *found.spares, *deployment.leaving}
+    if elsewhere := [host for host, record in found.records.items() if record.is_active and host not in own]:
         reason = f"it is still running on {some_of(elsewhere)}"
         yield Note("error", deployment.subject, reason, "`hostprep job stop` it first.")
 
@@ -248,35 +279,54 @@ def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
     """A job stays where its checkpoints are, even when the inventory is put in another order."""
     if fleet.connection.is_local:
         return [host.name for host in hosts_of(fleet).values()]
+    if deployment.chosen is not None:
+        return list(deployment.chosen)
     candidates, wanted = _candidates(fleet, deployment.job), deployment.job.settings.nodes
-    had = JobLocation.seen_by(fleet, deployment.name).hosts
+    found, spares = JobLocation.seen_by(fleet, deployment.name), _named(fleet, deployment.job, "spares")
+    had = found.hosts
     if deployment.preferred and not (had or deployment.job.settings.hosts):
-        candidates = list(deployment.preferred)
+        candidates = [host for host in deployment.preferred if host not in spares]
+    # A host that has stepped in keeps its rank for as long as the one that it replaced would have.
+    heirs, known = {*candidates}, fleet.inventory.hosts
+    for each in found.replacements:
+        is_named = each["old"] in heirs or each["old"] not in known or not deployment.job.settings.hosts
+        heirs |= {each["new"]} & known.keys() if is_named else set()
     if len(had) != wanted:
-        had = [host for host in had if host in candidates]
+        had = [host for host in had if host in heirs]
+    ranks = [host if host in heirs else "" for host in [*had, *[""] * wanted][:wanted]]
     # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.
-    spare = iter(host for host in candidates if host not in had)
-    ranks = [*had, *[""] * wanted][:wanted]
-    return [host if host in candidates else next(spare) for host in ranks]
+    replaced = {each["old"] for each in found.replacements}
+    free = sorted((host for host in (*candidates, *spares) if host not in ranks), key=replaced.__contains__)
+    return [host or free.pop(0) for host in ranks]
+
+
+def spares_in(fleet: Fleet, deployment: Deployment) -> list[str]:
+    named = [] if deployment.chosen else _named(fleet, deployment.job, "spares")
+    return spares_of(fleet, deployment, named, nodes_of(fleet, deployment))
 
 
 def _candidates(fleet: Fleet, job: Job) -> list[str]:
-    inventory = fleet.inventory
-    if not job.settings.hosts or fleet.connection.is_local:
-        return list(inventory.hosts)
-    named = []
-    for name in job.settings.hosts:
+    if fleet.connection.is_local:
+        return list(fleet.inventory.hosts)
+    spares = _named(fleet, job, "spares")
+    named = _named(fleet, job, "hosts") if job.settings.hosts else fleet.inventory.hosts
+    return [host for host in named if host not in spares]
+
+
+def _named(fleet: Fleet, job: Job, key: Literal["hosts", "spares"]) -> list[str]:
+    inventory, named = fleet.inventory, []
+    for name in [] if fleet.connection.is_local else getattr(job.settings, key):
         if name not in inventory.hosts and name not in inventory.groups:
             remedy = did_you_mean(name, [*inventory.hosts, *inventory.groups])
             raise InputError(
-                f"{job.path}: hosts: {name!r} is not among the hosts and groups being prepared", remedy
+                f"{job.path}: {key}: {name!r} is not among the hosts and groups being prepared", remedy
             )
         named += [host for host in inventory.groups.get(name, [name]) if host in inventory.hosts]
     return list(dict.fromkeys(named))
 
 
 def _require_enough_nodes(fleet: Fleet, job: Job) -> None:
-    candidates = _candidates(fleet, job)
+    candidates = [*_candidates(fleet, job), *_named(fleet, job, "spares")]
     if len(candidates) < job.settings.nodes:
         problem = (
             f"the job needs {counted(job.settings.nodes, 'node')}, and has {len(candidates)} to choose from"

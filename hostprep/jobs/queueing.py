@@ -22,14 +22,14 @@ def _has_its_turn_or_awaits_it(job: JobStatus) -> bool:
     return job["state"] in ACTIVE or job["is_paused"] or job.get("is_held", False)
 
 
-def by_preference(fleet: Fleet, deployment: Deployment) -> list[str]:
+def by_preference(fleet: Fleet, deployment: Deployment, spares: Sequence[str]) -> list[str]:
     """The inventory's hosts, with those first where the fewest jobs are in this one's way.
 
     Only hosts like the first are moved up: a file server is free too, and would train on its CPUs.
     """
-    names, hosts = list(fleet.inventory.hosts), hosts_of(fleet)
+    names, hosts = [name for name in fleet.inventory.hosts if name not in spares], hosts_of(fleet)
     usual = names[: deployment.job.settings.nodes]
-    if deployment.job.settings.hosts or not {*usual} <= {*fleet.selected} & hosts.keys():
+    if deployment.job.settings.hosts or not usual or not {*usual} <= {*fleet.selected} & hosts.keys():
         return names
     offers = {name: _offer(hosts[name], deployment) for name in fleet.selected if name in hosts}
     if any(offers[name] is None or _has_output(hosts[name], deployment) for name in usual):
@@ -73,6 +73,10 @@ def _work_in_the_way(host: Host, deployment: Deployment) -> int:
     own = _own_needs(host, deployment)
     jobs = sum(bool(own & needs) or own == {CPUS} for needs in _others_needs(host, deployment))
     return jobs + bool(Work.on(host.snapshot, host.config.driver.expendable).on_gpus)
+
+
+def is_free(host: Host, deployment: Deployment) -> bool:
+    return not _work_in_the_way(host, deployment)
 
 
 def _takes_from_others(host: Host, deployment: Deployment) -> bool:

@@ -12,14 +12,15 @@ from hostprep.jobs.file.overrides import as_flags
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.pausing import jobs_on
-from hostprep.jobs.placement import deployment_of, nodes_of
-from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, NodeLayout
+from hostprep.jobs.placement import deployment_of, nodes_of, spares_in
+from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment, NodeLayout
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.queue import shown_state
 from hostprep.protocol.requests import JobRequest
 from hostprep.provision.busy_hosts import wait_for_busy_hosts
+from hostprep.provision.host import hosts_of
 from hostprep.provision.reports import HostReport
 from hostprep.wording import some_of
 
@@ -27,10 +28,13 @@ from hostprep.wording import some_of
 def start(
     fleet: Fleet, job: Job, command: Command, asked: Start, is_to_queue: bool = False
 ) -> tuple[list[HostReport], Statuses]:
-    from_step, force = asked.from_step, asked.force
-    require_runtime(job, from_step)
-    name = job.settings.name
-    work = JobConvergence(fleet, [], [deployment_of(fleet, job, command, asked, is_to_queue)])
+    require_runtime(job, asked.from_step)
+    return deploy(fleet, deployment_of(fleet, job, command, asked, is_to_queue), asked)
+
+
+def deploy(fleet: Fleet, deployment: Deployment, asked: Start) -> tuple[list[HostReport], Statuses]:
+    job, command, name, from_step = deployment.job, deployment.command, deployment.name, asked.from_step
+    work = JobConvergence(fleet, [], [deployment])
     work.look()
     wait_for_busy_hosts(fleet, work.reports, work.look)
     (deployment,) = work.deployments
@@ -39,7 +43,10 @@ def start(
         if outside := [node for node in nodes if node not in fleet.selected]:
             remedy = "--limit does not move a job. Leave it out, or name the job's `hosts:` in its file."
             raise InputError(f"job {name} runs on {some_of(outside)}, which --limit leaves out", remedy)
-        work.narrow_to(nodes)
+        spares = [
+            host for host in spares_in(fleet, deployment) if host in work.reports.keys() - fleet.failures
+        ]
+        work.narrow_to([*nodes, *spares])
 
     installed = {host: found[name] for host, found in _installed(fleet, name).items()}
     can_go_on = all(report.status not in ("failed", "unreachable") for report in work.reports.values())
@@ -48,7 +55,8 @@ def start(
         _require_unfinished(job, installed, asked)
     if from_step and can_go_on:
         _require_step(fleet, job, [host for host in nodes if host in installed], from_step)
-    if to_stop := _in_the_way(installed, nodes, command, force) if can_go_on else []:
+    to_stop = _in_the_way(fleet, deployment, installed, nodes, asked.force) if can_go_on else []
+    if to_stop and not deployment.secrets_holder:
         require_secrets(job)
     with _stopped(fleet, name, to_stop, deployment.keeps_turn):
         if to_stop:
@@ -79,20 +87,32 @@ def _stopped(fleet: Fleet, name: str, hosts: list[str], keeps_turn: bool) -> Ite
 
 
 def _in_the_way(
-    installed: dict[str, JobStatus], nodes: list[str], command: Command, force: bool
+    fleet: Fleet, deployment: Deployment, installed: dict[str, JobStatus], nodes: list[str], force: bool
 ) -> list[str]:
     """Where it has to be stopped first. Nodes that lack a peer get the same deployment as that one."""
     active = [host for host, job in installed.items() if job["state"] in ACTIVE]
-    if command == "restart" or not set(nodes) <= set(active):
+    if deployment.command == "restart" or not set(nodes) <= set(active):
         return active
+    members = [installed[host] for host in nodes]
     # Ranks that wait for disk space or a volume hold steps that are not saved.
-    causes = {job["cause"] for job in installed.values() if job["state"] == "waiting"}
-    return active if force and causes - {"disk-full"} and "volume" not in causes else []
+    causes = {job["cause"] for job in members if job["state"] == "waiting"}
+    if (force and causes - {"disk-full"} and "volume" not in causes) or (
+        causes & {"peer", "port-in-use"} and _has_new_address(fleet, nodes, members)
+    ):
+        return active
+    found = JobLocation.seen_by(fleet, deployment.name)
+    return [host for host in active if host in found.spares and not found.is_current(host)]
+
+
+def _has_new_address(fleet: Fleet, nodes: list[str], members: list[JobStatus]) -> bool:
+    peers = hosts_of(fleet)[nodes[0]].cluster.peers
+    known = ((host, address) for job in members for host, address in job.get("addresses", {}).items())
+    return any(host in nodes and host in peers and peers[host]["address"] != at for host, at in known)
 
 
 def _require_its_flags(job: Job, installed: dict[str, JobStatus], command: Command, asked: Start) -> None:
     name, overrides = job.settings.name, job.overrides
-    for status in installed.values():
+    for status in (each for each in installed.values() if not each.get("is_spare")):
         earlier = status["assignments"]
         if not asked.accept_changes:
             overrides.require_keys_of(earlier, name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import asdict, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from hostprep.protocol.formats import parse_record
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
@@ -44,6 +44,14 @@ class Start:
         return cls(found[1], None if found[2] is None else int(found[2]), bool(found[3]), bool(found[4]))
 
 
+class Replacement(TypedDict):
+    time: float
+    old: str
+    new: str
+    rank: int
+    reason: str
+
+
 @dataclass(kw_only=True)
 class JobSpec(JobOptions, CheckpointOptions):
     """The job file's options, and what the controller has worked out for one node."""
@@ -80,6 +88,30 @@ class JobSpec(JobOptions, CheckpointOptions):
     doubles_dollars: bool = False  # the launcher takes a single one for a variable's
     can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
     assignments: list[str] = field(default_factory=list)  # of --set, which the other fields already reflect
+    job_file: dict[str, Any] = field(default_factory=dict)  # as it was read, for `job replace`
+    replacements: list[Replacement] = field(default_factory=list)
+    # The rest is for a job with several nodes, or with spares.
+    host: str = ""  # this one's name
+    deployment: str = ""  # the id of the command that deployed it to all of them
+    addresses: dict[str, str] = field(default_factory=dict)  # by host
+    # What of `command`, `env` and `files` names this node's rank or a node's address, with marks for those.
+    template: dict[str, Any] = field(default_factory=dict)
+    rank_mark: str = ""
+    spares: list[str] = field(default_factory=list)
+    by_hand: list[str] = field(default_factory=list)  # those of them that only `job replace` gives a rank
+    spares_port: int = 0  # on which each host tells the others of itself
+
+    @property
+    def pool(self) -> list[str]:
+        return [*self.hosts, *self.spares]
+
+    @property
+    def own_name(self) -> str:
+        return self.host or self.hosts[self.rank]
+
+    @property
+    def is_spare(self) -> bool:
+        return self.host in self.spares
 
     def dumps(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2) + "\n"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from hostprep.protocol.assignment import SpareState
+from hostprep.protocol.job_spec import Replacement
 from hostprep.protocol.job_state import Restart, ShownPhase
 from hostprep.protocol.time_spent import TimeSpent
 
@@ -25,10 +27,17 @@ class JobStatus(TypedDict):
     is_paused: bool  # stopped by an apply, which owes it a resume
     hosts: list[str]
     rank: int | None
+    is_spare: bool
+    spare_hosts: list[str]
+    spares: list[SpareState]  # as this host sees them, while it is at work
+    replacements: list[Replacement]
+    assignment: int  # the number of the one that `hosts` are from
+    addresses: dict[str, str]
     place: Place | None
     has_peer_key: bool
     output_dir: str | None
     is_output_shared: bool  # over NFS
+    is_folder_shared: bool  # as far as its ranks have found
     gpus: list[str]
     needs: list[str]  # its GPUs or the CPUs, and its ports
     queue_position: int

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 from urllib.parse import quote, unquote
 
+from hostprep.protocol.assignment import SPARE
 from hostprep.protocol.job_spec import JobSpec
 
 QUEUED = "queued"  # the cause of a job that waits for its turn
@@ -20,12 +21,16 @@ class QueueEntry(TypedDict):
 
 def shown_state(job: Mapping[str, Any]) -> str:
     """For people and alerts, which take a job that waits to be in trouble."""
-    return QUEUED if (job["state"], job.get("cause")) == ("waiting", QUEUED) else str(job["state"])
+    return str(job["cause" if job["state"] == "waiting" and job.get("cause") in (QUEUED, SPARE) else "state"])
 
 
 def needs_of(spec: JobSpec, gpus: Iterable[str]) -> list[str]:
     """`gpus` are the job's, by their indices where those are known."""
-    ports = [spec.env.get("MASTER_PORT"), spec.peer_port] if spec.rank == 0 else []
+    ports = (
+        [spec.env.get("MASTER_PORT"), spec.peer_port, spec.spares_port]
+        if spec.rank == 0 or spec.spares
+        else []
+    )
     return [*([f"GPU {gpu}" for gpu in gpus] or [CPUS]), *(f"port {port}" for port in ports if port)]
 
 

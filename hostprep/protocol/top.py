@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from hostprep.protocol.assignment import SpareState
+from hostprep.protocol.job_spec import Replacement
+
 # The process that keeps NVML open, so that it is not taken for work on the GPUs.
 SAMPLER_NAME = "hostprep-top"
 
@@ -46,6 +49,9 @@ class JobSample(TypedDict):
     ended: float | None
     gpus: list[str]
     queue_position: int
+    is_spare: bool
+    spares: list[SpareState]
+    replacements: list[Replacement]
 
 
 class Sample(TypedDict):

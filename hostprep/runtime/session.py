@@ -16,6 +16,7 @@ from typing import Any
 from hostprep.errors import RefusalError
 from hostprep.protocol.manifest import list_files
 from hostprep.protocol.resource_locks import ResourceLocks, TakenError, folder_key
+from hostprep.runtime.checkpoints import lineage
 from hostprep.runtime.checkpoints.copies import BEST_STEP, Copies
 from hostprep.runtime.checkpoints.finalizer import Finalizer
 from hostprep.runtime.checkpoints.folder import Checkpoints
@@ -25,8 +26,8 @@ from hostprep.runtime.forward_timer import ForwardTimer
 from hostprep.runtime.rank_watch import rank_watch
 from hostprep.runtime.ranks import StoreRanks, sum_over_ranks
 from hostprep.runtime.reporter import this_rank
-from hostprep.runtime.run import lineage
 from hostprep.runtime.run.framework import Framework
+from hostprep.runtime.run.identity import replaced_hosts
 from hostprep.runtime.run.stage import RunStage
 from hostprep.runtime.run.weights import Weights, trained_bytes
 from hostprep.runtime.saving import Saves
@@ -225,6 +226,7 @@ class Session:
             progress = progress | {
                 "weights": digests,
                 lineage.KEY: self.stage.launches,
+                **replaced_hosts(self.config.job),
                 BEST_STEP: best_step,
                 "is_for_stop": self.is_stopping,
                 "has_loss": not self._steps_without_loss,

@@ -23,7 +23,9 @@
     that: lookup('ansible.builtin.env', item) | length > 0
     fail_msg: "the secret {{ item }} is not set in your environment"
     quiet: true
-  loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'secrets') | map(attribute='after') | flatten }}"
+  loop: >-
+    {{ host_plan.changes | selectattr('kind', 'eq', 'secrets') | rejectattr('details.holder', 'defined')
+       | map(attribute='after') | flatten }}
 
 - name: Hand over the jobs' secrets
   ansible.builtin.copy:
@@ -31,7 +33,27 @@
     dest: "{{ item.name }}"
     owner: "{{ item.details.owner }}"
     mode: "{{ item.details.mode }}"
-  loop: "{{ host_plan.changes | selectattr('kind', 'eq', 'secrets') }}"
+  loop: >-
+    {{ host_plan.changes | selectattr('kind', 'eq', 'secrets') | rejectattr('details.holder', 'defined') }}
+  no_log: true
+  diff: false
+
+- name: Read the secrets that another of a job's hosts has
+  ansible.builtin.slurp:
+    src: "{{ item.name }}"
+  delegate_to: "{{ item.details.holder }}"
+  loop: >-
+    {{ host_plan.changes | selectattr('kind', 'eq', 'secrets') | selectattr('details.holder', 'defined') }}
+  register: held_secrets
+  no_log: true
+
+- name: Hand over those secrets
+  ansible.builtin.copy:
+    content: "{{ item.content | b64decode | from_json | to_json }}"
+    dest: "{{ item.item.name }}"
+    owner: "{{ item.item.details.owner }}"
+    mode: "{{ item.item.details.mode }}"
+  loop: "{{ held_secrets.results }}"
   no_log: true
   diff: false
 

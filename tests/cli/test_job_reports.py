@@ -29,6 +29,7 @@ def test_status_shows_the_time_a_slow_rank_the_memory_and_who_hung():
     }
     told = {"state": "running", "resume": "hostprep", "time_spent": spent, "history": [hang]}
     told |= {"slow_ranks": ["rank 2 on c is slower"], "buffer_bytes": 2**30, "standby_bytes": 0}
+    told |= {"spares": [], "replacements": []}
     rows = [f"{label} {value}" for label, value in _rows(defaultdict(lambda: None, told))]
     assert rows[:2] == ["time steps kept      90.0%  9 min", " steps repeated   1.0%  6 s"]
     assert ("rank 2 on c is slower" in rows[6], rows[7]) == (True, "memory 1 GiB for save buffers")

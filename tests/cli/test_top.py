@@ -24,6 +24,7 @@ def job(name="llama-70b", state="running", **more):
     }
     return (
         {"name": name, "state": state, "cause": None, "reason": "", "ended": None, "queue_position": 0}
+        | {"spares": [], "replacements": []}
         | progress
         | more
     )

@@ -3,6 +3,7 @@ import pytest
 from tests.e2e.installing import repository, wheelhouse  # noqa: F401
 from tests.e2e.operator import Operator
 from tests.e2e.ubuntu import Mirror
+from tests.e2e.webdav import webdav  # noqa: F401
 from tests.lab import Lab
 from tests.stand_ins.archive import Signer
 

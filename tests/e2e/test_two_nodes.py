@@ -7,7 +7,8 @@ import pytest
 
 from hostprep.assets import STARTER
 from tests.e2e.jobs import state_of, wait_for_checkpoint, wait_for_phase, weights
-from tests.lab import images, wait_until
+from tests.e2e.webdav import COPY, new_node
+from tests.lab import wait_until
 
 pytestmark = pytest.mark.lab
 
@@ -21,28 +22,6 @@ retries: 1
 deadlines: {{peer: 10}}
 {more}
 """
-COPY = """
-checkpoints: {copy_to: 'bucket:runs'}
-env: {RCLONE_CONFIG_BUCKET_TYPE: webdav, RCLONE_CONFIG_BUCKET_URL: 'http://%s:8080'}
-"""
-
-
-@pytest.fixture
-def bucket(lab, tmp_path_factory):
-    """A stand-in for a bucket: the real rclone, serving a folder on the controller."""
-    folder = tmp_path_factory.mktemp("bucket")
-    with lab.popen(
-        ["rclone", "serve", "webdav", f"--addr={lab.controller_address}:8080", "-q", folder]
-    ) as server:
-        yield folder
-        server.terminate()
-
-
-def new_node(lab, name):
-    archive = images.repository("bookworm", "rclone", "rclone")
-    node = lab.container(name, preinstalled=True, training=True, binds={archive: "/srv/more"})
-    node.run("echo 'deb [trusted=yes] file:/srv/more ./' >> /etc/apt/sources.list")
-    return node
 
 
 def wait_for_more_steps(node):
@@ -97,7 +76,7 @@ def test_the_first_node_is_replaced_and_the_other_has_the_only_checkpoints(lab, 
 
 @pytest.mark.full
 @pytest.mark.parametrize("strategy", ["", "deepspeed: zero2", "deepspeed: zero3"])
-def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, bucket, strategy):
+def test_a_power_cut_a_cut_link_a_reboot_and_a_replaced_node(lab, operator, webdav, strategy):
     first, second = (new_node(lab, name) for name in ("node1", "node2"))
     operator.manage(first, second)
     shutil.copytree(STARTER / "job", operator.folder / "job")

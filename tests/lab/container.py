@@ -24,6 +24,7 @@ class Container(Node):
         self.root = self.folder / "root"
         self._namespace = f"{lab.name}-{number}"
         self._cgroup = f"{lab.name}/node-{number}"
+        self.shares = {}
         self._binds = []
         self._power = threading.RLock()
 
@@ -122,6 +123,7 @@ class Container(Node):
             "--capability=CAP_NET_ADMIN",
             "--drop-capability=CAP_SYS_TIME,CAP_SYS_MODULE",
             *(f"--bind-ro={Path(source).resolve()}:{target}" for source, target in self._binds),
+            *(f"--bind={Path(source).resolve()}:{target}" for source, target in self.shares.items()),
         ]
         # Every supported release boots with cgroup2 alone, whatever this machine uses.
         env = {

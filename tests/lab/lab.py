@@ -62,15 +62,18 @@ class Lab:
         binds=None,
         networks=("cluster",),
         routing=False,
+        shares=None,
     ):
         """Boot a container.
 
         `pci` maps slots to their sysfs attributes, and `binds` maps paths here to read-only paths there.
+        `shares` are like those, but writable.
         With `routing` the node may set its own network's sysctls, as Docker's bridge needs.
         """
         if not networks or not set(networks) <= set(network.NETWORKS):
             raise ValueError(f"networks must be among {', '.join(network.NETWORKS)}, not {networks!r}")
         node = self._register(Container, name, networks)
+        node.shares = shares or {}
         return self._boot(node, release, preinstalled, training, pci, binds or {}, routing)
 
     def vm(self, name, release=DEFAULT_RELEASE, networks=(), **hardware):

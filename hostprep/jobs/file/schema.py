@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, create_model, field_validator, model_validator
+from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
 
 from hostprep.config.values import (
     Line,
@@ -31,6 +31,7 @@ from hostprep.models.strategies import AUTO, DDP, FSDP, PRESETS, Strategy
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
 
 PEER_PORT_OFFSET = 1000
+_SHORTEST_GRACE = 10
 JOB_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 
 
@@ -55,6 +56,14 @@ else:
     _JobOptions, _CheckpointOptions = _section_of(JobOptions), _section_of(CheckpointOptions)
 
 
+def _not_too_short(seconds: int | None) -> int | None:
+    if seconds is not None and seconds < _SHORTEST_GRACE:
+        raise ValueError(
+            f"give at least {_SHORTEST_GRACE}s, in which a node that is cut off can end its ranks"
+        )
+    return seconds
+
+
 class Deadlines(Section):
     start: Deadline = 2 * 3600
     """How long the job may be silent while it loads or evaluates. Once set, it holds for any command."""
@@ -65,6 +74,8 @@ class Deadlines(Section):
     """How long writing a checkpoint may take, and how long the wait for the last one's seal or copy."""
     peer: Deadline = 120
     """How long another node may be silent while no step ends here."""
+    replace: Annotated[Deadline, AfterValidator(_not_too_short)] = 900
+    """How long a node may be gone before a spare takes its rank. Make it longer than a reboot."""
 
 
 class CheckpointSettings(_CheckpointOptions):
@@ -141,6 +152,8 @@ class JobFile(_JobOptions):
     """How many hosts run the job."""
     hosts: Annotated[list[Word], OneOrMany, Field(default_factory=list)]
     """Hosts or groups to take the nodes from, in rank order. Default: the first that are free."""
+    spares: Annotated[list[Word], OneOrMany, Field(default_factory=list)]
+    """Hosts or groups that wait with the job installed, and take the rank of a node that is lost."""
     processes: Literal["auto"] | Positive = "auto"
     """Processes on each node; `auto` is one for each GPU, or one without any."""
     requires: Annotated[Requires, NoneAsEmpty] = Requires()
@@ -182,6 +195,11 @@ class JobFile(_JobOptions):
     @property
     def resume_option(self) -> ResumeOption | None:
         return self.resume if isinstance(self.resume, ResumeOption) else None
+
+    @property
+    def ports(self) -> tuple[int, int]:
+        """Where its ranks meet, and where their supervisors do."""
+        return self.port, self.port + PEER_PORT_OFFSET
 
     @property
     def all_secrets(self) -> list[str]:

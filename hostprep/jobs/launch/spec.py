@@ -1,18 +1,20 @@
 """From a job file and its place in the cluster to what one node's supervisor is told."""
 
+import hashlib
 import posixpath
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from hostprep.errors import InputError
 from hostprep.jobs.file.resumability import can_resume
-from hostprep.jobs.file.schema import PEER_PORT_OFFSET, Deadlines, Job, JobFile
+from hostprep.jobs.file.schema import Deadlines, Job, JobFile
 from hostprep.jobs.launch import dstack_variables, launchers
 from hostprep.jobs.launch.deepspeed_presets import offloads_optimizer
 from hostprep.jobs.launch.launchers import LaunchCommand, Shape
 from hostprep.jobs.launch.setup import with_setup
 from hostprep.node.checks.check_policy import CheckPolicy
 from hostprep.node.jobs import requirements
+from hostprep.protocol.assignment import address_mark
 from hostprep.protocol.job_options import CheckpointOptions, JobOptions
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.variables import DEVICE_VARIABLE
@@ -66,7 +68,7 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         code_archive=placement.code_archive,
         secrets_file=placement.secrets_file,
         rank=placement.rank,
-        peer_port=settings.port + PEER_PORT_OFFSET if shape.nodes > 1 else None,
+        peer_port=settings.ports[1] if shape.nodes > 1 else None,
         gpus=gpus_taken(settings, placement.gpus),
         site=asdict(placement.check_policy),
         save_every=_save_every(settings),
@@ -90,6 +92,23 @@ def job_spec(job: Job, placement: Placement) -> JobSpec:
         can_resume=can_resume(job),
         assignments=list(job.overrides.assignments),
     )
+
+
+def with_template(spec: JobSpec, job: Job, placement: Placement) -> JobSpec:
+    """So that the node itself can work out its launch for another rank, or other addresses."""
+    # A number that none of the user's text can hold, since it comes from all of that.
+    mark = 10**15 + int(hashlib.sha256(spec.dumps().encode()).hexdigest()[:12], 16)
+    marks = [address_mark(str(mark), rank) for rank in range(len(placement.hosts))]
+    is_alone = len(marks) == 1
+    marked = job_spec(
+        job, placement if is_alone else replace(placement, rank=mark, main_address=marks[0], addresses=marks)
+    )
+    template: dict[str, Any] = {
+        "env": {name: value for name, value in marked.env.items() if value != spec.env[name]},
+        "files": {name: text for name, text in marked.files.items() if text != spec.files[name]},
+    }
+    template |= {"command": marked.command} if marked.command != spec.command else {}
+    return replace(spec, template=template, rank_mark=str(mark))
 
 
 def requirements_to_check(settings: JobFile) -> dict[str, Any]:
@@ -119,7 +138,11 @@ def _deadlines(section: Deadlines) -> dict[str, int | None]:
     shortest = {
         f"shortest_{name}": _SHORTEST_DEADLINE for name in ("start", "step", "save") if name not in stated
     }
-    return section.model_dump() | shortest | ({"silence": section.start} if "start" in stated else {})
+    return (
+        section.model_dump(exclude={"replace"})
+        | shortest
+        | ({"silence": section.start} if "start" in stated else {})
+    )
 
 
 def _save_every(settings: JobFile) -> int | Literal["auto"] | None:

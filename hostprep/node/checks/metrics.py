@@ -13,13 +13,15 @@ from hostprep.node.probe.collect import take_snapshot
 from hostprep.node.probe.records import jobs
 from hostprep.node.system import files, store
 from hostprep.node.system.machine import Machine
+from hostprep.protocol.assignment import SPARE
+from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.queue import QUEUED, shown_state
 from hostprep.protocol.snapshot import ProbeRequest, Snapshot
 
 FOLDER = "/var/lib/prometheus/node-exporter"
 POLICY_FILE, POLICY_VERSION = "/etc/hostprep/doctor.json", 1
-_JOB_STATES = ("pending", QUEUED, "running", "waiting", "stopped", "finished", "failed")
+_JOB_STATES = ("pending", QUEUED, SPARE, "running", "waiting", "stopped", "finished", "failed")
 
 # The names are public, and stay. Prometheus keeps the label "job" for itself.
 METRICS = {
@@ -34,6 +36,11 @@ METRICS = {
     "hostprep_job_restarts": "Restarts since it was started.",
     "hostprep_job_training_ratio": "Its goodput: the share of its time that went into steps.",
     "hostprep_job_copy_failing": "1 while checkpoints cannot be copied.",
+    "hostprep_job_spares": "Its spares, ready or not.",
+    "hostprep_job_spares_ready": "Those of them that could take a rank now.",
+    "hostprep_job_spare_ready": "1 while the spare `host` is ready, 0 while it is not.",
+    "hostprep_job_replacements": "How often another host has taken a node's rank.",
+    "hostprep_job_replaced_timestamp_seconds": "When `new` last took the rank of `old`, for that `reason`.",
 }
 
 Sample = tuple[str, dict[str, str], float | None]
@@ -80,6 +87,23 @@ def _of_job(name: str, job: JobStatus) -> Iterator[Sample]:
         "copy_failing": bool(job["copy_problem"]),
     }
     yield from ((f"hostprep_job_{metric}", {"name": name}, value) for metric, value in values.items())
+    yield from _of_spares(name, job)
+
+
+def _of_spares(name: str, job: JobStatus) -> Iterator[Sample]:
+    """Not from a spare, whose view may be out of date once its nodes have ended."""
+    spares, replacements = job["spares"], job["replacements"]
+    if job["is_spare"] or not (job["spare_hosts"] or replacements):
+        return
+    yield "hostprep_job_replacements", {"name": name}, len(replacements)
+    if job["state"] in ACTIVE:
+        yield "hostprep_job_spares", {"name": name}, len(job["spare_hosts"])
+        yield "hostprep_job_spares_ready", {"name": name}, sum(not each["problem"] for each in spares)
+    for spare in spares:
+        yield "hostprep_job_spare_ready", {"name": name, "host": spare["host"]}, not spare["problem"]
+    for last in {(each["old"], each["new"]): each for each in replacements}.values():
+        labels = {"name": name, "old": last["old"], "new": last["new"], "reason": last["reason"]}
+        yield "hostprep_job_replaced_timestamp_seconds", labels, round(last["time"])
 
 
 def _labels(labels: dict[str, str]) -> str:

@@ -8,6 +8,7 @@ from hostprep.node.checks.findings import Verdict
 from hostprep.node.checks.idle_units import why_idle
 from hostprep.node.probe.records import jobs
 from hostprep.node.probe.system import failed_units
+from hostprep.protocol.assignment import STARTING
 from hostprep.protocol.queue import shown_state
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.wording import counted
@@ -31,7 +32,7 @@ def no_failed_units(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
 
 
 def no_failed_jobs(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
-    """No job has given up, or waits for anything but its turn."""
+    """No job has given up, waits for anything but its turn, or has a spare that is not ready."""
     installed = snapshot[jobs]
     if not installed:
         raise UnsupportedError("no job is installed")
@@ -44,6 +45,12 @@ def no_failed_jobs(snapshot: Snapshot, policy: CheckPolicy) -> Verdict:
         evidence = [f"{name}: {reason}" for name, reason in waiting.items()]
         remedy = installed[next(iter(waiting))]["remedy"] or "It goes on by itself once that is fixed."
         return Verdict("warn", f"{counted(len(waiting), 'job')} waiting", evidence, remedy)
+    spares = [(name, each) for name, job in installed.items() for each in job.get("spares", ())]
+    if bad := [
+        f"{name}: {it['host']}: {it['problem']}" for name, it in spares if it["problem"] not in ("", STARTING)
+    ]:
+        remedy = "`hostprep job status` has more. `hostprep job start` deploys a spare that lacks the job."
+        return Verdict("warn", f"{counted(len(bad), 'spare')} not ready", bad, remedy)
     if hidden := [name for name, job in installed.items() if job["state"] == "unknown"]:
         evidence = [f"{name}: not running" for name in hidden]
         return Verdict("unknown", "only root can read how a job has ended", evidence, "Run doctor with sudo.")

@@ -8,12 +8,14 @@ from typing import cast
 
 from hostprep.errors import HostprepError
 from hostprep.node.jobs.copy_status import copy_fields
+from hostprep.node.jobs.placement import Placement
 from hostprep.node.jobs.queue import entry_of, is_held
 from hostprep.node.jobs.volumes import is_shared
 from hostprep.node.system import files
 from hostprep.node.system.machine import Machine
 from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol import job_state, paths
+from hostprep.protocol.assignment import SPARE
 from hostprep.protocol.changes import State, key
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import ACTIVE, JobState, ShownPhase
@@ -22,7 +24,16 @@ from hostprep.protocol.paths import JobPaths
 from hostprep.protocol.queue import QueueEntry
 from hostprep.protocol.time_spent import time_spent
 
-_AS_STORED = ("restarts", "history", "losses", "folders", "run_ids", "saved", "assignments")
+_AS_STORED = (
+    "restarts",
+    "history",
+    "losses",
+    "folders",
+    "run_ids",
+    "saved",
+    "assignments",
+    "is_folder_shared",
+)
 
 
 def statuses(machine: Machine, only: str | None = None) -> dict[str, JobStatus]:
@@ -73,6 +84,11 @@ def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> J
     except HostprepError as error:
         damage = f"{error.message}. {error.remedy}"
     spec, place = _description(machine, job)
+    number = 0
+    with suppress(PermissionError, HostprepError):  # the supervisor fails on a damaged one, and says why
+        if spec and spec.template:
+            placement = Placement(spec, machine)
+            spec, number = placement.spec, placement.assignment.number
     phase, reason = _phase(machine, job, state if state and state.start_token == token else None, unit)
     if is_unread:
         phase = phase if phase in ("running", "failed") else "unknown"
@@ -81,10 +97,10 @@ def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> J
         # Not "pending", or apply would run again a job that may have finished.
         phase, reason = "running" if phase == "running" else "failed", damage
     told = state or JobState("stopped", "", "", 0)
-    is_told = bool(reason) and reason == told.reason
+    is_told = reason == told.reason and bool(reason or (phase == "waiting" and told.cause == SPARE))
     per_step = told.seconds_per_step if phase == "running" else None
     steps_left = max((told.max_steps or 0) - (told.step or 0), 0)
-    is_at_work = phase in ACTIVE and not told.is_queued
+    is_at_work = phase in ACTIVE and not told.is_queued and told.cause != SPARE
     since_update = max(time.time() - told.updated, 0) if is_at_work else 0
     wall = told.wall_seconds + since_update
     entry = entry_of(machine, name) or QueueEntry(position=0, needs=[])
@@ -92,10 +108,16 @@ def status(machine: Machine, name: str, unit: dict[str, str] | None = None) -> J
     known = {
         "state": phase,
         "start_token": token,
-        "deployed_by": _deployed_by(machine, job, token),
+        "deployed_by": spec.deployment if spec and spec.spares else _deployed_by(machine, job, token),
         "is_paused": phase in ("stopped", "pending") and token in machine.lines(job.paused),
         "hosts": spec.hosts if spec else [],
-        "rank": spec.rank if spec else None,
+        "rank": spec.rank if spec and not spec.is_spare else None,
+        "is_spare": bool(spec and spec.is_spare),
+        "spare_hosts": spec.spares if spec else [],
+        "spares": told.spares if phase in ACTIVE else [],
+        "replacements": spec.replacements if spec else [],
+        "assignment": number,
+        "addresses": spec.addresses if spec else {},
         "place": place,
         "has_peer_key": bool(spec and spec.peer_key_file) and machine.exists(job.peer_key),
         "output_dir": spec.output_dir if spec else None,

@@ -49,8 +49,9 @@ class Work:
         ]
         named = {f"{process['name']} (pid {process['pid']})": process["container"] for process in processes}
         elsewhere = [name for name, container in named.items() if container not in (None, *known)]
+        active = {name: job for name, job in snapshot.get(jobs, {}).items() if job["state"] in ACTIVE}
         return cls(
-            jobs=[name for name, job in snapshot.get(jobs, {}).items() if job["state"] in ACTIVE],
+            jobs=[name for name, job in active.items() if not job.get("is_spare")],
             on_gpus=list(named) + [f"container {c['name']}" for c in running if c["gpus"]],
             containers=[f"container {c['name']}" for c in running],
             fragile=elsewhere + [f"container {c['name']}" for c in running if c["gpus"] == "hook"],

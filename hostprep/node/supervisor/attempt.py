@@ -68,13 +68,17 @@ class Attempt:
         launched = self._clock.monotonic()
         self._relay = relay = launcher.start(self._spec, self._host.gpus, self._secrets)
         try:
+            self._host.has_ranks = True
             self._pids = launcher.pids()
             self._watch()
+            if launcher.status() and not self._interruption and (lapse := self._host.pool.lapse()):
+                self._interrupt(lapse)  # the main thread has been quicker
             idle_seconds = self._hangs.quiet_seconds
             volumes = self._host.volumes
             self.outage = volumes.look() or self._rendezvous.outage_elsewhere() or self._recent_outage()
         finally:
             self.survivors = launcher.sweep()
+            self._host.has_ranks = False
             output = relay.finish()
             self._ranks.close()
         self._store.absorb_stages(self._channel.stages())
@@ -150,6 +154,9 @@ class Attempt:
 
     def _keep_waiting(self) -> bool:
         self._tick()
+        if lapse := self._host.pool.lapse():
+            self._interrupt(lapse)
+            return False
         outage = self._host.volumes.outage
         if outage and outage.is_unmounted:  # the ranks would write to the disk below
             self._interruption = self._host.volumes.failure

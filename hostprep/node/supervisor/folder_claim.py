@@ -33,7 +33,7 @@ class FolderClaim:
         spec = self._spec
         if spec.code_archive and is_shared(Machine(), spec.output_dir) and not self._is_made(token):
             with suppress(OSError):  # the parent is somebody else's
-                claim = json.dumps({"version": _VERSION, "hosts": spec.hosts}).encode()
+                claim = json.dumps({"version": _VERSION, "hosts": spec.pool}).encode()
                 if not (self._claim.exists() and self._claim.read_bytes() == claim):
                     replace_file(self._claim, claim)
                 self._claimed_for.write_text(token)
@@ -43,7 +43,7 @@ class FolderClaim:
         with suppress(OSError, KeyError):
             if self._is_made(token):
                 hosts = read_claim(self._claim)
-                return [] if self._spec.hosts[self._spec.rank] in hosts else hosts
+                return [] if self._spec.own_name in hosts else hosts
         return []
 
     def _is_made(self, token: str) -> bool:

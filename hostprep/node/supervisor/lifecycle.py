@@ -31,10 +31,20 @@ from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import End
 from hostprep.protocol.resource_locks import TakenError, folder_key
 
+_OF_THE_MACHINE = ("gpu-lost", "gpu-memory-fault", "machine-down")
+_OFFER_SECONDS = 60
+
 
 @dataclass
 class _OutageError(Exception):
     """A volume is away, and may come back empty, so the job gets ready anew."""
+
+    why: Failure
+
+
+@dataclass
+class _LapseError(Exception):
+    """A spare may be about to take this member's rank, so the job gets ready anew once that is settled."""
 
     why: Failure
 
@@ -48,14 +58,15 @@ class Lifecycle:
         unrecovered: Safeguards | None = None,
         turn: Turn | None = None,
     ) -> None:
-        """`unrecovered` could not yet look at the job's folders, since a volume was away."""
+        """`unrecovered` could not yet look at the job's folders: a volume was away, or the job has spares."""
         self._host, self._spec, self._stop = host, host.spec, host.stop
         self._store, self._state = store, store.state
         self._rendezvous, self._role = Rendezvous(backend, host.spec.deadlines, host.clock), backend.role
         # A follower leaves the files and the webhook to its controller.
         follows = self._role == "follower"
         self._safeguards = None if follows else unrecovered or Safeguards(host.spec, store)
-        self._was_away = unrecovered is not None
+        self._is_unrecovered = unrecovered is not None
+        self._was_away = self._is_unrecovered and store.outage is not None
         self._rendezvous.outage = lambda: host.volumes.failure
         self.guard = OutageGuard(host, store, self._rendezvous)
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
@@ -91,6 +102,10 @@ class Lifecycle:
                 self._run_attempts(is_forced and not self._has_launched, unpaid)
             except EndError as error:
                 return error
+            except _LapseError as error:
+                self._rendezvous.end_attempt(error.why)
+                unpaid = None
+                continue
             except _OutageError as error:
                 self._rendezvous.end_attempt(error.why)
             except (HostprepError, OSError) as error:
@@ -106,6 +121,8 @@ class Lifecycle:
         self._rendezvous.publish(failure=last)
         self._rendezvous.open()
         self._preflight.sweep_orphans()
+        self._wait_for_pool()
+        self._offer_rank(last, state.failures_in_a_row)
         if self._store.out_of_retries() and state.results_copied is not False:
             raise EndError("failed", policy.exhausted(last, state.failures_in_a_row))
         self._recover_volumes()
@@ -130,17 +147,39 @@ class Lifecycle:
             failure = self._attempt()
             self._rendezvous.end_attempt(failure)
             self._carry_out(self._decide(failure))
+            self._wait_for_pool()
             if failure.cause == "volume" or self._was_away:
                 raise _OutageError(failure)
             self._require_safe_launch()
 
     def _recover_volumes(self) -> None:
         self._wait_for_volumes()
-        if self._was_away and self._safeguards:
-            self._safeguards.recover_folders(was_away=True)
+        if (self._was_away or self._is_unrecovered) and self._safeguards:
+            self._safeguards.recover_folders(self._was_away)
         if self._state.cause == "volume":
             self._store.note(NO_FAILURE)
-        self._was_away = False
+        self._was_away = self._is_unrecovered = False
+
+    def _wait_for_pool(self) -> None:
+        """The folders may be a successor's, so nothing touches them before this."""
+
+        def awaited() -> str | None:
+            self._turn.think_again()
+            return self._host.pool.awaited()
+
+        if self._host.pool.awaited():
+            self._waits.for_peers(awaited)
+            self._store.enter("running")
+
+    def _offer_rank(self, failure: Failure, count: int) -> None:
+        """A fault of this machine that no check shows, and that has come again."""
+        pool, clock = self._host.pool, self._host.clock
+        if failure.cause in _OF_THE_MACHINE and count > 1 and not failure.origin and pool.ready_spares():
+            pool.report("failures", f"it had failed {count} times in a row: {failure.reason}", patience=0)
+            until = clock.monotonic() + _OFFER_SECONDS
+            while pool.ready_spares() and clock.monotonic() < until:
+                self._waits.idle()
+            pool.report("failures", "")
 
     def _wait_for_volumes(self) -> None:
         """No option leaves this out. The guard tells of it."""
@@ -149,10 +188,15 @@ class Lifecycle:
             self._was_away = True
             while volumes.outage:
                 self._waits.idle()
+            self._wait_for_pool()
 
     def _require_volumes(self) -> None:
         if outage := self._host.volumes.look():
             raise _OutageError(outage)
+
+    def _require_lease(self) -> None:
+        if lapse := self._host.pool.lapse():
+            raise _LapseError(lapse)
 
     def _require_safe_launch(self) -> None:
         self._require_volumes()
@@ -194,6 +238,8 @@ class Lifecycle:
             ending = self._launch(replace(spec, command=spec.setup, deadlines={}, pin=False, runtime=False))
             self._waits.heed_ends()
             if failure := ending.setup_failure():
+                if ending.interruption and not self._outage:
+                    raise _LapseError(ending.interruption)
                 raise _OutageError(self._outage) if self._outage else EndError("failed", failure)
 
     def _build_operators(self) -> None:
@@ -209,6 +255,7 @@ class Lifecycle:
 
     def _launch(self, spec: JobSpec, safeguards: Safeguards | None = None) -> Ending:
         self._require_volumes()
+        self._require_lease()
         attempt = Attempt(spec, self._host, self._store, self._rendezvous, self._waits.tick)
         ending = attempt.run(safeguards)
         self._outage = attempt.outage
@@ -235,6 +282,7 @@ class Lifecycle:
         def with_volumes() -> str | None:
             if outage := self._host.volumes.failure:
                 raise _OutageError(outage)
+            self._require_lease()
             if told := awaited():
                 self._turn.think_again()
             return told
@@ -310,6 +358,7 @@ class Lifecycle:
         return policy.decide(self._spec, self._state, failure)
 
     def _carry_out(self, decision: policy.Decision) -> None:
+        self._offer_rank(decision.failure, self._state.repairs_in_a_row)
         if decision.action == "stop":
             raise EndError("failed", decision.failure)
         if decision.action == "repair" or self._state.is_short_of_memory:

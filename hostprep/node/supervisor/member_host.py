@@ -1,10 +1,16 @@
 """What the lifecycle asks of the machine under it. A Ray worker answers some of it differently."""
 
+from collections.abc import Callable
+
+import psutil
+
 from hostprep.node.jobs import preflight
-from hostprep.node.supervisor import devices, systemd, workspace
+from hostprep.node.supervisor import container, devices, processes, systemd, workspace
+from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.launcher import Launcher
 from hostprep.node.supervisor.signals import StopRequest
+from hostprep.node.supervisor.spares.pool import NoSpares
 from hostprep.node.supervisor.volume_watch import Volumes
 from hostprep.node.system.machine import Machine
 from hostprep.protocol.job_spec import JobSpec
@@ -26,6 +32,8 @@ class MemberHost:
         self.locks = ResourceLocks(spec.name)
         self.volumes = Volumes()
         self.queue_entry: QueueEntry | None = None  # of a job that was started with --queue
+        self.pool = NoSpares()
+        self.has_ranks = False  # or other processes of an attempt
 
     def obstacles(self, last_cause: str) -> list[preflight.Obstacle]:
         self.machine = Machine()  # readings are kept for as long as it is the same one
@@ -39,6 +47,14 @@ class MemberHost:
 
     def spec_for_launch(self) -> JobSpec:
         return self.spec
+
+    def kill_job(self) -> None:
+        """From any thread."""
+        processes.kill_all(lambda: processes.running(psutil.Process().children(recursive=True)))
+        container.remove(self.spec)
+
+    def in_background(self, background: Background, task: Callable[[], None]) -> None:
+        background.start(task)
 
     def is_shutting_down(self) -> bool:
         return systemd.is_shutting_down()

@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-import psutil
-
-from hostprep.node.supervisor import container, processes
 from hostprep.node.supervisor.failure import ASKED_TO_STOP, Failure
 from hostprep.node.supervisor.member_host import MemberHost
 from hostprep.node.supervisor.output import say
@@ -70,7 +67,6 @@ class OutageGuard:
         why = Failure.of("shutdown") if phase == "interrupted" else ASKED_TO_STOP
         why = replace(why, reason=f"{why.reason}, and {outage.reason}{self._store.what_a_stop_kept()}")
         self._store.close(phase, why)
-        processes.kill_all(lambda: processes.running(psutil.Process().children(recursive=True)))
-        container.remove(self._host.spec)
+        self._host.kill_job()
         self._rendezvous.leave(phase, why)
         return phase, why

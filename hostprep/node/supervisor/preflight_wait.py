@@ -1,5 +1,7 @@
 """Holds a launch back until the node passes its preflight, has its port, and has no rank left over."""
 
+import math
+
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.member_host import MemberHost
@@ -9,6 +11,11 @@ from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.waits import Waits
 
 _LOOK_AGAIN_SECONDS = (2, 30)  # at first, and at the most
+# How long each may fail before a spare takes the rank. At a boot, GPUs can take a while to show.
+_OF_HARDWARE = {
+    **dict.fromkeys(("gpu.ecc", "gpu.memory", "gpu.recovery", "amd.ras", "job.processes"), 0),
+    **dict.fromkeys(("gpu.count", "gpu.responds", "job.gpus"), 60),
+}
 
 
 class PreflightWait:
@@ -35,9 +42,11 @@ class PreflightWait:
             reason = "; ".join(f"{each.summary} ({each.check})" for each in found)
             self._waits.show(Failure(found[0].cause, reason, found[0].remedy, before.last_output))
             self._rendezvous.publish_busy(reason)
+            self._host.pool.report("checks", reason, _patience(found))
             self._waits.pause(pause)
             pause = min(pause + 1, longest)
         if has_waited:
+            self._host.pool.report("checks", "")
             self._waits.say("the node is fit to train again")
             self._store.enter("running", before)
         return has_waited
@@ -53,3 +62,8 @@ class PreflightWait:
         pids = ", ".join(map(str, sorted(self._survivors)))
         remedy = "It is probably stuck in a driver or on a mount: see dmesg, or reboot."
         return Obstacle("job.processes", f"process {pids} of the job cannot be killed", remedy, "unkillable")
+
+
+def _patience(found: list[Obstacle]) -> float:
+    checks = [each.check for each in found]
+    return math.inf if "gpu.driver" in checks else min(_OF_HARDWARE.get(check, math.inf) for check in checks)

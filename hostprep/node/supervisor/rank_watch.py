@@ -19,7 +19,7 @@ class RankWatch:
         self.views: list[RankView] = []
         self.reports: dict[int, RankReport] = {}  # of this node's living ranks, by process id
         self._host, self._state, self._channel, self._rendezvous = host, state, channel, rendezvous
-        self._own = OwnRanks(host.spec.hosts[host.spec.rank], bool(host.spec.gpus), host.clock)
+        self._own = OwnRanks(host.spec.own_name, bool(host.spec.gpus), host.clock)
         self._warnings: dict[int, tuple[float, str]] = {}  # the last of each rank, and its time
 
     def look(self) -> None:

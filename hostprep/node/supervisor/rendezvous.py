@@ -189,6 +189,11 @@ class Rendezvous:
         heard = [rank for rank in self.peers() if self._silence(rank) <= FRESH_SECONDS]
         return [self._names[rank] for rank in self._peers if rank not in heard]
 
+    def missing(self) -> list[str]:
+        """Without the first member, nothing is known of the others."""
+        unheard = self.unheard()
+        return unheard[:1] if self._names[:1] == unheard[:1] else unheard
+
     def checkpoints(self) -> dict[str, str]:
         return {self._names[rank]: member.checkpoint for rank, member in self.peers().items()}
 

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hostprep.atomic import replace_on_any_disk
 from hostprep.errors import HostprepError
@@ -16,7 +17,7 @@ from hostprep.protocol import job_state
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.heartbeat import Heartbeat, StageLog
 from hostprep.protocol.job_spec import JobSpec, Start
-from hostprep.protocol.job_state import ACTIVE, TRANSITIONS, End, JobState, Phase, Restart, StageState
+from hostprep.protocol.job_state import ACTIVE, TRANSITIONS, JobState, Phase, Restart, StageState
 from hostprep.protocol.progress import PROGRESS_FIELDS
 from hostprep.protocol.resume_pattern import is_store
 from hostprep.protocol.runtime_config import RuntimeConfig
@@ -34,6 +35,7 @@ _OF_THE_RUN = (
     *("repeated_seconds", "saving_seconds", "starting_seconds", "waiting_seconds"),
     *("step_deadline", "guessed_step"),
 )
+_IDENTITY = ("run_ids", "is_new_run", "from_step")
 
 
 class StateStore:
@@ -60,6 +62,7 @@ class StateStore:
         last = self.state
         if token != last.start_token or not last.boot_id:
             self.state = JobState("running", token, boot_id, updated=0, is_scanned=True)
+            self.state.told_replacement = last.told_replacement
             if last.output_dir in ("", self._spec.output_dir):
                 self.state = replace(self.state, **{name: getattr(last, name) for name in _OF_THE_RUN})
             else:
@@ -103,6 +106,27 @@ class StateStore:
         state.run_ids = [hashlib.sha256(state.start_token.encode()).hexdigest()[:12]]
         state.is_new_run, state.from_step = True, None
         self.save()
+
+    def identity(self) -> dict[str, Any]:
+        """Which run this is, and whether it has yet to go back to an earlier step."""
+        return {name: getattr(self.state, name) for name in _IDENTITY}
+
+    def keep_only_identity(self) -> None:
+        """For a spare. The run goes on without it, and what it knew would mislead it once it has a rank."""
+        state = self.state
+        blank = JobState(state.phase, state.start_token, state.boot_id, state.updated, is_scanned=True)
+        for name in vars(blank).keys() - {*_IDENTITY, "output_dir", "assignments", "told_replacement"}:
+            setattr(state, name, getattr(blank, name))
+
+    def learn_identity(self, of_members: list[dict[str, Any]]) -> None:
+        """Once any member has gone back to the step that the start asked for, no other may do it again."""
+        for told in (each for each in of_members if each.get("from_step", 0) is None):
+            known = {name: told[name] for name in (_IDENTITY if told["run_ids"] else ["from_step"])}
+            if not known.items() <= self.identity().items():
+                vars(self.state).update(known)
+                self.save()
+            if told["run_ids"]:
+                return
 
     def out_of_retries(self) -> bool:
         return self.state.failures_in_a_row > self._spec.retries
@@ -209,7 +233,7 @@ class StateStore:
             return state
         return replace(state, phase="waiting", cause=why.cause, reason=why.reason, remedy=why.remedy)
 
-    def close(self, phase: End, why: Failure) -> None:
+    def close(self, phase: Phase, why: Failure) -> None:
         """From any thread. Nothing is stored after it."""
         with self._writing:
             if self.state.phase in ACTIVE:

@@ -1,6 +1,7 @@
 """Books a job's time in its state. The ranks time their steps and saves, and the supervisor the rest."""
 
 from hostprep.node.supervisor.clock import Clock
+from hostprep.protocol.assignment import SPARE
 from hostprep.protocol.heartbeat import Heartbeat
 from hostprep.protocol.job_state import ACTIVE, JobState
 
@@ -77,4 +78,4 @@ class TimeAccount:
 
 
 def _is_meant_to_train(state: JobState) -> bool:
-    return state.phase in (*ACTIVE, "interrupted") and not state.is_queued
+    return state.phase in (*ACTIVE, "interrupted") and not state.is_queued and state.cause != SPARE

@@ -82,14 +82,18 @@ class Turn:
 
     def _obstacle(self) -> str | None:
         assert self._entry is not None
+        needs = self._entry["needs"]
+        return self.obstacle([need.removeprefix("GPU ") for need in needs if need.startswith("GPU ")])
+
+    def obstacle(self, gpus: list[str]) -> str | None:
+        """What else is at work on this node, or comes first."""
         machine = self._host.machine
         try:
-            if ahead := queue.job_ahead(machine, self._spec.name, self._entry):
+            if self._entry and (ahead := queue.job_ahead(machine, self._spec.name, self._entry)):
                 held = f", which keeps its turn for a pause or a restart until `hostprep job stop {ahead}`"
                 return f"it is behind job {ahead}" + (held if queue.is_held(machine, ahead) else "")
         except HostprepError as error:
             return f"the jobs before it cannot be seen: {error.message}"
-        gpus = [need.removeprefix("GPU ") for need in self._entry["needs"] if need.startswith("GPU ")]
         for gpu in gpus:
             if holder := holder_of(f"gpu/{gpu}"):
                 return f"{holder} has GPU {gpu}"

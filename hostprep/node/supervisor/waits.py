@@ -11,6 +11,7 @@ from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_state import End
 from hostprep.protocol.queue import QUEUED
+from hostprep.wording import duration_text, some_of
 
 _TICK_SECONDS = 0.1
 # Nodes never start or end at the very same moment.
@@ -85,13 +86,28 @@ class Waits:
                     self._store.enter("running", NO_FAILURE)
             elif (waited := self._clock.monotonic() - began) > _PEERS_ARE_LATE_SECONDS:
                 is_news = waited > _PEERS_ARE_NEWS_SECONDS and self._spec.rank < 2
-                self.show(Failure("peer", told), is_news)
+                self.show(Failure("peer", told, self._way_on()), is_news)
         self._store.note(before)
         return told
 
+    def _way_on(self) -> str:
+        spec, pool = self._spec, self._host.pool
+        missing = pool.missing() if spec.spares else self._rendezvous.missing()
+        if self._role != "peer" or not missing:
+            return ""
+        by_hand = f"`hostprep job replace {spec.name} {','.join(missing)}`"
+        ready, grace = pool.ready_spares(), spec.deadlines.get("replace")
+        if grace and len(ready) >= len(missing):
+            takes = f"{some_of(ready[: len(missing)])} will take over after {duration_text(grace)}"
+            return f"The spare {takes} (deadlines.replace). {by_hand} does that now."
+        lack = "No spare is ready for it. " if spec.spares and grace else ""
+        return f"{lack}If {some_of(missing)} will not be back, {by_hand} goes on with another host."
+
     def show(self, why: Failure, is_news: bool = True) -> None:
-        if (self._state.phase, self._state.reason) != ("waiting", why.reason):
-            self.say(why.reason if why.cause == "peer" else f"waiting: {why.reason}. {why.remedy}")
+        state = self._state
+        if (state.phase, state.reason, state.remedy) != ("waiting", why.reason, why.remedy):
+            if (state.phase, state.reason) != ("waiting", why.reason):
+                self.say(why.reason if why.cause == "peer" else f"waiting: {why.reason}. {why.remedy}")
             self._store.enter("waiting", why)
         if is_news:
             self._tell_webhook()

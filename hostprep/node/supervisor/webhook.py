@@ -1,4 +1,4 @@
-"""Tells a Slack-compatible webhook of a finish, a failure or a wait. Nothing here can harm the job."""
+"""Tells a Slack-compatible webhook of a job's ends, waits and replacements. Nothing here can harm it."""
 
 import html
 import json
@@ -24,20 +24,28 @@ class Webhook:
         self._sending: list[threading.Thread] = []
 
     def send(self, state: JobState) -> None:
+        spec, verb = self._spec, "is waiting" if state.phase == "waiting" else f"has {state.phase}"
+        text = f"Job {spec.name} on {spec.own_name} {verb}" + (f" at step {state.step}" if state.step else "")
+        text += f": {state.reason}. {state.remedy}".rstrip(". ") if state.reason else ""
+        self._send(text, state, {"cause": state.cause or None})
+
+    def send_news(self, state: JobState, cause: str, text: str, **more: object) -> None:
+        self._send(f"Job {self._spec.name}: {text}", state, {"cause": cause, **more})
+
+    def _send(self, text: str, state: JobState, more: dict[str, object]) -> None:
         spec = self._spec
         if spec.webhook is None:
             return
-        host, verb = spec.hosts[spec.rank], "is waiting" if state.phase == "waiting" else f"has {state.phase}"
-        text = f"Job {spec.name} on {host} {verb}" + (f" at step {state.step}" if state.step else "")
-        text += f": {state.reason}. {state.remedy}".rstrip(". ") if state.reason else ""
         message = {
             "version": 1,
             "job": spec.name,
-            "host": host,
+            "host": spec.own_name,
             "state": state.phase,
-            "cause": state.cause or None,
             "step": state.step,
         }
+        message |= more
+        if spec.spares or spec.replacements:
+            message["spares_ready"] = sum(not each["problem"] for each in state.spares)
         self._sending = [thread for thread in self._sending if thread.is_alive()]
         self._sending.append(threading.Thread(target=self._post, args=[text, message], daemon=True))
         self._sending[-1].start()

@@ -34,7 +34,7 @@ def _owner(gpu: GpuSample, jobs: dict[str, JobStatus]) -> str | None:
         name
         for name, job in jobs.items()
         if job["state"] in ("running", "waiting")
-        and not job["is_queued"]
+        and not (job["is_queued"] or job["is_spare"])
         and f"GPU {gpu['index']}" in job["needs"]
     ]
     owners = [*holders, *named] or [f"pid {process['pid']}" for process in processes]

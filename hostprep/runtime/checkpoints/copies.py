@@ -67,6 +67,7 @@ class Copies:
         self._remote = remote_at(config.job.copy_to, config.job.name, env)
         self._verified: list[int] = []  # the sizes of the blocks
         self._asked_for: set[int] = set()  # steps that are known to be no extra saves
+        self._judged: set[str] = set()  # names that are no later launch's
         sharers = checkpoints.sharers
         self.ending = "" if checkpoints.is_shared else f".ranks-{sharers[0]}-{sharers[-1]}"
 
@@ -127,8 +128,11 @@ class Copies:
     def _upload(self, step: int) -> None:
         source, name = self._folder / f"checkpoint-{step}", self._own_name(step)
         sealed = manifest.read_manifest(source)
-        if name in self._listing():
+        listed = self._listing()
+        self._require_no_successor(listed)
+        if name in listed:
             there = self._manifest(name)
+            self._checkpoints.owner.require_no_successor([there])
             if there and there.save_id == sealed.save_id and there.files == sealed.files:
                 if there != sealed:  # it has been adopted since
                     self._remote.upload(source, [FILE_NAME], name)
@@ -146,6 +150,14 @@ class Copies:
             raise FileNotFoundError(f"{source / missing[0]} is gone")  # which rclone passes over
         self._remote.upload(source, [FILE_NAME], name)
 
+    def _require_no_successor(self, listed: Collection[str]) -> None:
+        """Reading a bucket is slow, so it looks only at what is new among this node's names."""
+        for name in listed if self._checkpoints.owner.launched else ():
+            is_new = name.endswith(self.ending) and name not in self._judged
+            if is_new and (part := self._manifest(name)):
+                self._checkpoints.owner.require_no_successor([part])
+                self._judged.add(name)
+
     def prune(self, limit: int | None, copied: int, has_extra: bool = False) -> None:
         """Once `copied` is there from every node. What this node still has stays there too."""
         listed = (step for name, step in self._listing().items() if name == self._own_name(step))
@@ -155,6 +167,7 @@ class Copies:
         keep = {copied, self._best_at(copied), *steps_in(self._folder)}
         for step in (*surplus(asked_for, limit or len(own), keep), *surplus(added, EXTRA_KEPT, keep)):
             part = self._manifest(self._own_name(step))
+            self._checkpoints.owner.require_no_successor([part])
             if part is None or self._checkpoints.owner.owns(part):
                 self._remote.delete(self._own_name(step))
 

@@ -39,6 +39,7 @@ class Finalizer:
         self._discarded: int | None = None
         self._has_extra = self.shows_extra = False  # saves; and whether the script can see any
         self._hidden_up_to = 0
+        self._successor: RefusalError | None = None  # that has shown in the copy
         hidden_saves.keep_hidden(checkpoints.folder)  # they are an earlier stage's
         if copies:
             checkpoints.by_leader(lambda: copies.place.require_apart_from(checkpoints.folder))
@@ -151,8 +152,8 @@ class Finalizer:
             self.sealed().wait()
 
     def raise_failure(self) -> None:
-        if self._sealer.error:
-            raise self._sealer.error
+        if error := self._sealer.error or self._successor:
+            raise error
 
     def sealed(self) -> threading.Event:
         return self._sealer.done()
@@ -201,7 +202,9 @@ class Finalizer:
             heartbeat.copy_problem = ""
             checkpoints.by_leader(prune)
         except (OSError, RefusalError, ValueError) as error:
-            if step != scripts and step <= self._hidden_up_to:
+            if isinstance(error, RefusalError) and error.cause == "taken":
+                self._successor = error
+            elif step != scripts and step <= self._hidden_up_to:
                 # It has been moved from under the upload, and the script's save is copied next.
                 with contextlib.suppress(OSError, RefusalError, ValueError):
                     if checkpoints.is_leader:

@@ -23,7 +23,7 @@ from hostprep.errors import RefusalError
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import saving_mark, steps_in
 from hostprep.protocol.manifest import Fingerprint, Manifest
-from hostprep.runtime.checkpoints import hidden_saves, late_files, small_files
+from hostprep.runtime.checkpoints import hidden_saves, late_files, lineage, small_files
 from hostprep.runtime.checkpoints.transfer import Links
 
 T = TypeVar("T")
@@ -50,9 +50,17 @@ class Owner:
     run_id: str = ""
     job: str = ""
     start_id: str = ""
+    launched: int = 0  # the time of its launch, as in its lineage; 0 for whoever only tidies up
 
     def owns(self, sealed: Manifest) -> bool:
         return sealed.train_call == self.stage and sealed.run_id in ("", self.run_id)
+
+    def require_no_successor(self, found: Iterable[Manifest | None]) -> None:
+        """Ranks that were cut off, or frozen, may find that the run has gone on without them."""
+        for sealed in filter(None, found if self.launched else ()):
+            if self.owns(sealed) and lineage.time_of(lineage.launches_of(sealed)) > self.launched:
+                reason = f"a later launch of this run has sealed checkpoint-{sealed.step} on other nodes"
+                raise RefusalError(f"{reason}, so this one must not save. Stop the job here.", "taken")
 
     def label(self, sealed: Manifest) -> Manifest:
         return replace(
@@ -144,6 +152,7 @@ class Checkpoints:
                 f"job {there.job} has saved {self.path(step)} meanwhile. Give each job its own folder.",
                 "taken",
             )
+        self.owner.require_no_successor(self._manifests().values() if self.is_leader else [there])
         saving_mark(self.folder, step).touch()
         (self.path(step) / manifest.FILE_NAME).unlink(missing_ok=True)
         if self.is_leader:
@@ -183,7 +192,12 @@ class Checkpoints:
         sealed = Manifest(step, world_size or self.ranks.size, 1, files, ranks, save_id, **facts)
         # Without a record it is nobody's, until it has been compared and adopted.
         sealed = self.owner.label(sealed) if sealed.record else replace(sealed, train_call=self.owner.stage)
-        self.by_leader(lambda: manifest.write_manifest(checkpoint, sealed))
+
+        def write() -> None:
+            self.owner.require_no_successor(self._manifests().values())
+            manifest.write_manifest(checkpoint, sealed)
+
+        self.by_leader(write)
         on_sealed()
         if self.is_leader:
             saving_mark(self.folder, step).unlink(missing_ok=True)
@@ -193,6 +207,7 @@ class Checkpoints:
         """A save of this launch that will never be sealed."""
 
         def delete() -> None:
+            self.owner.require_no_successor(self._manifests().values())
             shutil.rmtree(self.path(step), ignore_errors=True)
             saving_mark(self.folder, step).unlink(missing_ok=True)
 
@@ -226,7 +241,8 @@ class Checkpoints:
         """
 
         def delete() -> None:
-            found = {step: manifest.manifest_if_any(self.path(step)) for step in steps_in(self.folder)}
+            found = self._manifests()
+            self.owner.require_no_successor(found.values())
             own = [step for step, sealed in found.items() if sealed is None or self.owner.owns(sealed)]
             finite = [step for step in own if (sealed := found[step]) and sealed.is_finite]
             added = [step for step in own if (sealed := found[step]) and sealed.is_extra]
@@ -244,6 +260,9 @@ class Checkpoints:
                 hidden_saves.remove_if_empty(hidden)
 
         self.by_leader(delete)
+
+    def _manifests(self) -> dict[int, Manifest | None]:
+        return {step: manifest.manifest_if_any(self.path(step)) for step in steps_in(self.folder)}
 
     def _complete(self, checkpoint: Path, sizes: dict[str, int]) -> small_files.Completed:
         parts = self.from_leaders([small_files.Part(self.sharers, sizes)])

@@ -260,7 +260,9 @@ class Resumption:
             return _Verdict(str(error))
         if lacking := sorted(set(self._needed_ranks(manifest)) - set(manifest.ranks)):
             problem = f"the files of {named_ranks(lacking)} of {manifest.world_size} are missing"
-            return _Verdict(problem, lacks_shards=True)
+            # A node that returns at another rank has that one's parts in the copy, up to some step.
+            is_copied = bool(self._copied) and manifest.world_size == self._checkpoints.ranks.size
+            return _Verdict(problem, lacks_shards=not is_copied)
         return manifest
 
     def _is_whole(self, manifest: Manifest) -> bool:

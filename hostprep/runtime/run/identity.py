@@ -14,15 +14,25 @@ from pathlib import Path
 from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, move_aside, stage_key
 from hostprep.protocol.heartbeat import StageLog
+from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.manifest import Manifest
 from hostprep.protocol.runtime_config import RuntimeConfig
+from hostprep.runtime.checkpoints import lineage
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints, Owner
 from hostprep.runtime.reporter import this_rank
-from hostprep.runtime.run import lineage, stage_folders
+from hostprep.runtime.run import stage_folders
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.record import GLOBAL_BATCH, LENGTH, NEW_RUN, SCRIPT_SEED, RunRecord, StageSetup
 from hostprep.runtime.run.stage_folders import FoundCheckpoint
+
+# In a manifest's `progress`: hosts that were taken off the job, each with a deployment without it.
+REPLACED = "replaced"
+
+
+def replaced_hosts(job: JobSpec) -> dict[str, dict[str, str]]:
+    gone = {each["old"]: job.deployment for each in job.replacements if each["old"] not in job.pool}
+    return {REPLACED: gone} if gone else {}
 
 
 class Identity:
@@ -33,8 +43,10 @@ class Identity:
         config: RuntimeConfig,
         earlier: list[StageLog],
         hosts: list[str],
+        jobs: list[JobSpec],
     ) -> None:
-        """`earlier` are the stages that this launch has begun so far, and `hosts` the ranks' nodes."""
+        """`earlier` are the stages that this launch has begun so far. `hosts` and `jobs` are by rank."""
+        self._jobs = jobs
         self._checkpoints = checkpoints
         self._copies = copies
         self._config, self._state = config, config.state
@@ -48,6 +60,8 @@ class Identity:
         """Leaves only this run's checkpoints in the folder, and of those only this stage's."""
         checkpoints = self._checkpoints
         self._found = self._look(framework)
+        self._require_not_replaced()
+        self._set_aside(self._left_on_spares(), "they are an earlier run's, on a node that has stepped in")
         run_id = self._choose_run()
         self._set_aside(self._abandoned(), "the run went on from an earlier step while their node was away")
         number = self._choose_stage(setup)
@@ -95,6 +109,26 @@ class Identity:
 
     def _found_here(self) -> list[FoundCheckpoint]:
         return [replace(each, host=self._host) for each in stage_folders.found_in(self._checkpoints.folder)]
+
+    def _require_not_replaced(self) -> None:
+        """The only node of a job has no peers to miss when it returns."""
+        job = self._jobs[0]
+        for sealed in (each.manifest for each in self._found if each.manifest and job.deployment):
+            left_at = (sealed.progress or {}).get(REPLACED, {}).get(job.own_name, "")
+            if sealed.job == job.name and left_at > job.deployment:
+                raise RefusalError(
+                    f"another host has taken this one's rank, and has saved checkpoint-{sealed.step}. "
+                    f"`hostprep job remove {job.name} --limit {job.own_name}` takes the job off this one.",
+                    "taken",
+                )
+
+    def _left_on_spares(self) -> list[FoundCheckpoint]:
+        """Nobody is there to be asked about them."""
+        newcomers = {each["new"] for each in self._jobs[0].replacements}
+        of_job = (it for it in self._found if it.manifest and it.manifest.job == self._config.job.name)
+        if not any(each.run_id in self.run_ids for each in self._found):
+            return []
+        return [each for each in of_job if each.host in newcomers and each.run_id not in ("", *self.run_ids)]
 
     def _abandoned(self) -> list[FoundCheckpoint]:
         held: dict[int, dict[str, list[Manifest]]] = {}  # by stage and node

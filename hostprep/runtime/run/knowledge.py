@@ -9,7 +9,7 @@ from pathlib import Path
 from hostprep.protocol.heartbeat import StageLog
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.runtime_config import RuntimeConfig
-from hostprep.runtime.run import lineage
+from hostprep.runtime.checkpoints import lineage
 from hostprep.runtime.run.stage_folders import found_in
 
 

@@ -16,11 +16,12 @@ from hostprep.errors import RefusalError
 from hostprep.protocol.checkpoint_folder import STAGES, stage_key
 from hostprep.protocol.heartbeat import StageLog
 from hostprep.protocol.manifest import Manifest, read_manifest
+from hostprep.runtime.checkpoints import lineage
 from hostprep.runtime.checkpoints.copies import Copies
 from hostprep.runtime.checkpoints.folder import Checkpoints
 from hostprep.runtime.checkpoints.resume import Resumption
 from hostprep.runtime.reporter import this_rank
-from hostprep.runtime.run import knowledge, lineage
+from hostprep.runtime.run import knowledge
 from hostprep.runtime.run.data_summary import DataSummary, likeness
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.identity import Identity
@@ -62,7 +63,8 @@ class RunStage:
         if not checkpoints.is_shared:
             self._configs = [knowledge.as_seen_here(each, own.job) for each in self._configs]
             self._earlier = [knowledge.logged_here(stage, configs[0].job, own.job) for stage in self._earlier]
-        self._identity = Identity(checkpoints, copies, self._configs[0], self._earlier, self._hosts)
+        jobs = [each.job for each in configs]
+        self._identity = Identity(checkpoints, copies, self._configs[0], self._earlier, self._hosts, jobs)
         self._known = self._configs[0].state.stages
 
     @property
@@ -208,6 +210,7 @@ class RunStage:
     def _note_launch(self, step: int | None) -> None:
         before = self._identity.launches(self._checkpoints.owner.stage)
         self.launches = launches = self._ranks.gather(lineage.extended(before, step or 0))[0]
+        self._checkpoints.owner = replace(self._checkpoints.owner, launched=lineage.time_of(launches))
         if step and self.key in self._reporter.heartbeat.rewound:
             # A node that is away may return before the next save, with the steps that were just given up.
             self._checkpoints.amend(step, lambda sealed: lineage.marked(sealed, launches))

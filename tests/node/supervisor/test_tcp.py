@@ -14,7 +14,8 @@ import pytest
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.rendezvous import MemberState, Rendezvous
-from hostprep.node.supervisor.tcp import TcpBackend, WrongKeyError
+from hostprep.node.supervisor.signed import WrongKeyError
+from hostprep.node.supervisor.tcp import TcpBackend
 from hostprep.protocol.job_spec import EXIT_GAVE_UP
 from tests.node.supervisor.harness import attempts, wait_for
 from tests.node.supervisor.test_nodes import nodes  # noqa: F401

@@ -16,6 +16,7 @@ from hostprep.protocol.ray_export import HOME
 _SCHEDULERS_BUSINESS = {
     "user": "the job runs as Ray's user",
     "hosts": "the scheduler chooses the nodes",
+    "spares": "the scheduler replaces a lost node",
     "port": "the ranks meet on a free port",
     "pin": "ranks are not pinned to NUMA nodes, since other work may share the node",
     "launcher": "Ray Train starts the ranks",

@@ -13,7 +13,7 @@ from hostprep.jobs.launch.spec import copy_target
 from hostprep.node.probe.nvml import nvml
 from hostprep.node.probe.storage import mounts
 from hostprep.node.system.mounts import holding, is_own_disk
-from hostprep.protocol.job_spec import is_folder
+from hostprep.protocol.job_spec import Replacement, is_folder
 from hostprep.protocol.job_status import Place
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
@@ -26,6 +26,18 @@ STARTS_FROM = {
     "start": ("pending", "stopped", "failed"),
     "restart": ("pending", "stopped", "failed", "finished"),
 }
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What all of a job's nodes and spares are told alike."""
+
+    deployment: str = ""
+    spares: Sequence[str] = ()
+    by_hand: Sequence[str] = ()
+    port: int = 0
+    replacements: Sequence[Replacement] = ()
+    is_open: bool = True  # to a spare that lacks the job
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,13 @@ class Deployment:
     )
     position: int = 0  # in its nodes' queue; 0 waits for no other job
     keeps_turn: bool = False
+    pool: Pool = Pool()
+    unlike: Mapping[str, str] = field(default_factory=dict)  # by spare, why it could not take a rank
+    # These are for `job replace`.
+    chosen: Sequence[str] | None = None  # its nodes, in place of the job file's choice
+    chosen_spares: Sequence[str] | None = None
+    replacements: Sequence[Replacement] = ()
+    secrets_holder: str | None = None  # a host that has its secrets, in place of this environment
 
     @property
     def name(self) -> str:
@@ -63,6 +82,10 @@ class Deployment:
     @property
     def subject(self) -> str:
         return f"job {self.name}"
+
+    @property
+    def leaving(self) -> list[str]:
+        return [each["old"] for each in self.replacements]
 
     def place_on(self, host: Host) -> Place:
         return self.places.get(host.name) or configured_place(self.name, host.config)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hostprep.assets import render
-from hostprep.jobs.launch.spec import Placement, job_spec
+from hostprep.jobs.file.stored import stored
+from hostprep.jobs.launch.spec import Placement, job_spec, with_template
 from hostprep.jobs.targets.systemd.deployment import Deployment, gpus_on, indices_of, is_on_own_disk
 from hostprep.jobs.targets.systemd.volumes import needed_paths
 from hostprep.node.probe.storage import real_path_in
 from hostprep.protocol import paths
 from hostprep.protocol.changes import key
-from hostprep.protocol.job_spec import EXIT_GAVE_UP
+from hostprep.protocol.job_spec import EXIT_GAVE_UP, JobSpec
 from hostprep.protocol.paths import JobPaths
 from hostprep.protocol.queue import QueueEntry, needs_of, unit_lines
 from hostprep.provision.environments import environment_for
@@ -64,8 +65,12 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     yield upload(job.code, deployment.code, "the job's folder", **private)
     if settings.all_secrets:
         why = "their values come from your environment"
-        yield Resource("secrets", job.secrets, settings.all_secrets, why, always=True, details=private)
-    if len(nodes) > 1:
+        details = private
+        if holder := deployment.secrets_holder:
+            why, details = f"their values come from {holder}", private | {"holder": holder}
+        yield Resource("secrets", job.secrets, settings.all_secrets, why, always=True, details=details)
+    pool, has_peers = deployment.pool, len(nodes) > 1 or bool(deployment.pool.spares)
+    if has_peers:
         why, details = (
             "its supervisors sign their messages",
             private | {"holder": deployment.key_holder or ""},
@@ -82,7 +87,7 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
 
     placement = Placement(
         hosts=nodes,
-        rank=nodes.index(host.name),
+        rank=nodes.index(host.name) if host.name in nodes else 0,
         main_address=host.cluster.peers[nodes[0]]["address"] if len(nodes) > 1 else "127.0.0.1",
         gpus=gpus_on(host, deployment.job),
         python=python,
@@ -91,7 +96,7 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         state_dir=job.state_dir,
         code_archive=job.code,
         secrets_file=job.secrets if settings.all_secrets else None,
-        peer_key_file=job.peer_key if len(nodes) > 1 else None,
+        peer_key_file=job.peer_key if has_peers else None,
         datasets=training.datasets,
         inherited=list(training.env),
         # The node tells the job's place from this description.
@@ -100,7 +105,15 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         if len(nodes) > 1
         else [],
     )
-    spec = job_spec(deployment.job, placement)
+    spec = replace(
+        job_spec(deployment.job, placement),
+        job_file=stored(deployment.job),
+        host=host.name,
+        deployment=pool.deployment,
+        replacements=list(pool.replacements),
+    )
+    if has_peers:
+        spec = with_template(_among_peers(spec, host, deployment), deployment.job, placement)
     entry = QueueEntry(position=deployment.position, needs=needs_of(spec, indices_of(host, spec.gpus)))
     described = file_state(spec.dumps(), "0400", **owner)
     yield Resource("file", job.spec, described, "what the supervisor runs", "job")
@@ -124,6 +137,19 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
         container=settings.image and paths.container(job.state_dir),
     )
     yield file(job.unit_file, unit, "the job's unit", stage="job", reloads=("systemd",))
+
+
+def _among_peers(spec: JobSpec, host: Host, deployment: Deployment) -> JobSpec:
+    pool, peers = deployment.pool, host.cluster.peers
+    grace = {"replace": deployment.job.settings.deadlines.replace} if pool.spares else {}
+    return replace(
+        spec,
+        addresses={name: peers[name]["address"] for name in (*spec.hosts, *pool.spares) if name in peers},
+        spares=list(pool.spares),
+        by_hand=list(pool.by_hand),
+        spares_port=pool.port,
+        deadlines=spec.deadlines | grace,
+    )
 
 
 def _private_folder(host: Host, deployment: Deployment, path: str, why: str) -> Item:

@@ -57,10 +57,11 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     if deployment.name in host.snapshot[jobs] and state_dir and state_dir["owner"] != layout.user:
         remedy = "`hostprep job remove` it, chown its working and output folders, and start it again."
         yield Note("error", subject, f"it has run as {state_dir['owner']}, who owns its files", remedy)
-    if len(nodes) > 1:
+    if len(nodes) > 1 or deployment.pool.spares:
         host.cluster.require_network()
-        if host.cluster.no_network or nodes[0] not in host.cluster.peers:
-            yield Note("error", subject, f"no cluster address is known for {nodes[0]}", NAME_THE_NETWORK)
+        needed = [nodes[0], *([host.name] if deployment.pool.spares else [])]
+        if unknown := [name for name in needed if host.cluster.no_network or name not in host.cluster.peers]:
+            yield Note("error", subject, f"no cluster address is known for {unknown[0]}", NAME_THE_NETWORK)
     try:
         gpus = gpus_taken(deployment.job.settings, gpus_on(host, deployment.job))
     except GpusUnusableError as error:
@@ -73,6 +74,9 @@ def obstacles_on(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
             reason = f"job {other} is writing to {layout.output_dir}"
             yield Note("error", subject, reason, "Give it another output_dir.")
         is_behind = status.get("is_queued", False)
+        # A spare holds no GPU, and is only not ready while another job does.
+        if status.get("is_spare") or host.name not in nodes:
+            continue
         if deployment.position or (deployment.keeps_turn and is_behind):
             continue
         if both := [gpu for gpu in indices_of(host, gpus) if gpu in indices_of(host, status["gpus"])]:
@@ -135,7 +139,11 @@ def warnings_on(host: Host, deployment: Deployment) -> Iterator[Note]:
         loss := lifetimes.job_loss(real(output_dir), copy_to and real(copy_to))
     ):
         yield Note("warning", deployment.subject, f"{output_dir} is on {loss}", lifetimes.job_remedy)
-    elif is_local and needs_each_node and not (settings.command or settings.checkpoints.copy_to):
+    elif (
+        is_local
+        and needs_each_node
+        and not (settings.command or settings.checkpoints.copy_to or settings.spares)
+    ):
         reason = f"one lost node loses the run, since {output_dir} is on this host's own disk"
         yield Note(
             "warning", f"job {settings.name}", reason, "Set checkpoints.copy_to, or use storage.shared."

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 from hostprep.config.schema import HostConfig
-from hostprep.errors import UnsupportedError
+from hostprep.errors import HostprepError, UnsupportedError
 from hostprep.jobs.file.trial_folders import swept_folder
 from hostprep.jobs.fitting import files_on_node
 from hostprep.jobs.targets.systemd.compilers import compiler_reads, compilers
@@ -21,6 +20,7 @@ from hostprep.jobs.targets.systemd.volumes import lost_folders, missing_volumes,
 from hostprep.node.probe.records import jobs, removed_jobs
 from hostprep.node.probe.system import system
 from hostprep.protocol import paths
+from hostprep.protocol.assignment import Assignment, placed
 from hostprep.protocol.changes import State, key
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.paths import JobPaths
@@ -30,6 +30,12 @@ from hostprep.provision.host import Host, Part
 from hostprep.provision.resources import Item, Note, Resource, file, keys, program_path, running, unit_keys
 from hostprep.provision.topics.driver.present import is_working, loaded_version
 from hostprep.provision.topics.shared.place import shared_in
+
+# Fields of a job.json that only follow from others, or from the job's history.
+_DERIVED = (
+    *("peer_key_file", "can_resume", "offloads_optimizer", "assignments", "job_file", "replacements"),
+    *("host", "deployment", "addresses", "template", "rank_mark", "spares"),
+)
 
 
 def _as_started(host: Host) -> Iterator[Item]:
@@ -83,7 +89,9 @@ def job_part(deployment: Deployment, nodes: list[str], elsewhere: list[Note]) ->
         ]
 
     def wants(host: Host) -> Iterator[Item]:
-        return _job(host, deployment, nodes, elsewhere) if host.name in nodes else iter(())
+        if host.name in nodes:
+            return _job(host, deployment, nodes, elsewhere)
+        return _spare(host, deployment, nodes, elsewhere) if host.name in deployment.pool.spares else iter(())
 
     return Part(deployment.part, lambda _: True, reads, wants, is_workload=True, subject=deployment.subject)
 
@@ -145,6 +153,26 @@ def _job(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[N
         yield from running(job.unit, "runs the job, and resumes it after a reboot", stage="start")
 
 
+def _spare(host: Host, deployment: Deployment, nodes: list[str], elsewhere: list[Note]) -> Iterator[Item]:
+    """It never keeps the job from starting, and its nodes tell of whatever does."""
+    others = [
+        *elsewhere,
+        *deployment.remarks,
+        *(note for notes in deployment.unready.values() for note in notes),
+    ]
+    if deployment.held or not deployment.pool.is_open or any(note.is_failure for note in others):
+        return
+    try:
+        unlike = deployment.unlike.get(host.name)
+        items = [Note("error", "", unlike)] if unlike else list(_job(host, deployment, nodes, []))
+    except HostprepError as error:
+        items = [Note("error", "", error.message, error.remedy)]
+    if problem := next((item for item in items if isinstance(item, Note) and item.is_failure), None):
+        yield Note("warning", deployment.subject, f"it cannot be a spare: {problem.reason}", problem.remedy)
+    else:
+        yield from items
+
+
 def _missing_volumes(host: Host, deployment: Deployment) -> list[Note]:
     others = [note for name, notes in deployment.unready.items() if name != host.name for note in notes]
     return list(missing_volumes(host, deployment)) or others[:1]
@@ -166,7 +194,8 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
     spec, code = key("file", job.spec), key("upload", job.code)
     command_line = deployment.job.overrides.command_line
     deployed_spec = host.owned[spec]["written"] if spec in host.owned else None
-    if wanted[code] != host.snapshot.state_of(code) or _meaning(wanted[spec]) != _meaning(deployed_spec):
+    hosts = host.snapshot[jobs][deployment.name]["hosts"]
+    if wanted[code] != host.snapshot.state_of(code) or _differs(wanted[spec], deployed_spec, hosts):
         remedy = f"{command_line('restart')} deploys them and goes on from the last checkpoint."
         yield Note(
             "held",
@@ -179,9 +208,10 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
         yield Note("held", deployment.subject, f"it is {state}, and apply never restarts a job", remedy)
 
 
-def _meaning(description: State) -> JobSpec | None:
-    """Of a job.json, whichever release wrote it. These fields only follow from others."""
-    if description is None:
-        return None
-    spec = JobSpec.loads(description["content"], "job.json")
-    return replace(spec, peer_key_file=None, can_resume=None, offloads_optimizer=False, assignments=[])
+def _differs(wanted: State, deployed: State, hosts: list[str]) -> bool:
+    """Of two job.json, whichever release wrote them. `hosts` have the job's ranks now."""
+    if wanted is None or deployed is None:
+        return True
+    new, old = (JobSpec.loads(each["content"], "job.json") for each in (wanted, deployed))
+    old = placed(old, Assignment(old.deployment, 0, hosts), new.addresses)
+    return any(value != vars(old)[name] for name, value in vars(new).items() if name not in _DERIVED)

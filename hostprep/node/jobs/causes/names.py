@@ -288,6 +288,7 @@ OBSERVED = [
     Cause("shutdown", "retry", "the machine shut down", "It goes on at the next boot."),
     Cause("peer", "retry", "another node ended its attempt or fell silent", "See that node's status."),
     Cause("queued", "retry", "it waits for its turn, after `job start --queue`", "It starts by itself."),
+    Cause("spare", "retry", "the host is a spare, and waits for a rank", "It takes one by itself."),
     Cause("signalled", "retry", "a rank or another node was told to stop", "All ranks saved first."),
     Cause("volume", "retry", "a volume is not mounted or does not answer", "The job waits for it."),
     Cause("unhealthy", "repair", "a health check fails", "Run `hostprep doctor`."),

@@ -1,0 +1,88 @@
+"""A job's spares on the controller: which hosts they are, and what they are told."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hostprep.errors import HostprepError
+from hostprep.fleet.fleet import Fleet
+from hostprep.jobs.file.stored import stored
+from hostprep.jobs.location import JobLocation
+from hostprep.jobs.pausing import jobs_on
+from hostprep.jobs.targets.systemd.deployment import Deployment, Pool
+from hostprep.protocol.assignment import MOST_REPLACEMENTS
+from hostprep.protocol.changes import key
+from hostprep.protocol.job_spec import JobSpec
+from hostprep.protocol.job_state import ACTIVE
+from hostprep.protocol.job_status import JobStatus
+from hostprep.protocol.paths import JobPaths
+from hostprep.provision.host import Host, hosts_of
+
+_FIRST_PORT = 31500
+
+
+def spares_of(fleet: Fleet, deployment: Deployment, named: Sequence[str], nodes: Sequence[str]) -> list[str]:
+    """Those that the job file names. For one that has got a rank, the host that lost it stands in."""
+    if deployment.chosen_spares is not None:
+        return list(deployment.chosen_spares)
+    if fleet.connection.is_local:
+        return []
+    earlier = JobLocation.seen_by(fleet, deployment.name).spares
+    former = [host for host in earlier if host in fleet.inventory.hosts and host not in named]
+    stand_ins = [host for host in former if host not in nodes][: len({*named} & {*nodes})]
+    return [*(host for host in named if host not in nodes), *stand_ins]
+
+
+def pool_of(
+    fleet: Fleet, deployment: Deployment, nodes: list[str], spares: list[str], staying: dict[str, JobStatus]
+) -> Pool:
+    """`staying` are the nodes that this command does not start anew. Whoever joins them gets their pool."""
+    found, hosts = JobLocation.seen_by(fleet, deployment.name), hosts_of(fleet)
+    replacements = [*found.replacements, *deployment.replacements][-MOST_REPLACEMENTS:]
+    for name in staying.keys() & hosts.keys():
+        if spec := deployed_spec(hosts[name], deployment.name):
+            others = [host for host in spec.pool if host not in nodes] if spec.spares else []
+            is_open = _is_joinable(hosts[name], spec, deployment, staying)
+            return Pool(spec.deployment, others, spec.by_hand, spec.spares_port, found.replacements, is_open)
+    # With as many spares as nodes, two halves of the pool could each launch the job.
+    by_hand = spares[len(nodes) - 1 :]
+    port = _free_port(fleet, deployment) if spares else 0
+    return Pool(fleet.invocation.id, spares, by_hand, port, replacements)
+
+
+def deployed_spec(host: Host, name: str) -> JobSpec | None:
+    """From root's ledger, since the job's user can change the file."""
+    path = JobPaths(name).spec
+    with suppress(HostprepError):
+        if owned := host.owned.get(key("file", path)):
+            return JobSpec.loads(owned["written"]["content"], path)
+    return None
+
+
+def deployed_code(host: Host, name: str) -> str | None:
+    """Its digest."""
+    owned = host.owned.get(key("upload", JobPaths(name).code))
+    return str(owned["written"]) if owned else None
+
+
+def _is_joinable(host: Host, spec: JobSpec, deployment: Deployment, staying: dict[str, JobStatus]) -> bool:
+    """A spare must not get other files than its nodes have."""
+    is_running = all(job["state"] in ACTIVE or job["is_paused"] for job in staying.values())
+    has_same_code = deployed_code(host, deployment.name) == hashlib.sha256(deployment.code).hexdigest()
+    return is_running and has_same_code and spec.job_file == stored(deployment.job)
+
+
+def _free_port(fleet: Fleet, deployment: Deployment) -> int:
+    """Its own, so that one host can be a spare of several jobs."""
+    others = (
+        job
+        for each in fleet.snapshots.values()
+        for name, job in jobs_on(each).items()
+        if name != deployment.name
+    )
+    taken = {need for job in others for need in job.get("needs", ())}
+    own = deployment.job.settings.ports
+    return next(
+        port for port in itertools.count(_FIRST_PORT) if f"port {port}" not in taken and port not in own
+    )

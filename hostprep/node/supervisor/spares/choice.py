@@ -1,0 +1,34 @@
+"""Which spares take which ranks."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+from hostprep.node.supervisor.spares.host_state import HostState
+
+
+def successors(
+    members: Sequence[str], spares: Sequence[str], states: Mapping[str, HostState], may_go: Collection[str]
+) -> dict[str, str]:
+    """By the member that each replaces. None at all, unless the job could then launch.
+
+    `states` are of the hosts in reach, and `spares` are the ready ones among those, the best first.
+    """
+    staying = [host for host in members if host in states and not states[host].urgency]
+    if not set(members) - set(staying) <= set(may_go):
+        return {}
+
+    def all_linked(hosts: list[str]) -> list[str] | None:
+        if len(hosts) < len(members):
+            return None
+        for first, second in itertools.combinations(hosts, 2):
+            if second not in states[first].hears or first not in states[second].hears:
+                choices = (host for host in (second, first) if host in spares or host in may_go)
+                tries = (all_linked([each for each in hosts if each != host]) for host in choices)
+                return next(filter(None, tries), None)
+        return hosts
+
+    chosen = all_linked([*staying, *spares])
+    if chosen is None:
+        return {}
+    leaving = [host for host in members if host not in chosen]
+    return dict(zip(leaving, (host for host in chosen if host in spares), strict=False))
