@@ -1,6 +1,5 @@
 """A job's spares on the controller: which hosts they are, and what they are told."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -43,7 +42,7 @@ def pool_of(
     for name in staying.keys() & hosts.keys():
         if spec := deployed_spec(hosts[name], deployment.name):
             others = [host for host in spec.pool if host not in nodes] if spec.spares else []
-            is_open = _is_joinable(hosts[name], spec, deployment, staying)
+            is_open = _is_joinable(spec, deployment, staying)
             return Pool(spec.deployment, others, spec.by_hand, spec.spares_port, found.replacements, is_open)
     # With as many spares as nodes, two halves of the pool could each launch the job.
     by_hand = spares[len(nodes) - 1 :]
@@ -60,17 +59,13 @@ def deployed_spec(host: Host, name: str) -> JobSpec | None:
     return None
 
 
-def deployed_code(host: Host, name: str) -> str | None:
-    """Its digest."""
-    owned = host.owned.get(key("upload", JobPaths(name).code))
-    return str(owned["written"]) if owned else None
-
-
-def _is_joinable(host: Host, spec: JobSpec, deployment: Deployment, staying: dict[str, JobStatus]) -> bool:
+def _is_joinable(spec: JobSpec, deployment: Deployment, staying: dict[str, JobStatus]) -> bool:
     """A spare must not get other files than its nodes have."""
     is_running = all(job["state"] in ACTIVE or job["is_paused"] for job in staying.values())
-    has_same_code = deployed_code(host, deployment.name) == hashlib.sha256(deployment.code).hexdigest()
-    return is_running and has_same_code and spec.job_file == stored(deployment.job)
+    return is_running and (spec.code_digest, spec.job_file) == (
+        deployment.code_digest,
+        stored(deployment.job),
+    )
 
 
 def _free_port(fleet: Fleet, deployment: Deployment) -> int:

@@ -17,7 +17,7 @@ from hostprep.jobs.fetching import download
 from hostprep.jobs.file.stored import restored
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.placement import with_places
-from hostprep.jobs.pool import deployed_code, deployed_spec
+from hostprep.jobs.pool import deployed_spec
 from hostprep.jobs.queueing import is_free
 from hostprep.jobs.start import deploy
 from hostprep.jobs.targets.systemd.coverage import SHARE_OR_COPY, is_output_shared, is_sharded, why_unlike
@@ -126,7 +126,7 @@ def _as_deployed(fleet: Fleet, found: JobLocation, name: str, old: list[str]) ->
             Path(scratch, name),
         )
         code = archive.read_bytes() if archive.is_file() else b""
-        if hashlib.sha256(code).hexdigest() != deployed_code(hosts[holder], name):
+        if hashlib.sha256(code).hexdigest() != spec.code_digest:
             raise HostprepError(
                 f"the code of job {name} could not be got from {holder} as it was", _FROM_THE_FILE
             )

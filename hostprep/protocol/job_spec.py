@@ -89,6 +89,7 @@ class JobSpec(JobOptions, CheckpointOptions):
     can_resume: bool | None = None  # whether hostprep can resume it; None until it has run
     assignments: list[str] = field(default_factory=list)  # of --set, which the other fields already reflect
     job_file: dict[str, Any] = field(default_factory=dict)  # as it was read, for `job replace`
+    code_digest: str = ""
     replacements: list[Replacement] = field(default_factory=list)
     # The rest is for a job with several nodes, or with spares.
     host: str = ""  # this one's name

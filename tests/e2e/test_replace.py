@@ -1,5 +1,6 @@
 """`job replace`, and a node whose address changes."""
 
+import json
 import shutil
 
 import pytest
@@ -31,8 +32,7 @@ def test_a_node_that_is_gone_and_one_that_is_slow_are_replaced_without_the_job_f
     operator.run("job replace pair node2 node4")
     pool.wait_for_ranks_on(third, fourth)
     assert not has_unit(second, "pair")
-    read = "python3 -c \"import json; print(json.load(open('/var/lib/hostprep/jobs/pair/secrets.json'))['TOKEN'])\""
-    assert fourth.run(read).stdout.strip() == SECRET["TOKEN"]
+    assert json.loads(fourth.run("cat /var/lib/hostprep/jobs/pair/secrets.json").stdout) == SECRET
 
     first.power_on()
     wait_for_phase(first, "pair", "waiting")

@@ -15,6 +15,7 @@ from hostprep.jobs.convergence import JobConvergence
 from hostprep.jobs.file.loading import listed_jobs, load_job
 from hostprep.jobs.file.overrides import Overrides
 from hostprep.jobs.placement import deployment_of
+from hostprep.jobs.replacing import replace_nodes
 from hostprep.jobs.start import start
 from hostprep.node.system.files import Permissions
 from hostprep.protocol.job_spec import Start
@@ -91,6 +92,11 @@ class StandInFleet:
         job = load_job(self.folder / "job/job.yaml", Overrides(name, sets))
         with self.command(f"job {command}", limit) as fleet:
             reports, _ = start(fleet, job, command, Start(**asked), queue)
+            return {report.name: report for report in reports}
+
+    def replace(self, old, new="", job="demo"):
+        with self.command("job replace") as fleet:
+            _, reports, _ = replace_nodes(fleet, job, old.split(), new.split())
             return {report.name: report for report in reports}
 
     def stop(self, job="demo", remove=False):

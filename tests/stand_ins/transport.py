@@ -118,6 +118,8 @@ class InProcessTransport(LocalTransport):
         for change in plan.changes:
             if change.kind == "upload":
                 content = uploads[change.after]
+            elif change.kind == "secrets" and (holder := change.details.get("holder")):
+                content = self.nodes[holder].text(change.name).encode()
             elif change.kind == "secrets":
                 content = json.dumps({name: os.environ[name] for name in change.after}).encode()
             elif change.kind == "peer_key":

@@ -313,3 +313,46 @@ def test_zero_shards_wait_for_their_node(tmp_path, supervisors):
     shutil.copytree(tmp_path / "lost/out/checkpoint-4", tmp_path / "new/out/checkpoint-4")
     for run in [start("new", 0, "third"), start("left", 1, "third")]:
         assert resumed_steps(run.wait()) == [4]
+
+
+def replaced(old, new):
+    return [{"time": 1, "old": old, "new": new, "rank": 0, "reason": "it was gone"}]
+
+
+def test_a_lone_node_that_was_replaced_does_not_take_the_run_back(nodes, copy_folder):
+    common = {"copy_to": str(copy_folder)}
+    nodes.run("a", script(TRAINER, 5), "failed", deployment="1", **common)
+    nodes.run("b", script(TRAINER, 9), "failed", deployment="2", replacements=replaced("a", "b"), **common)
+
+    (state,) = nodes.run("a", script(TRAINER), "failed", deployment="1", **common).states
+    assert (state.cause, nodes.steps) == ("taken", [])
+    assert "`hostprep job remove demo --limit a`" in state.reason
+    assert nodes.run("a", script(TRAINER), deployment="3", **common).steps[0][1] > 5
+
+
+def test_ranks_stop_at_their_next_save_once_a_later_launch_has_sealed(nodes):
+    overtaken = """
+    def overtake():
+        wait_for_seals(OUT)
+        with open(path := f"{OUT}/checkpoint-4/hostprep-manifest.json") as file:
+            sealed = json.load(file)
+        sealed["progress"]["launches"].append([10**14, 2])
+        with open(path, "w") as file:
+            json.dump(sealed, file)
+    fit(at={5: overtake})
+    """
+    (state,) = nodes.run("a", script(overtaken), "failed").states
+    assert (state.cause, max(steps_in(nodes["a"].out))) == ("taken", 4)
+
+
+@pytest.mark.full
+def test_an_earlier_run_on_a_spare_does_not_keep_it_from_stepping_in(nodes):
+    nodes.run("cx", script(TRAINER, 9), "failed")
+    (nodes["c"].root / "state/state.json").unlink()
+    calm = nodes.run("yz", script(TRAINER)).weights
+    nodes.run("ab", script(TRAINER, 5), "failed")
+
+    nodes.run("cb", script(TRAINER), replacements=replaced("a", "c"))
+
+    assert (nodes.steps[0], nodes.weights) == (("a", 5), calm)
+    assert "checkpoint-8" in set_aside(nodes["c"].out)

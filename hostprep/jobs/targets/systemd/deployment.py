@@ -1,5 +1,6 @@
 """A job that is to be deployed, and where its files go on a node."""
 
+import hashlib
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,6 +83,10 @@ class Deployment:
     @property
     def subject(self) -> str:
         return f"job {self.name}"
+
+    @property
+    def code_digest(self) -> str:
+        return hashlib.sha256(self.code).hexdigest()
 
     @property
     def leaving(self) -> list[str]:

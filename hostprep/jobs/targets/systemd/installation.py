@@ -108,6 +108,7 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
     spec = replace(
         job_spec(deployment.job, placement),
         job_file=stored(deployment.job),
+        code_digest=deployment.code_digest,
         host=host.name,
         deployment=pool.deployment,
         replacements=list(pool.replacements),

@@ -34,7 +34,7 @@ from hostprep.provision.topics.shared.place import shared_in
 # Fields of a job.json that only follow from others, or from the job's history.
 _DERIVED = (
     *("peer_key_file", "can_resume", "offloads_optimizer", "assignments", "job_file", "replacements"),
-    *("host", "deployment", "addresses", "template", "rank_mark", "spares"),
+    *("host", "deployment", "addresses", "template", "rank_mark", "code_digest", "spares"),
 )
 
 
@@ -194,7 +194,7 @@ def _left_running(host: Host, deployment: Deployment, nodes: list[str], state: s
     spec, code = key("file", job.spec), key("upload", job.code)
     command_line = deployment.job.overrides.command_line
     deployed_spec = host.owned[spec]["written"] if spec in host.owned else None
-    hosts = host.snapshot[jobs][deployment.name]["hosts"]
+    hosts = nodes if deployment.pool.spares else host.snapshot[jobs][deployment.name]["hosts"]
     if wanted[code] != host.snapshot.state_of(code) or _differs(wanted[spec], deployed_spec, hosts):
         remedy = f"{command_line('restart')} deploys them and goes on from the last checkpoint."
         yield Note(

@@ -6,6 +6,16 @@ from collections.abc import Collection, Mapping, Sequence
 from hostprep.node.supervisor.spares.host_state import HostState
 
 
+def dispensable(members: Sequence[str], states: Mapping[str, HostState]) -> set[str]:
+    """Members that have had their time: gone, unfit, or at either end of a link that stays broken."""
+    present = [host for host in members if host in states]
+    gone = {host for each in present for host in states[each].overdue}
+    broken = {
+        end for host in states for other in states[host].overdue if other in states for end in (host, other)
+    }
+    return {host for host in members if host in gone | broken or (host in states and states[host].urgency)}
+
+
 def successors(
     members: Sequence[str], spares: Sequence[str], states: Mapping[str, HostState], may_go: Collection[str]
 ) -> dict[str, str]:

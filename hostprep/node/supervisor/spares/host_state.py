@@ -19,7 +19,7 @@ class HostState:
     problem: str = ""  # that keeps it from training
     urgency: Urgency = ""
     hears: list[str] = field(default_factory=list)
-    overdue: list[str] = field(default_factory=list)  # members that it has not heard for the whole grace
+    overdue: list[str] = field(default_factory=list)  # hosts that it has not heard for the whole grace
     run: dict[str, Any] = field(default_factory=dict)  # what a spare has to know of the run
 
     def encoded(self) -> dict[str, Any]:

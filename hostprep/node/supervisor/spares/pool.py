@@ -13,7 +13,7 @@ from hostprep.atomic import replace_on_any_disk
 from hostprep.node.supervisor.clock import Clock
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.signed import TIMEOUT_SECONDS
-from hostprep.node.supervisor.spares.choice import successors
+from hostprep.node.supervisor.spares.choice import dispensable, successors
 from hostprep.node.supervisor.spares.exchange import Exchange
 from hostprep.node.supervisor.spares.host_state import HostState, Stage, Urgency
 from hostprep.node.system.machine import describe
@@ -173,7 +173,7 @@ class Pool(NoSpares):
                 for host, peer in self._peers.items()
                 if silences[host] <= self.fresh_seconds and self._agrees(peer.state, ("", "holding"))
             ]
-            overdue = [host for host in assignment.hosts if silences.get(host, 0) >= self.grace]
+            overdue = [host for host, silence in silences.items() if silence >= self.grace]
             return HostState(assignment, self._end or stage, problem, urgency, hears, overdue, self.run())
 
     def _urgency(self, lasted: float, patience: float) -> Urgency:
@@ -273,9 +273,7 @@ class Pool(NoSpares):
     def _propose(self) -> None:
         members, spares, states = self.assignment.hosts, self.ready_spares(), self.in_reach()
         present = [host for host in members if host in states]
-        may_go = {host for host in present if states[host].urgency}
-        may_go |= {host for each in present for host in states[each].overdue}
-        chosen = successors(members, spares, states, may_go)
+        chosen = successors(members, spares, states, dispensable(members, states))
         could_launch = self._lasted("could launch", bool(successors(members, spares, states, members)))
         is_urgent = all(host in states and states[host].urgency == "at once" for host in chosen)
         is_due = bool(chosen) and (is_urgent or could_launch >= min(self.grace / 2, _SETTLE_SECONDS))
