@@ -41,3 +41,8 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.name }} cannot copy its checkpoints"}
+      - alert: SpareNotReady
+        expr: min by (name, host) (hostprep_job_spare_ready) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.host }} could not take over in {{ $labels.name }}"}

@@ -45,7 +45,7 @@ def pool_of(
             is_open = _is_joinable(spec, deployment, staying)
             return Pool(spec.deployment, others, spec.by_hand, spec.spares_port, found.replacements, is_open)
     # With as many spares as nodes, two halves of the pool could each launch the job.
-    by_hand = spares[len(nodes) - 1 :]
+    by_hand = sorted(spares, key=lambda host: host not in hosts)[len(nodes) - 1 :]
     port = _free_port(fleet, deployment) if spares else 0
     return Pool(fleet.invocation.id, spares, by_hand, port, replacements)
 

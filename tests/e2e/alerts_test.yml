@@ -28,6 +28,7 @@ tests:
       - {series: 'hostprep_job_state{name="stuck", state="running"}', values: 1x90}
       - {series: 'hostprep_job_step{name="stuck"}', values: 7x90}
       - {series: 'hostprep_job_copy_failing{name="stuck"}', values: 1x90}
+      - {series: 'hostprep_job_spare_ready{name="stuck", host="c"}', values: 0x90}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 80m
@@ -40,3 +41,4 @@ tests:
           - {labels: '{alertname="JobWaiting"}', value: 1}
           - {labels: '{alertname="JobStalled"}', value: 1}
           - {labels: '{alertname="CheckpointsNotCopied"}', value: 1}
+          - {labels: '{alertname="SpareNotReady"}', value: 1}

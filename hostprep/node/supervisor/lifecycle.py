@@ -96,6 +96,11 @@ class Lifecycle:
             self._rendezvous.leave(end.phase, end.why)
         return end.phase, end.why
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether a thread of its own seals or copies."""
+        return self._side_work.is_writing
+
     def _run_to_end(self, is_forced: bool, unpaid: Failure | None) -> EndError:
         while True:
             try:

@@ -40,7 +40,7 @@ class PreflightWait:
             has_waited = True
             self._host.launcher.dismiss_standby()  # a repair may need the driver unloaded
             reason = "; ".join(f"{each.summary} ({each.check})" for each in found)
-            self._waits.show(Failure(found[0].cause, reason, found[0].remedy, before.last_output))
+            self._waits.show(Failure(found[0].cause, reason, self._remedy(found), before.last_output))
             self._rendezvous.publish_busy(reason)
             self._host.pool.report("checks", reason, _patience(found))
             self._waits.pause(pause)
@@ -50,6 +50,13 @@ class PreflightWait:
             self._waits.say("the node is fit to train again")
             self._store.enter("running", before)
         return has_waited
+
+    def _remedy(self, found: list[Obstacle]) -> str:
+        spec = self._host.spec
+        if not spec.job_file or _patience(found) == math.inf:
+            return found[0].remedy
+        command = f"hostprep job replace {spec.name} {spec.own_name}"
+        return f"{found[0].remedy} Or `{command}` goes on with another host."
 
     def _obstacles(self, last_cause: str) -> list[Obstacle]:
         found = self._host.obstacles(last_cause)

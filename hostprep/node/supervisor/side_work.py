@@ -34,6 +34,13 @@ class SideWork:
         """Not before it is needed, since it looks at the job's folders."""
         return Resumer(self._spec, self._store, self._backend) if self._spec.resume_checkpoints else None
 
+    @property
+    def is_writing(self) -> bool:
+        """From any thread, so it makes no resumer."""
+        resumer = vars(self).get("resumer")
+        own = [resumer.sealer, resumer.copier] if resumer else []
+        return any(work.is_busy for work in (self._copier.background, *own))
+
     def make_offer(self, rendezvous: Rendezvous, idle: Callable[[], None]) -> None:
         if resumer := self.resumer:
             first = rendezvous.first_offer()

@@ -19,7 +19,7 @@ _ADDRESS_SECONDS = 2
 
 
 class MovedError(Exception):
-    """The job has other hosts or addresses. The supervisor ends with all its threads, and starts anew."""
+    """The job has, or may soon have, other hosts or addresses. Only an exit ends all of its threads."""
 
 
 class Supervision:
@@ -101,6 +101,8 @@ class Supervision:
             made = [each for each in now.replacements if each not in self._spec.replacements]
             reason = "; ".join(map(in_words, made[-4:])) or "the job's ranks have been given out anew"
             return Failure("peer" if self._spec.host in now.hosts else SPARE, reason)
+        if pool and isinstance(self._part, Lifecycle) and self._part.is_writing and pool.is_past_last_write():
+            return Failure("peer", "a copy must not go on while a spare may take this node's rank")
         if self._spec.template and host.clock.monotonic() >= self._next_look:
             self._next_look = host.clock.monotonic() + _ADDRESS_SECONDS
             is_idle = self._store.state.phase == "waiting" and not (host.has_ranks or self._spec.is_spare)

@@ -55,7 +55,7 @@ class Waits:
     def tick(self) -> None:
         self._clock.sleep(_TICK_SECONDS)
         self._host.watchdog.alive()
-        if not self._host.volumes.outage:
+        if not (self._host.volumes.outage or self._host.pool.lapse()):
             self._side_work()
         if self._stop.made:
             self._acknowledge_stop()

@@ -22,8 +22,8 @@ from hostprep.protocol.job_spec import JobSpec, Replacement
 from hostprep.protocol.job_state import ENDED, End
 from hostprep.wording import duration_text
 
-# Shares of the grace. A member's ranks end within the first, and the others count on that after the second.
-_LEASE, _HOLD = 0.6, 0.9
+# Shares of the grace: for a member's ranks to end, for its copies, and before the others count on that.
+_LEASE, _LAST_WRITE, _HOLD = 0.6, 0.8, 0.9
 _EXCHANGE_SECONDS = (0.5, 5)  # at the least, and at the most
 # After a partition, hosts come back into reach one by one.
 _SETTLE_SECONDS = 60
@@ -116,6 +116,11 @@ class Pool(NoSpares):
             silence = f"{unsure[0]} has been silent for {duration_text(lease)}"
             return Failure("peer", f"{silence}, and a spare may soon take a rank (deadlines.replace)")
         return None
+
+    def is_past_last_write(self) -> bool:
+        """Once the job has ended on a member, nobody takes a rank."""
+        has_ended = any(state.stage in ("failed", "finished") for state in self.last_words().values())
+        return not has_ended and bool(self._unconfirmed(_LAST_WRITE * self.grace))
 
     def report(self, source: str, problem: str, patience: float = math.inf) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ import pytest
 
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.jobs.volumes import Outage
+from hostprep.node.supervisor.lifecycle import Lifecycle
 from tests.node.supervisor.simulated.launcher import exits, fails, idles
 from tests.node.supervisor.simulated.pool import GRACE
 from tests.node.supervisor.simulated.test_retries import SICK
@@ -194,3 +195,12 @@ def test_a_spare_goes_back_to_the_step_that_its_nodes_have_yet_to_go_back_to(clu
     pool["a"].crash()
     pool.until_on("cb")
     assert [pool[name].launches[-1].channel.runtime_config().state.from_step for name in "cb"] == [20, 20]
+
+
+def test_a_node_that_is_cut_off_ends_a_slow_copy_before_its_rank_is_given_away(cluster, monkeypatch):
+    pool = running(cluster)
+    first = pool["a"].clock
+    monkeypatch.setattr(Lifecycle, "is_writing", property(lambda it: it._host.clock is first))
+    pool.network.cut("a", "bc")
+    assert pool.until(lambda: first.is_killed) < 0.9 * GRACE
+    assert pool.ranks == ""
