@@ -1,14 +1,12 @@
-"""Which hosts a job runs on. A job that has nodes keeps them, whatever --limit says and whoever answers."""
+"""A deployment as its hosts' answers complete it: its places, its pool, and what holds it back."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from hostprep.bundle import node_program
-from hostprep.config.textfile import did_you_mean
-from hostprep.errors import HostprepError, InputError
+from hostprep.errors import HostprepError
 from hostprep.fleet.fleet import Fleet
 from hostprep.fleet.inventory_files import files_of
 from hostprep.jobs.file.schema import Job
@@ -16,8 +14,9 @@ from hostprep.jobs.fitting import settle
 from hostprep.jobs.folder import pack
 from hostprep.jobs.gpus import NodeGpus
 from hostprep.jobs.launch.recipe import check_rows, refuse_urls
+from hostprep.jobs.lineup import named_in, nodes_of, require_enough_nodes, spares_in
 from hostprep.jobs.location import JobLocation
-from hostprep.jobs.pool import pool_of, spares_of
+from hostprep.jobs.pool import pool_of
 from hostprep.jobs.queueing import by_preference, turn_of
 from hostprep.jobs.shared_output import is_shared_at_first, other_writers, with_shared_folder
 from hostprep.jobs.targets.systemd.coverage import coverage, why_unlike
@@ -31,7 +30,7 @@ from hostprep.protocol.job_status import JobStatus, Place
 from hostprep.protocol.snapshot import Snapshot
 from hostprep.provision.host import Host, Part, hosts_of
 from hostprep.provision.resources import Note
-from hostprep.wording import counted, some_of
+from hostprep.wording import some_of
 
 IF_SILENT = "Try again once it answers. If it is gone for good, take it out of the inventory."
 
@@ -43,7 +42,7 @@ def for_a_new_run(job: Job) -> str:
 def deployment_of(
     fleet: Fleet, job: Job, command: Command, asked: Start | None = None, is_to_queue: bool = False
 ) -> Deployment:
-    _require_enough_nodes(fleet, job)
+    require_enough_nodes(fleet, job)
     refuse_urls(job)
     check_rows(job, is_here=False)
     connection = fleet.connection
@@ -57,7 +56,7 @@ def deployment_of(
 def among_others(fleet: Fleet, deployment: Deployment) -> Deployment:
     if deployment.preferred is not None:
         return deployment
-    spares = [] if deployment.chosen else _named(fleet, deployment.job, "spares")
+    spares = [] if deployment.chosen else named_in(fleet, deployment.job, "spares")
     placed = replace(deployment, preferred=by_preference(fleet, deployment, spares))
     position, keeps_turn = turn_of(fleet, placed, nodes_of(fleet, placed))
     return replace(placed, position=position, keeps_turn=keeps_turn)
@@ -273,62 +272,3 @@ def _why_held(deployment: Deployment, nodes: list[str], found: JobLocation) -> N
         reason = f"it was started on {some_of(found.hosts)}, and apply never restarts a job"
         return Note("held", subject, reason, f"`hostprep job start JOBFILE` starts it on {some_of(nodes)}.")
     return None
-
-
-def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
-    """A job stays where its checkpoints are, even when the inventory is put in another order."""
-    if fleet.connection.is_local:
-        return [host.name for host in hosts_of(fleet).values()]
-    if deployment.chosen is not None:
-        return list(deployment.chosen)
-    candidates, wanted = _candidates(fleet, deployment.job), deployment.job.settings.nodes
-    found, spares = JobLocation.seen_by(fleet, deployment.name), _named(fleet, deployment.job, "spares")
-    had = found.hosts
-    if deployment.preferred and not (had or deployment.job.settings.hosts):
-        candidates = [host for host in deployment.preferred if host not in spares]
-    # A host that has stepped in keeps its rank for as long as the one that it replaced would have.
-    heirs, known = {*candidates}, fleet.inventory.hosts
-    for each in found.replacements:
-        is_named = each["old"] in heirs or each["old"] not in known or not deployment.job.settings.hosts
-        heirs |= {each["new"]} & known.keys() if is_named else set()
-    if len(had) != wanted:
-        had = [host for host in had if host in heirs]
-    ranks = [host if host in heirs else "" for host in [*had, *[""] * wanted][:wanted]]
-    # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.
-    replaced = {each["old"] for each in found.replacements}
-    free = sorted((host for host in (*candidates, *spares) if host not in ranks), key=replaced.__contains__)
-    return [host or free.pop(0) for host in ranks]
-
-
-def spares_in(fleet: Fleet, deployment: Deployment) -> list[str]:
-    named = [] if deployment.chosen else _named(fleet, deployment.job, "spares")
-    return spares_of(fleet, deployment, named, nodes_of(fleet, deployment))
-
-
-def _candidates(fleet: Fleet, job: Job) -> list[str]:
-    if fleet.connection.is_local:
-        return list(fleet.inventory.hosts)
-    spares = _named(fleet, job, "spares")
-    named = _named(fleet, job, "hosts") if job.settings.hosts else fleet.inventory.hosts
-    return [host for host in named if host not in spares]
-
-
-def _named(fleet: Fleet, job: Job, key: Literal["hosts", "spares"]) -> list[str]:
-    inventory, named = fleet.inventory, []
-    for name in [] if fleet.connection.is_local else getattr(job.settings, key):
-        if name not in inventory.hosts and name not in inventory.groups:
-            remedy = did_you_mean(name, [*inventory.hosts, *inventory.groups])
-            raise InputError(
-                f"{job.path}: {key}: {name!r} is not among the hosts and groups being prepared", remedy
-            )
-        named += [host for host in inventory.groups.get(name, [name]) if host in inventory.hosts]
-    return list(dict.fromkeys(named))
-
-
-def _require_enough_nodes(fleet: Fleet, job: Job) -> None:
-    candidates = [*_candidates(fleet, job), *_named(fleet, job, "spares")]
-    if len(candidates) < job.settings.nodes:
-        problem = (
-            f"the job needs {counted(job.settings.nodes, 'node')}, and has {len(candidates)} to choose from"
-        )
-        raise InputError(f"{job.path}: {problem}", "Lower `nodes`, or add hosts to the inventory.")

@@ -1,7 +1,6 @@
-"""A job's spares on the controller: which hosts they are, and what they are told."""
+"""What a job's nodes and spares are told of each other."""
 
 import itertools
-from collections.abc import Sequence
 from contextlib import suppress
 
 from hostprep.errors import HostprepError
@@ -19,18 +18,6 @@ from hostprep.protocol.paths import JobPaths
 from hostprep.provision.host import Host, hosts_of
 
 _FIRST_PORT = 31500
-
-
-def spares_of(fleet: Fleet, deployment: Deployment, named: Sequence[str], nodes: Sequence[str]) -> list[str]:
-    """Those that the job file names. For one that has got a rank, the host that lost it stands in."""
-    if deployment.chosen_spares is not None:
-        return list(deployment.chosen_spares)
-    if fleet.connection.is_local:
-        return []
-    earlier = JobLocation.seen_by(fleet, deployment.name).spares
-    former = [host for host in earlier if host in fleet.inventory.hosts and host not in named]
-    stand_ins = [host for host in former if host not in nodes][: len({*named} & {*nodes})]
-    return [*(host for host in named if host not in nodes), *stand_ins]
 
 
 def pool_of(

@@ -10,9 +10,10 @@ from hostprep.jobs.convergence import JobConvergence
 from hostprep.jobs.environment import require_runtime, require_secrets
 from hostprep.jobs.file.overrides import as_flags
 from hostprep.jobs.file.schema import Job
+from hostprep.jobs.lineup import nodes_of, spares_in
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.pausing import jobs_on
-from hostprep.jobs.placement import deployment_of, nodes_of, spares_in
+from hostprep.jobs.placement import deployment_of
 from hostprep.jobs.targets.systemd.deployment import STARTS_FROM, Command, Deployment, NodeLayout
 from hostprep.protocol.job_spec import Start
 from hostprep.protocol.job_state import ACTIVE

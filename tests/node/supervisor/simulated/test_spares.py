@@ -7,6 +7,7 @@ import pytest
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.jobs.volumes import Outage
 from hostprep.node.supervisor.lifecycle import Lifecycle
+from hostprep.protocol.assignment import Assignment
 from tests.node.supervisor.simulated.launcher import exits, fails, idles
 from tests.node.supervisor.simulated.pool import GRACE
 from tests.node.supervisor.simulated.test_retries import SICK
@@ -204,3 +205,13 @@ def test_a_node_that_is_cut_off_ends_a_slow_copy_before_its_rank_is_given_away(c
     pool.network.cut("a", "bc")
     assert pool.until(lambda: first.is_killed) < 0.9 * GRACE
     assert pool.ranks == ""
+
+
+def test_the_launch_waits_for_a_node_that_is_cut_off_just_as_it_is_replaced(cluster, monkeypatch):
+    pool, after = running(cluster), Assignment.after
+    monkeypatch.setattr(Assignment, "after", lambda *told: (pool.network.cut("b", "ac"), after(*told))[1])
+    pool.network.cut("b", "c")  # or it would give its rank away by itself
+    pool["b"].volumes.outage = Outage("/data", "/data/runs", "/data does not answer", "")
+    pool.until(lambda: pool["a"].spec.hosts == ["a", "c"])
+    assert pool["b"].rank == 1
+    pool.until_on("ac")
