@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from hostprep.errors import HostprepError
 from hostprep.node.system.machine import Machine
 
-_MOST_LINKS = 40
+_MOST_LINKS, _MOST_RACES = 40, 20
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW if hasattr(os, "O_PATH") else os.O_DIRECTORY
 
 
@@ -125,6 +125,17 @@ def folder_access(machine: Machine, path: str) -> Permissions | None:
 
 def write_folder(machine: Machine, path: str, access: Permissions) -> None:
     """A new folder appears under its name only once it has its owner and mode."""
+    # On a file system that they share, several hosts may be making the same folder.
+    for _ in range(_MOST_RACES):
+        try:
+            return _write_folder(machine, path, access)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY):
+                raise
+    return _write_folder(machine, path, access)
+
+
+def _write_folder(machine: Machine, path: str, access: Permissions) -> None:
     is_new = folder_access(machine, path) is None
     with _entry(machine, path) as (folder, name):
         target = _draft(name) if is_new else name
