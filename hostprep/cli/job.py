@@ -178,7 +178,9 @@ def stop(hosts: Hosts, name: Name, as_json: Json = False) -> None:
     from hostprep.jobs import control
 
     with hosts.reach("job stop", hosts.settings()) as fleet:
-        report_statuses(control.stop(fleet, name), fleet.failures, as_json)
+        stopped = control.stop(fleet, name)
+        report_statuses(stopped, fleet.failures, as_json)
+        _warn_of_missed(control.may_go_on(stopped, name), "stop")
     leave([failure.status for failure in fleet.failures.values()])
 
 
@@ -193,7 +195,14 @@ def remove(hosts: Hosts, name: Name, as_json: Json = False) -> None:
         for installed in removed.values():
             installed[name]["state"] = "removed"
         report_statuses(removed, fleet.failures, as_json)
+        _warn_of_missed(control.may_go_on(removed, name), "remove")
     leave([failure.status for failure in fleet.failures.values()])
+
+
+def _warn_of_missed(hosts: list[str], command: str) -> None:
+    if hosts:
+        told = f"{', '.join(hosts)} can go on with the job by themselves. Run `job {command}` for them too."
+        say((told, "yellow"), to=err)
 
 
 def explain(

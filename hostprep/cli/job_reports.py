@@ -45,14 +45,14 @@ def report_statuses(statuses: Statuses, failures: dict[str, HostFailure], as_jso
         print_hosts_json(statuses, failures, _jobs_json)
         return
     # Nodes that have the same to say, say it once.
-    alike: dict[tuple[str, str, str, str | None, str, bool], list[str]] = {}
+    alike: dict[tuple[str, str, str, str | None, str, int, bool], list[str]] = {}
     for host, installed in statuses.items():
         for name, job in installed.items():
             of_the_copy = job["copy_problem"] or job["copy_warning"]
             key = name, shown_state(job), job["reason"], of_the_copy, "".join(job["slow_ranks"])
             has_nodes = any(name in statuses.get(node, ()) for node in job["hosts"])
             if not (job["is_spare"] and has_nodes and job["state"] == "finished"):
-                alike.setdefault((*key, job["is_spare"]), []).append(host)
+                alike.setdefault((*key, len(job["replacements"]), job["is_spare"]), []).append(host)
     for (name, *_), hosts in sorted(alike.items(), key=lambda each: each[0][-1]):
         _print_status(name, hosts, statuses[hosts[0]][name])
     print_failures(failures, out)

@@ -11,7 +11,8 @@ from rich.text import Text
 from hostprep.cli.job_reports import STATE_STYLES
 from hostprep.cli.terminal import Piece, styled
 from hostprep.fleet.failures import HostFailure
-from hostprep.protocol.assignment import in_words, spares_left
+from hostprep.protocol.assignment import SPARE, UNAWARE, in_words, spares_left
+from hostprep.protocol.job_spec import Replacement
 from hostprep.protocol.queue import shown_state
 from hostprep.protocol.top import GpuSample, JobSample, Sample
 from hostprep.wording import counted, duration_text, host_ranges
@@ -220,8 +221,11 @@ def _most(values: Iterable[int | None]) -> int | None:
 def _job_lines(nodes: Sequence[NodeView], width: int, is_whole: bool) -> Iterator[Text]:
     """Of a long sweep, the next few trials and the last few."""
     found: dict[tuple[str, str], list[tuple[str, JobSample]]] = {}
+    every = [job for node in nodes if node.sample for job in node.sample["jobs"]]
+    latest = {it["name"]: it["replacements"] for it in sorted(every, key=lambda it: len(it["replacements"]))}
     for node in nodes:
-        for job in node.sample["jobs"] if node.sample else ():
+        for told in node.sample["jobs"] if node.sample else ():
+            job = _knowing(told, node.name, latest[told["name"]])
             is_old = not node.is_current and job["state"] not in ("finished", "failed")
             found.setdefault((job["name"], "stale" if is_old else shown_state(job)), []).append(
                 (node.name, job)
@@ -249,6 +253,14 @@ def _job_lines(nodes: Sequence[NodeView], width: int, is_whole: bool) -> Iterato
             )
         elif shown[state] == totals[state]:
             yield _row((f"and {totals[state] - _OF_A_KIND_SHOWN} more {state}", "dim"))
+
+
+def _knowing(job: JobSample, host: str, replacements: list[Replacement]) -> JobSample:
+    """A node that was away may not know that it has been replaced."""
+    missed = [each for each in replacements if each not in job["replacements"]]
+    last = next((each for each in reversed(missed) if host in (each["old"], each["new"])), None)
+    is_unaware = last and last["old"] == host and job["state"] == "waiting"
+    return job | {"cause": SPARE, "reason": UNAWARE} if is_unaware else job
 
 
 def _job_rows(name: str, state: str, on: list[tuple[str, JobSample]]) -> Iterator[Text]:

@@ -9,6 +9,7 @@ from hostprep.errors import InputError
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
 from hostprep.jobs.location import JobLocation
+from hostprep.protocol.assignment import SPARE, UNAWARE
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus
 from hostprep.protocol.requests import JobRequest, LogRequest
@@ -45,7 +46,17 @@ def _spares(statuses: Statuses) -> set[tuple[str, str]]:
 
 def _current(everywhere: Statuses, name: str | None, but_busy: bool) -> Statuses:
     found = without_leftovers(_only(everywhere, name), but_busy)
+    for host, job in _spares(found):
+        if job in found.get(host, ()) and JobLocation.among(found, job).is_current(host):
+            found[host][job] = _as_spare(found[host][job])
     return {host: installed for host, installed in found.items() if installed or name is None}
+
+
+def _as_spare(job: JobStatus) -> JobStatus:
+    if job["is_spare"]:
+        return job
+    told = job | {"is_spare": True, "rank": None, "remedy": ""}
+    return told | {"cause": SPARE, "reason": UNAWARE} if job["state"] == "waiting" else told
 
 
 def _only(everywhere: Statuses, name: str | None) -> Statuses:
@@ -153,6 +164,13 @@ def stop(fleet: Fleet, name: str, remove: bool = False) -> Statuses:
     request = JobRequest(action="remove" if remove else "stop", job=name)
     hosts = _all_statuses(fleet, name) if remove else statuses(fleet, name, but_busy=True)
     return fleet.ask(dict.fromkeys(hosts, request), "Saving and stopping")
+
+
+def may_go_on(stopped: Statuses, name: str) -> list[str]:
+    """The hosts that a stop has missed, if they are enough to launch the job without the others."""
+    found = JobLocation.among(stopped, name)
+    missed = [host for host in (*found.hosts, *found.spares) if host not in stopped]
+    return missed if found.spares and len(missed) >= len(found.hosts) > 1 else []
 
 
 def log_lines(fleet: Fleet, name: str, hosts: Sequence[str], lines: int) -> dict[str, list[str]]:

@@ -33,7 +33,10 @@ def nodes_of(fleet: Fleet, deployment: Deployment) -> list[str]:
     ranks = [host if host in heirs else "" for host in [*had, *[""] * wanted][:wanted]]
     # A new node takes the rank of the one that has gone, since the others hold their own ranks' shards.
     replaced = {each["old"] for each in found.replacements}
-    free = sorted((host for host in (*candidates, *spares) if host not in ranks), key=replaced.__contains__)
+    free = sorted(
+        (host for host in dict.fromkeys([*candidates, *spares]) if host not in ranks),
+        key=replaced.__contains__,
+    )
     return [host or free.pop(0) for host in ranks]
 
 
@@ -51,8 +54,9 @@ def _candidates(fleet: Fleet, job: Job) -> list[str]:
     if fleet.connection.is_local:
         return list(fleet.inventory.hosts)
     spares = named_in(fleet, job, "spares")
-    named = named_in(fleet, job, "hosts") if job.settings.hosts else fleet.inventory.hosts
-    return [host for host in named if host not in spares]
+    if job.settings.hosts:
+        return sorted(named_in(fleet, job, "hosts"), key=spares.__contains__)
+    return [host for host in fleet.inventory.hosts if host not in spares]
 
 
 def named_in(fleet: Fleet, job: Job, key: Literal["hosts", "spares"]) -> list[str]:
@@ -68,7 +72,7 @@ def named_in(fleet: Fleet, job: Job, key: Literal["hosts", "spares"]) -> list[st
 
 
 def require_enough_nodes(fleet: Fleet, job: Job) -> None:
-    candidates = [*_candidates(fleet, job), *named_in(fleet, job, "spares")]
+    candidates = {*_candidates(fleet, job), *named_in(fleet, job, "spares")}
     if len(candidates) < job.settings.nodes:
         problem = (
             f"the job needs {counted(job.settings.nodes, 'node')}, and has {len(candidates)} to choose from"

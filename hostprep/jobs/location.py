@@ -56,7 +56,11 @@ class JobLocation:
             self.deployed_by = latest.deployed_by
             if latest.status:
                 self.spares = latest.status.get("spare_hosts", [])
-                self.replacements = latest.status.get("replacements", [])
+                renamed = dict(zip(latest.hosts, self.hosts, strict=False))
+                self.replacements = [
+                    each | {"new": renamed.get(each["new"], each["new"])}
+                    for each in latest.status.get("replacements", [])
+                ]
 
     @classmethod
     def among(cls, statuses: Mapping[str, Mapping[str, JobStatus]], name: str) -> "JobLocation":

@@ -28,13 +28,26 @@ def pool_of(
     replacements = [*found.replacements, *deployment.replacements][-MOST_REPLACEMENTS:]
     for name in staying.keys() & hosts.keys():
         if spec := deployed_spec(hosts[name], deployment.name):
-            others = [host for host in spec.pool if host not in nodes] if spec.spares else []
+            others = [host for host in found.spares if host not in nodes]
             is_open = _is_joinable(spec, deployment, staying)
-            return Pool(spec.deployment, others, spec.by_hand, spec.spares_port, found.replacements, is_open)
+            return Pool(
+                spec.deployment,
+                others,
+                spec.by_hand,
+                spec.spares_port,
+                found.replacements,
+                spec.addresses,
+                is_open,
+            )
+    statuses = (record.status for record in found.records.values() if record.status)
+    addresses = {host: at for job in statuses for host, at in job.get("addresses", {}).items()}
+    # The nodes could never call a spare that has no address.
+    known = {*addresses, *hosts, *(name for host in list(hosts.values())[:1] for name in host.cluster.peers)}
+    spares = [host for host in spares if host in known]
     # With as many spares as nodes, two halves of the pool could each launch the job.
     by_hand = sorted(spares, key=lambda host: host not in hosts)[len(nodes) - 1 :]
     port = _free_port(fleet, deployment) if spares else 0
-    return Pool(fleet.invocation.id, spares, by_hand, port, replacements)
+    return Pool(fleet.invocation.id, spares, by_hand, port, replacements, addresses)
 
 
 def deployed_spec(host: Host, name: str) -> JobSpec | None:

@@ -15,12 +15,13 @@ from hostprep.fleet.fleet import Fleet
 from hostprep.jobs.control import Statuses
 from hostprep.jobs.fetching import download
 from hostprep.jobs.file.stored import restored
+from hostprep.jobs.leaving import require_checkpoint
 from hostprep.jobs.location import JobLocation
 from hostprep.jobs.placement import with_places
 from hostprep.jobs.pool import deployed_spec
 from hostprep.jobs.queueing import is_free
 from hostprep.jobs.start import deploy
-from hostprep.jobs.targets.systemd.coverage import SHARE_OR_COPY, is_output_shared, is_sharded, why_unlike
+from hostprep.jobs.targets.systemd.coverage import why_unlike
 from hostprep.jobs.targets.systemd.deployment import Deployment
 from hostprep.jobs.targets.systemd.obstacles import lacks_on
 from hostprep.jobs.targets.systemd.starting import job_part
@@ -62,7 +63,7 @@ def replace_nodes(
         ]
         deployment = replace(deployment, chosen=nodes, chosen_spares=spares, replacements=made)
         _require_fit(fleet, found, deployment, new)
-        _require_checkpoint(fleet, found, deployment)
+        require_checkpoint(fleet, found, deployment, _model(fleet, found))
         return made, *deploy(fleet, deployment, Start())
 
 
@@ -101,6 +102,18 @@ def _require_replaceable(fleet: Fleet, found: JobLocation, name: str, old: list[
         )
     if mute := [host for host in new if host in found.silent]:
         raise UnreachableError(f"there is no answer from {some_of(mute)}", "Name another host.")
+    _require_one_launch(found, silent)
+
+
+def _require_one_launch(found: JobLocation, silent: list[str]) -> None:
+    """The hosts that the command reaches get a new key. Those that it does not must be too few to launch."""
+    views = (found.records[host] for host in found.spares if found.is_current(host))
+    for spare in (record for record in views if record.is_active and silent == found.hosts):
+        if spare.status and (view := spare.status["of_nodes"]) and view["heard"]:
+            raise UnreachableError(
+                f"the job is still at work on {some_of(view['heard'])}, which the spare {spare.host} hears",
+                "Only the connection from here has failed. Restore it, or power those hosts off.",
+            )
     spares = [host for host in found.spares if host in found.silent]
     if spares and len(silent) + len(spares) >= len(found.hosts) > 1:
         raise UnreachableError(
@@ -178,26 +191,3 @@ def _require_fit(fleet: Fleet, found: JobLocation, deployment: Deployment, new: 
         for host in new:
             if why := why_unlike(hosts[host], hosts[node], deployment):
                 raise InputError(f"{host} cannot take that rank: {why}", "Name another host.")
-
-
-def _require_checkpoint(fleet: Fleet, found: JobLocation, deployment: Deployment) -> None:
-    """Before anything is stopped."""
-    job, leaving = deployment.job, [each["old"] for each in deployment.replacements]
-    statuses = [record.status for record in found.members if record.status]
-    if not (
-        leaving and any(each["checkpoint"] or (each["resume"] == "no" and each["saved"]) for each in statuses)
-    ):
-        return
-    if len(leaving) < len(found.hosts):
-        is_lost = is_sharded(job) and not all(each["is_folder_shared"] for each in statuses)
-    else:
-        is_lost = not is_output_shared(_model(fleet, found), deployment)
-    is_copied = any(each["copied_step"] for each in statuses) or (
-        job.settings.checkpoints.copy_to
-        and all(each["checkpoint"] and not each["copy_problem"] for each in statuses)
-    )
-    if is_lost and not is_copied:
-        raise InputError(
-            f"only {some_of(leaving)} has what job {deployment.name} would go on from",
-            f"{SHARE_OR_COPY} Then restart the job, and replace the node once that has a checkpoint.",
-        )

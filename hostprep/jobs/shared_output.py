@@ -50,7 +50,8 @@ def is_shared_at_first(deployment: Deployment, hosts: Sequence[Host]) -> bool:
         return False
     is_here = any(_holds_data(host, f"{host.config.training.runs}/{deployment.name}") for host in hosts)
     is_there = any(_holds_data(host, f"{deployment.shared_runs}/{deployment.name}") for host in hosts)
-    return is_there if is_here != is_there else deployment.job.settings.nodes > 1
+    settings = deployment.job.settings
+    return is_there if is_here != is_there else settings.nodes > 1 or bool(settings.spares)
 
 
 def _holds_data(host: Host, path: str) -> bool:

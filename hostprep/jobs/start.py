@@ -147,7 +147,8 @@ def _require_unfinished(job: Job, installed: dict[str, JobStatus], asked: Start)
 
 def _require_step(fleet: Fleet, job: Job, hosts: list[str], step: int) -> None:
     """Before anything is stopped. Only the nodes can tell what a copy holds."""
-    found = checkpoints(fleet, job.settings.name, hosts)
+    # A script's own checkpoint goes back only to a step that the first node has.
+    found = checkpoints(fleet, job.settings.name, hosts[:1] if job.settings.resume_option else hosts)
     usable = (each for listed in found.values() for each in listed if each["state"] in ("sealed", "unsealed"))
     steps = sorted({each["step"] for each in usable})
     if hosts and step not in steps and not job.settings.checkpoints.copy_to:

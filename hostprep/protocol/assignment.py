@@ -14,6 +14,7 @@ VERSION = 1
 FILE_NAME = "assignment.json"
 SPARE = "spare"  # the cause of a host that waits for a rank
 STARTING = "it is starting"  # the problem of a spare that has yet to be checked
+UNAWARE = "it has yet to hear that it has lost its rank"
 MOST_REPLACEMENTS = 100
 _MOST_OFFENCES = 2
 
@@ -21,6 +22,14 @@ _MOST_OFFENCES = 2
 class SpareState(TypedDict):
     host: str
     problem: str  # empty while it is ready
+
+
+class NodesState(TypedDict):
+    """A spare's view of its job."""
+
+    heard: list[str]  # the nodes that answer it
+    checkpoint: str | None
+    copied_step: int | None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, field
 from typing import Any, Literal, TypedDict, get_args
 
-from hostprep.protocol.assignment import SpareState
+from hostprep.protocol.assignment import NodesState, SpareState
 from hostprep.protocol.formats import parse_record
 from hostprep.protocol.keyword_dataclass import dataclass
 from hostprep.protocol.progress import Progress
@@ -103,6 +103,7 @@ class JobState(Progress):
     is_queued: bool = False  # its turn has yet to come; a stop leaves this as it is
     assignments: list[str] = field(default_factory=list)  # the --set of its last start
     spares: list[SpareState] = field(default_factory=list)  # as this host sees them
+    of_nodes: NodesState | None = None  # on a spare
     told_replacement: float = 0  # the time of the last that gave this host a rank
 
     def dumps(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from hostprep.protocol.assignment import SpareState
+from hostprep.protocol.assignment import NodesState, SpareState
 from hostprep.protocol.job_spec import Replacement
 from hostprep.protocol.job_state import Restart, ShownPhase
 from hostprep.protocol.time_spent import TimeSpent
@@ -30,6 +30,7 @@ class JobStatus(TypedDict):
     is_spare: bool
     spare_hosts: list[str]
     spares: list[SpareState]  # as this host sees them, while it is at work
+    of_nodes: NodesState | None  # on a spare
     replacements: list[Replacement]
     assignment: int  # the number of the one that `hosts` are from
     addresses: dict[str, str]

@@ -6,11 +6,12 @@ import shutil
 import pytest
 
 from tests.e2e.jobs import has_unit, state_of, wait_for_phase
-from tests.e2e.pool import Cluster, shared_folder, wait_for_spare
+from tests.e2e.pool import Cluster, shared_folder, split, wait_for_spare
 from tests.lab import wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.full]
 
+ALONE = "spares: node2\noutput_dir: /shared/pair\ndeadlines: {replace: 10s}"
 SECRET = {"TOKEN": 'a "b" {{ c }} é'}
 
 
@@ -46,7 +47,7 @@ def test_a_node_that_is_gone_and_one_that_is_slow_are_replaced_without_the_job_f
 def test_the_spare_of_a_job_on_one_node_waits_for_the_command(lab, operator, tmp_path_factory):
     pool = Cluster(lab, operator, shared_folder(tmp_path_factory), 2)
     first, spare = pool.nodes
-    assert "only at `hostprep job replace`" in pool.start("spares: node2\ndeadlines: {replace: 10s}").said
+    assert "only at `hostprep job replace`" in pool.start(ALONE).said
     pool.wait_for_ranks_on(first)
     wait_for_spare(spare)
     first.power_off()
@@ -54,6 +55,26 @@ def test_the_spare_of_a_job_on_one_node_waits_for_the_command(lab, operator, tmp
     wait_until(lambda: "run `hostprep job replace pair node1`" in spare.run(log).stdout, 60, "a warning")
     assert state_of(spare, "pair")["cause"] == "spare"
     operator.run("job replace pair node1")
+    pool.wait_for_ranks_on(spare)
+
+    first.power_on()
+    assert wait_for_phase(first, "pair", "failed")["cause"] == "taken"
+    assert pool.overlaps() == []
+
+
+def test_a_replaced_node_that_only_the_controller_had_lost_ends_its_launch(lab, operator, tmp_path_factory):
+    pool = Cluster(lab, operator, shared_folder(tmp_path_factory), 2)
+    first, spare = pool.nodes
+    pool.start(ALONE)
+    pool.wait_for_ranks_on(first)
+    wait_until(lambda: (state_of(spare, "pair")["of_nodes"] or {}).get("heard"), 60, "the spare's call")
+    first.run("iptables -I INPUT -p tcp --dport 22 -j REJECT --reject-with tcp-reset")
+    assert "still at work on node1" in operator.run("job replace pair node1", 4).stderr
+
+    split([first], [spare])
+    wait_until(lambda: not state_of(spare, "pair")["of_nodes"]["heard"], 60, "silence")
+    operator.run("job replace pair node1")
+    assert wait_for_phase(first, "pair", "failed")["cause"] == "taken"
     pool.wait_for_ranks_on(spare)
 
 

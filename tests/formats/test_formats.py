@@ -70,7 +70,7 @@ FORMATS = {
         lambda _, path: ResultsRecord.loads(path.read_bytes(), "").files["final/model.safetensors"]["size"],
         7,
     ),
-    "hosts.json": ("/.hostprep-calm.hosts", lambda _, path: read_claim(path), ["node1", "node2"]),
+    "hosts.json": ("/.hostprep-calm.hosts", lambda _, path: read_claim(path)["hosts"], ["node1", "node2"]),
     "bench.json": ("/bench.json", lambda _, path: list(read_run(path)["node1"]["values"]), ["matmul"]),
 }
 

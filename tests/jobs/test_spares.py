@@ -20,6 +20,7 @@ from hostprep.protocol.paths import JobPaths
 from tests.stand_ins.fleet import StandInFleet, pretend_to_chown, statuses
 
 PAIR = "nodes: 2\nspares: [node3]\n"
+OWN = "resume: {checkpoints: out/ckpt.pt, args: [--resume]}\n"
 DEMO = JobPaths("demo")
 EXAMPLES = sorted(
     path for path in Path(__file__).parents[2].glob("examples/**/*.yaml") if "name:" in path.read_text()
@@ -116,6 +117,9 @@ def test_a_job_that_is_stored_comes_back_the_same(path):
         ("spares: [node2]", "error: no spare could go on with it"),
         (PAIR + "runtime: false", "error: a spare could not go on with it, since hostprep cannot resume it"),
         (PAIR + "env: {MASTER_ADDR: head}", "error: a spare changes MASTER_ADDR"),
+        (PAIR + OWN, "warning: the loss of its first node is not covered, since /data/jobs/demo/out is"),
+        (PAIR + OWN, "chosen: node3 takes over when a node other than node1 is gone"),
+        ("nodes: 2\nhosts: [node1, node2]\nspares: [node2]", "warning: it has no spare"),
         (PAIR, "warning: its checkpoints are neither shared nor copied"),
         (
             PAIR + "deepspeed: zero3\ncheckpoints: {copy_to: 's3://b/r'}",
@@ -124,6 +128,7 @@ def test_a_job_that_is_stored_comes_back_the_same(path):
         ("nodes: 2\nspares: [node3, node4]", "warning: node4 will take over only at `hostprep job replace`"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_start_says_which_losses_are_covered_or_refuses(fleet, text, told):
     assert told in said(start_script(fleet, text))
     assert bool(fleet.states()) is not told.startswith("error")
@@ -144,7 +149,7 @@ def test_a_grace_that_is_too_short_is_refused(fleet):
 
 
 def test_a_spare_that_cannot_be_one_does_not_hold_the_job_back(fleet):
-    start(fleet, "nodes: 2")
+    start(fleet, "nodes: 2\nspares: [node4]")
     fleet["node3"].path("/opt/venv/bin/python").unlink()
     fleet["node4"].is_up = False
     told = said(start(fleet, "nodes: 2\nspares: [node3, node4]", "restart"))
@@ -154,7 +159,7 @@ def test_a_spare_that_cannot_be_one_does_not_hold_the_job_back(fleet):
 
 
 def test_a_spare_that_was_away_joins_the_running_job_unless_its_files_have_changed(fleet):
-    start(fleet, "nodes: 2")
+    start(fleet, PAIR)
     fleet["node3"].is_up = False
     start(fleet, PAIR, "restart")
     fleet["node3"].is_up = True
@@ -165,6 +170,7 @@ def test_a_spare_that_was_away_joins_the_running_job_unless_its_files_have_chang
     fleet.start()
     first, spare = (fleet[host].spec("demo") for host in ("node1", "node3"))
     assert (spare["deployment"], spare["spares_port"]) == (first["deployment"], first["spares_port"])
+    assert first["addresses"]["node3"] == "10.0.0.3"
     assert fleet["node3"].text(DEMO.peer_key) == fleet["node1"].text(DEMO.peer_key)
     assert fleet["node1"].events == ["start demo", "stop demo", "start demo"]
 
@@ -270,7 +276,7 @@ def test_replace_refuses_before_it_stops_anything(fleet, old, new, down, error, 
 def test_replace_does_not_leave_the_only_checkpoint_behind(fleet, text):
     start_script(fleet, text)
     for host in fleet.states():
-        fleet[host].set_state("demo", "running", checkpoint="/data/checkpoint-8", is_folder_shared=not text)
+        fleet[host].set_state("demo", "running", checkpoint="/data/checkpoint-8", is_folder_shared=False)
     with pytest.raises(InputError, match="only node1 has what job demo would go on from"):
         fleet.replace("node1", "node4")
 
@@ -294,3 +300,79 @@ def test_a_start_names_replace_for_a_silent_node_and_follows_a_new_address(fleet
     fleet["node1"].is_up = False
     (note,) = (it for it in fleet.start("restart")["node2"].notes if "may be running" in it.reason)
     assert "`hostprep job replace demo node1`" in note.remedy
+
+
+def test_the_hosts_of_the_file_get_the_ranks_although_its_spares_name_them_too(fleet):
+    start(fleet, "nodes: 2\nhosts: [node4, node5]\nspares: [all]")
+    assert lineup(fleet, "node4") == (["node4", "node5"], ["node1", "node2", "node3"])
+
+
+def test_a_host_that_has_stepped_in_can_be_renamed(fleet):
+    start(fleet, PAIR)
+    step_in(fleet, "node1", "node3", on=["node1", "node2", "node3"])
+    fleet.nodes["gpu3"], fleet.listed[2] = fleet["node3"], "gpu3"
+    start(fleet, "nodes: 2\nspares: [gpu3]", "restart")
+    assert lineup(fleet, "node2") == (["gpu3", "node2"], ["node1"])
+
+
+def test_a_node_that_has_yet_to_hear_of_its_replacement_shows_as_a_spare(fleet):
+    start(fleet, PAIR)
+    step_in(fleet, "node1", "node3", on=["node2", "node3"])
+    fleet["node1"].set_state(
+        "demo", "waiting", cause="peer", reason="waiting for node2", remedy="Replace it."
+    )
+    fleet["node1"].active.add(DEMO.unit)
+    with fleet.command("job status") as now:
+        job = control.statuses(now, "demo")["node1"]["demo"]
+    assert (job["is_spare"], job["cause"], job["remedy"]) == (True, "spare", "")
+
+
+def test_a_stop_tells_of_hosts_that_can_go_on_without_it(fleet):
+    start(fleet, PAIR)
+    fleet["node1"].is_up = False
+    assert control.may_go_on(fleet.stop(), "demo") == []
+    fleet["node3"].is_up = False
+    assert control.may_go_on(fleet.stop(), "demo") == ["node1", "node3"]
+
+
+def as_spare(node, **of_nodes):
+    told = {"heard": [], "checkpoint": None, "copied_step": None} | of_nodes
+    node.set_state("demo", "waiting", cause="spare", of_nodes=told)
+    node.active.add(DEMO.unit)
+
+
+def test_replace_refuses_while_the_spare_hears_the_nodes_that_seem_gone(fleet):
+    start(fleet, PAIR)
+    as_spare(fleet["node3"], heard=["node1", "node2"])
+    fleet["node1"].is_up = fleet["node2"].is_up = False
+    with pytest.raises(UnreachableError, match="still at work on node1, node2"):
+        fleet.replace("node1 node2", "node3 node4")
+    as_spare(fleet["node3"])
+    fleet.replace("node1 node2", "node3 node4")
+    assert lineup(fleet, "node4") == (["node3", "node4"], [])
+
+
+def test_replace_does_not_begin_again_a_run_whose_checkpoint_only_the_spare_knows_of(fleet):
+    start_script(fleet, "spares: [node2]\ncheckpoints: {copy_to: 's3://b/r'}")
+    fleet["node1"].is_up = False
+    as_spare(fleet["node2"], checkpoint="/data/runs/demo/checkpoint-8")
+    with pytest.raises(InputError, match=r"only node1 has .* /data/runs/demo/checkpoint-8"):
+        fleet.replace("node1")
+    as_spare(fleet["node2"], checkpoint="/data/runs/demo/checkpoint-8", copied_step=4)
+    assert statuses(fleet.replace("node1")) == {"node2": "changed"}
+
+
+def test_replace_looks_at_where_a_scripts_own_checkpoint_lies(fleet):
+    start_script(fleet, f"nodes: 2\n{OWN}")
+    told = {"checkpoint": "/data/jobs/demo/out/.hostprep-checkpoints/a/checkpoint-8", "resume": "option"}
+    fleet["node1"].set_state("demo", "running", is_folder_shared=False, **told)
+    with pytest.raises(InputError, match="only node1 has"):
+        fleet.replace("node1", "node4")
+    assert statuses(fleet.replace("node2", "node4")) == {"node1": "changed", "node4": "changed"}
+
+
+def test_replace_does_not_leave_behind_the_weights_of_a_command_that_resumes_itself(fleet):
+    start(fleet, "")
+    fleet["node1"].put({"/data/runs/demo/last.pt": ""})
+    with pytest.raises(InputError, match=r"only node1 has .*/last.pt"):
+        fleet.replace("node1", "node4")

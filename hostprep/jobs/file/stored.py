@@ -9,9 +9,11 @@ from hostprep.jobs.file.schema import Job, JobFile
 
 
 def stored(job: Job) -> dict[str, Any]:
+    settings = job.settings.model_dump(mode="json", exclude_unset=True, exclude={"resume"})
+    option = job.settings.resume_option
     return {
         "file": job.path.name,
-        "settings": job.settings.model_dump(mode="json", exclude_unset=True),
+        "settings": settings | {"resume": option.model_dump() if option else job.settings.resume},
         "requirements": job.requirements,
         "deepspeed": job.deepspeed_file and job.deepspeed_file.config,
         "accelerate": job.accelerate_config,

@@ -25,14 +25,8 @@ from hostprep.protocol.queue import QueueEntry
 from hostprep.protocol.time_spent import time_spent
 
 _AS_STORED = (
-    "restarts",
-    "history",
-    "losses",
-    "folders",
-    "run_ids",
-    "saved",
-    "assignments",
-    "is_folder_shared",
+    *("restarts", "history", "losses", "folders", "run_ids", "saved", "assignments"),
+    *("is_folder_shared", "of_nodes"),
 )
 
 

@@ -154,8 +154,8 @@ class Attempt:
 
     def _keep_waiting(self) -> bool:
         self._tick()
-        if lapse := self._host.pool.lapse():
-            self._interrupt(lapse)
+        if loss := self._host.pool.lapse() or (self._safeguards and self._safeguards.loss_of_folder()):
+            self._interrupt(loss)
             return False
         outage = self._host.volumes.outage
         if outage and outage.is_unmounted:  # the ranks would write to the disk below

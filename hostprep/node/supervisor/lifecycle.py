@@ -127,6 +127,8 @@ class Lifecycle:
         self._rendezvous.open()
         self._preflight.sweep_orphans()
         self._wait_for_pool()
+        if self._spec.spares:  # the others are up, and would not hear of a failure that came at once
+            self._waits.for_peers(self._rendezvous.awaited_for_contact)
         self._offer_rank(last, state.failures_in_a_row)
         if self._store.out_of_retries() and state.results_copied is not False:
             raise EndError("failed", policy.exhausted(last, state.failures_in_a_row))

@@ -189,6 +189,10 @@ class Rendezvous:
         heard = [rank for rank in self.peers() if self._silence(rank) <= FRESH_SECONDS]
         return [self._names[rank] for rank in self._peers if rank not in heard]
 
+    def awaited_for_contact(self) -> str | None:
+        unheard = [] if self.open() else self.unheard()
+        return self.describe(list(map(self._names.index, unheard))) if unheard else None
+
     def missing(self) -> list[str]:
         """Without the first member, nothing is known of the others."""
         unheard = self.unheard()

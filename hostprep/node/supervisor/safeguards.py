@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from hostprep.node.supervisor import policy, saves, workspace
+from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.failure import Failure
 from hostprep.node.supervisor.folder_claim import FolderClaim
 from hostprep.node.supervisor.links import CheckpointLinks
@@ -25,6 +26,7 @@ from hostprep.wording import some_of
 _LONGEST_CLOCK_TICK = 0.02
 # By then a script has emptied its folder, if it does that.
 _STARTING_SECONDS = 600
+_CLAIM_SECONDS = 5
 _NEW_RUN = "Restart the job with --from-step 0 for a new run, which sets the old one's files aside."
 
 
@@ -37,6 +39,8 @@ class Safeguards:
         self._starting_until = math.inf
         self._packages = PackageList(spec)
         self._claim = FolderClaim(spec)
+        self._looking, self._next_look = Background(), 0.0
+        self._loss: Failure | None = None
         self._announced = ""
         self._began_at: tuple[int | None, str | None] | None = (
             None  # until a script's own loop has got further
@@ -71,7 +75,7 @@ class Safeguards:
 
     def recover_folders(self, was_away: bool = False) -> None:
         state, output = self._state, Path(self._spec.output_dir)
-        if self._claim.later_hosts(state.start_token):
+        if self._claim.loss(state.start_token):
             return  # other nodes are at work there
         self.note_losses(was_away)
         # Any folder but the default one may hold the user's own files.
@@ -97,9 +101,8 @@ class Safeguards:
 
     def obstacle(self) -> Failure | None:
         state = self._state
-        if hosts := self._claim.later_hosts(state.start_token):
-            reason = f"a later start has moved the job to {some_of(hosts)}, with {self._spec.output_dir}"
-            return Failure("taken", reason, "`hostprep job remove --limit` takes it off this node.")
+        if loss := self._claim.loss(state.start_token):
+            return loss
         if state.from_step == 0:
             return None
         if state.checkpoint and is_store(Path(state.checkpoint).parent) and not self._spec.resume_checkpoints:
@@ -145,6 +148,14 @@ class Safeguards:
         self._store.save()
         self._store.clock.sleep(_LONGEST_CLOCK_TICK)  # so that whatever the job writes is newer
 
+    def loss_of_folder(self) -> Failure | None:
+        """During a launch. It never waits, since the folder's server may be down."""
+        now = self._store.clock.monotonic()
+        if self._spec.deployment and now >= self._next_look:
+            self._next_look = now + _CLAIM_SECONDS
+            self._looking.start(lambda: setattr(self, "_loss", self._claim.loss_to_successor()))
+        return self._loss
+
     def serve(self) -> None:
         self._announce()
         if self._state.seconds_per_step or self._store.clock.monotonic() > self._starting_until:
@@ -166,6 +177,8 @@ class Safeguards:
     def after_launch(self, ended: float = math.inf, is_complete: bool = False) -> None:
         spec, state, channel = self._spec, self._state, self._channel
         stages, self._unscanned_until = channel.stages(), None
+        if self._loss:
+            return
         self._links.restore_all()
         self._packages.write()
         # `job remove` keeps nothing but the state.

@@ -14,6 +14,7 @@ from hostprep.node.supervisor.failure import NO_FAILURE, Failure
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.time_account import TimeAccount
 from hostprep.protocol import job_state
+from hostprep.protocol.assignment import NodesState
 from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.heartbeat import Heartbeat, StageLog
 from hostprep.protocol.job_spec import JobSpec, Start
@@ -107,26 +108,46 @@ class StateStore:
         state.is_new_run, state.from_step = True, None
         self.save()
 
-    def identity(self) -> dict[str, Any]:
-        """Which run this is, and whether it has yet to go back to an earlier step."""
-        return {name: getattr(self.state, name) for name in _IDENTITY}
+    def run_facts(self) -> dict[str, Any]:
+        """For the other hosts of a job with spares."""
+        spec, state = self._spec, self.state
+        # A script's own checkpoint is most often saved by the first node alone.
+        needs_first = bool(spec.resume_checkpoints) and not (spec.copy_to or state.is_folder_shared)
+        facts = {name: getattr(state, name) for name in (*_IDENTITY, "checkpoint", "copied_step")}
+        return facts | {"needs_first": needs_first}
 
     def keep_only_identity(self) -> None:
         """For a spare. The run goes on without it, and what it knew would mislead it once it has a rank."""
         state = self.state
         blank = JobState(state.phase, state.start_token, state.boot_id, state.updated, is_scanned=True)
-        for name in vars(blank).keys() - {*_IDENTITY, "output_dir", "assignments", "told_replacement"}:
+        for name in vars(blank).keys() - {
+            *_IDENTITY,
+            "output_dir",
+            "assignments",
+            "told_replacement",
+            "of_nodes",
+        }:
             setattr(state, name, getattr(blank, name))
 
     def learn_identity(self, of_members: list[dict[str, Any]]) -> None:
         """Once any member has gone back to the step that the start asked for, no other may do it again."""
         for told in (each for each in of_members if each.get("from_step", 0) is None):
             known = {name: told[name] for name in (_IDENTITY if told["run_ids"] else ["from_step"])}
-            if not known.items() <= self.identity().items():
+            if not known.items() <= self.run_facts().items():
                 vars(self.state).update(known)
                 self.save()
             if told["run_ids"]:
                 return
+
+    def note_nodes(self, of_members: list[dict[str, Any]], heard: list[str]) -> None:
+        """For `job replace`, which may reach none of them."""
+        last = self.state.of_nodes or NodesState(heard=[], checkpoint=None, copied_step=None)
+        now = last | {"heard": heard}
+        for told in of_members[:1]:
+            now |= {"checkpoint": told.get("checkpoint"), "copied_step": told.get("copied_step")}
+        if now != self.state.of_nodes:
+            self.state.of_nodes = now
+            self.save()
 
     def out_of_retries(self) -> bool:
         return self.state.failures_in_a_row > self._spec.retries

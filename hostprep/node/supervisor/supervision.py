@@ -32,7 +32,7 @@ class Supervision:
         self._next_look = 0.0
         self._is_forced = False
         if pool:
-            host.pool, pool.run = pool, store.identity
+            host.pool, pool.run = pool, store.run_facts
 
     def begin(self, start_token: str, boot_id: str) -> bool:
         """Whether this start is meant to run the job."""
@@ -80,7 +80,9 @@ class Supervision:
             host.volumes.poll()
             pool.report("volume", outage.reason if (outage := host.volumes.failure) else "")
         if pool and self._spec.is_spare:
-            self._store.learn_identity([each.run for each in pool.last_words().values()])
+            facts = [each.run for each in pool.last_words().values()]
+            self._store.learn_identity(facts)
+            self._store.note_nodes(facts, [name for name in self._spec.hosts if name not in pool.missing()])
         if (why := self._why_start_anew()) and not host.stop.made and self._store.state.phase in ACTIVE:
             self._store.close("waiting", why)
             host.kill_job()

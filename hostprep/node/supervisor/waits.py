@@ -97,6 +97,10 @@ class Waits:
             return ""
         by_hand = f"`hostprep job replace {spec.name} {','.join(missing)}`"
         ready, grace = pool.ready_spares(), spec.deadlines.get("replace")
+        if pool.stopped():
+            return f"No spare undoes a stop. Run `hostprep job start JOBFILE`, or {by_hand}."
+        if spec.spares and spec.hosts[0] in missing and self._store.run_facts()["needs_first"]:
+            return f"No spare takes over, since only {spec.hosts[0]} may have the checkpoint. Bring it back."
         if grace and len(ready) >= len(missing):
             takes = f"{some_of(ready[: len(missing)])} will take over after {duration_text(grace)}"
             return f"The spare {takes} (deadlines.replace). {by_hand} does that now."

@@ -3,7 +3,8 @@
 import re
 import shutil
 import sys
-import uuid
+import time
+from dataclasses import replace
 from pathlib import Path
 
 from hostprep.jobs.file.schema import Job, JobFile
@@ -58,9 +59,10 @@ class LoopJob:
             Job(JobFile(**self.settings | changes), self.root / "job.yaml", None, None), placement
         )
 
-    def launch(self, from_step=None, accept=False, **changes):
-        token = Start(uuid.uuid4().hex, from_step, True, accept).token
-        self.run = self._supervisors.start(self.spec(**changes), token)
+    def launch(self, from_step=None, accept=False, replacements=(), **changes):
+        token = Start(str(time.time_ns()), from_step, True, accept).token
+        spec = replace(self.spec(**changes), replacements=list(replacements))
+        self.run = self._supervisors.start(spec, token)
         return self.run
 
     def ended(self, phase, cause=""):

@@ -8,6 +8,7 @@ import pytest
 from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, steps_in
+from hostprep.protocol.job_state import JobState
 from tests.runtime.own_resume.loop_job import LoopJob
 from tests.runtime.runs import zero_a_block
 from tests.runtime.toy_job import HERE
@@ -268,3 +269,43 @@ def test_what_a_node_was_once_sent_is_no_part_of_its_later_saves(tmp_path, super
         shutil.rmtree(folder)
     finish_on(nodes, 12)
     assert (finish_on(nodes, 16).starts, nodes[0].weights) == ([12], calm.weights)
+
+
+def come_back_as_spare(node, earlier, run_ids):
+    """With the files that it had then, and with no more state than a spare keeps."""
+    shutil.rmtree(node.root)
+    shutil.copytree(earlier, node.root, symlinks=True)
+    shutil.rmtree(node.root / "state")
+    (node.root / "state").mkdir()
+    state = JobState("waiting", "", "boot", 0, run_ids=run_ids, is_scanned=True)
+    (node.root / "state/state.json").write_text(state.dumps())
+
+
+def stepped_in(host):
+    return [{"time": 1, "old": "x", "new": host, "rank": 0, "reason": "it was gone"}]
+
+
+@pytest.mark.parametrize("from_step", [pytest.param(0, marks=pytest.mark.full), 4])
+def test_a_spare_does_not_take_its_own_old_steps_for_newer_than_the_copy(
+    tmp_path, supervisors, copy_folder, from_step
+):
+    job = LoopJob(tmp_path / "a", supervisors, checkpoints={"copy_to": str(copy_folder), "keep": 9}).finish()
+    shutil.copytree(job.root, tmp_path / "earlier", symlinks=True)
+    job.finish(from_step=from_step, accept=True, args=["--kind", "plain", "--steps", "8"])
+    come_back_as_spare(job, tmp_path / "earlier", job.state.run_ids)
+    assert job.finish(replacements=stepped_in("a"), accept=True).starts == [8]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("from_step", [0, 4])
+def test_a_spare_with_old_steps_gets_the_first_nodes(tmp_path, supervisors, from_step):
+    first, second = nodes = two_nodes(tmp_path, supervisors, checkpoints={"keep": 9})
+    finish_on(nodes, 12), finish_on(nodes, 16)
+    assert second.sealed == [12]
+    shutil.copytree(second.root, tmp_path / "earlier", symlinks=True)
+    for node in nodes:
+        node.launch(from_step, args=["--kind", "plain", "--steps", "8"])
+    come_back_as_spare(second.ended("finished"), tmp_path / "earlier", first.ended("finished").state.run_ids)
+    for node in nodes:
+        node.launch(replacements=stepped_in("b"))
+    assert (first.ended("finished").starts, second.ended("finished").sealed) == ([8], [8])

@@ -1,33 +1,49 @@
 """Which lost nodes a job's spares make up for, and whether a host can stand in for another."""
 
+import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from hostprep.jobs.file.resumability import can_resume
 from hostprep.jobs.file.schema import Job
 from hostprep.jobs.launch.spec import gpus_taken
+from hostprep.jobs.pausing import jobs_on
 from hostprep.jobs.targets.systemd.deployment import Deployment, gpus_on, is_on_own_disk
 from hostprep.models.strategies import DDP
 from hostprep.node.probe.storage import mounts
 from hostprep.node.probe.system import system
+from hostprep.node.supervisor.copying.place_checks import folder_named_in
 from hostprep.node.system.mounts import holding
 from hostprep.provision.host import Host
 from hostprep.provision.resources import Note
 from hostprep.provision.topics.shared.place import is_server, is_under, own_export, shared_in
 from hostprep.wording import counted, duration_text, some_of
 
-SHARE_OR_COPY = "Set checkpoints.copy_to, or use storage.shared."
+_FIRST = "the loss of its first node"
+SHARE_OR_COPY = "Set checkpoints.copy_to, or have it save in a shared folder, such as that of storage.shared."
 
 
-def is_output_shared(host: Host, deployment: Deployment) -> bool | Literal["perhaps"]:
+def is_shared(host: Host, deployment: Deployment, path: str) -> bool | Literal["perhaps"]:
     """A container cannot tell whether its runtime gives other nodes the same folder."""
-    output_dir = deployment.layout_on(host).output_dir
-    if (deployment.shared and is_under(output_dir, deployment.shared)) or not is_on_own_disk(
-        host, output_dir
-    ):
+    if (deployment.shared and is_under(path, deployment.shared)) or not is_on_own_disk(host, path):
         return True
-    mount = holding(host.snapshot[mounts], output_dir)
+    mount = holding(host.snapshot[mounts], path)
     return "perhaps" if host.snapshot[system]["container"] and mount and mount["path"] != "/" else False
+
+
+def _checkpoint_folder(host: Host, deployment: Deployment) -> str:
+    """As far as the job file and an earlier launch tell."""
+    settings, layout = deployment.job.settings, deployment.layout_on(host)
+    status = jobs_on(host.snapshot).get(deployment.name)
+    if option := settings.resume_option:
+        pattern = re.sub(r"^\$\{?HOSTPREP_OUTPUT_DIR\}?", lambda _: layout.output_dir, option.checkpoints)
+        named = posixpath.dirname(pattern)
+    elif status and status["folders"] and status["output_dir"] == layout.output_dir:
+        named = status["folders"][-1]
+    else:
+        named = folder_named_in(settings.args) or layout.output_dir
+    return posixpath.normpath(posixpath.join(layout.workdir, named))
 
 
 def is_sharded(job: Job) -> bool:
@@ -53,7 +69,8 @@ def coverage(deployment: Deployment, nodes: list[str], hosts: Sequence[Host]) ->
     if automatic := [host for host in pool.spares if host not in pool.by_hand]:
         grace = deployment.job.settings.deadlines.replace
         when = f"is gone for {duration_text(grace)}, or " if grace else ""
-        which = "a node" + (f" other than {some_of(servers)}" if {*servers} & {*nodes} else "")
+        needed = {*servers} & {*nodes} | {nodes[0] for note in notes if note.reason.startswith(_FIRST)}
+        which = "a node" + (f" other than {some_of(sorted(needed))}" if needed else "")
         yield Note(
             "chosen", subject, f"{' or '.join(automatic)} takes over when {which} {when}has bad hardware"
         )
@@ -69,27 +86,33 @@ def coverage(deployment: Deployment, nodes: list[str], hosts: Sequence[Host]) ->
 def _gaps(
     deployment: Deployment, host: Host, size: int
 ) -> Iterator[tuple[Literal["error", "warning"], str, str]]:
-    job, output_dir = deployment.job, deployment.layout_on(host).output_dir
-    settings, is_shared = job.settings, is_output_shared(host, deployment)
+    job, folder = deployment.job, _checkpoint_folder(host, deployment)
+    settings, sharing = job.settings, is_shared(host, deployment, folder)
     if fixed := sorted({"MASTER_ADDR", "HOSTPREP_NODE_RANK"} & job.variables.keys()):
         yield "error", f"a spare changes {fixed[0]}, and `env` sets it", "Remove it from `env`."
     elif settings.resume is None and (can_resume(job) is False or not settings.runtime):
         yield "error", "a spare could not go on with it, since hostprep cannot resume it", "Add `resume:`."
-    elif is_shared is True or (settings.checkpoints.copy_to and settings.resume != "self"):
+    elif sharing is True or (settings.checkpoints.copy_to and settings.resume != "self"):
         return
     elif settings.resume == "self":
-        reason = f"a spare gets nothing that the command has saved in {output_dir}"
-        yield "warning", reason, "The command has to find its checkpoint elsewhere, or it begins again."
+        reason = f"a spare gets nothing that the command has saved in {folder}"
+        yield "warning", reason, "Unless it looks elsewhere, it begins again, or finds an old checkpoint."
+    elif size > 1 and settings.resume_option and not (sharing or is_sharded(job)):
+        yield (
+            "warning",
+            f"{_FIRST} is not covered, since {folder} is neither shared nor copied",
+            SHARE_OR_COPY,
+        )
     elif size > 1 and not is_sharded(job):
         reason = (
             "its checkpoints are neither shared nor copied, so a spare covers a loss only while another node "
             "has the whole checkpoint, as under DDP"
         )
         yield "warning", reason, SHARE_OR_COPY
-    elif is_shared:
-        yield "warning", f"a spare covers a loss only if all hosts have the same {output_dir}", SHARE_OR_COPY
+    elif sharing:
+        yield "warning", f"a spare covers a loss only if all hosts have the same {folder}", SHARE_OR_COPY
     else:
-        reason = f"no spare could go on with it, since a lost node takes its part of {output_dir} along"
+        reason = f"no spare could go on with it, since a lost node takes its part of {folder} along"
         yield "error", reason, f"{SHARE_OR_COPY} Or remove `spares`."
 
 

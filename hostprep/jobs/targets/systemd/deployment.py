@@ -38,6 +38,7 @@ class Pool:
     by_hand: Sequence[str] = ()
     port: int = 0
     replacements: Sequence[Replacement] = ()
+    addresses: Mapping[str, str] = field(default_factory=dict)  # as the job last had them
     is_open: bool = True  # to a spare that lacks the job
 
 

@@ -141,11 +141,12 @@ def installation(host: Host, deployment: Deployment, nodes: list[str]) -> Iterat
 
 
 def _among_peers(spec: JobSpec, host: Host, deployment: Deployment) -> JobSpec:
-    pool, peers = deployment.pool, host.cluster.peers
+    pool = deployment.pool
+    known = {**pool.addresses, **{name: peer["address"] for name, peer in host.cluster.peers.items()}}
     grace = {"replace": deployment.job.settings.deadlines.replace} if pool.spares else {}
     return replace(
         spec,
-        addresses={name: peers[name]["address"] for name in (*spec.hosts, *pool.spares) if name in peers},
+        addresses={name: known[name] for name in (*spec.hosts, *pool.spares) if name in known},
         spares=list(pool.spares),
         by_hand=list(pool.by_hand),
         spares_port=pool.port,

@@ -9,6 +9,7 @@ from hostprep.errors import RefusalError
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.own_resume import arguments
 from hostprep.node.supervisor.own_resume.copies import StoreCopies
+from hostprep.node.supervisor.own_resume.leftovers import has_just_stepped_in
 from hostprep.node.supervisor.own_resume.script_folder import ScriptFolder, step_in_name
 from hostprep.node.supervisor.own_resume.store import Launch, Store
 from hostprep.protocol.channel import Channel
@@ -147,7 +148,7 @@ class Choice:
             try:
                 damage = copies.restore(step)
             except OSError as error:
-                raise _unreachable(copies, error) from error
+                raise unreachable(copies, error) from error
             if damage:
                 return f"{problem}, and in its copy {damage}"
             say(f"restored the checkpoint of step {step} from {copies.where} (here, {problem})")
@@ -159,7 +160,7 @@ class Choice:
             try:
                 copies.look()
             except OSError as error:
-                self._unreachable = _unreachable(copies, error)
+                self._unreachable = unreachable(copies, error)
 
     def _choose_run(self) -> str:
         state, copies = self._state, self._copies
@@ -190,7 +191,8 @@ class Choice:
         known, state = self._known(), self._state
         newest = known[max(known)] if known else None
         is_fresh = state.is_new_run and state.began is None
-        if self._unreachable or is_fresh or self._channel.has_own_save():
+        is_leftover = state.run_ids and has_just_stepped_in(self._config)
+        if self._unreachable or is_fresh or is_leftover or self._channel.has_own_save():
             return
         if newest and not newest.save_id.startswith(_ADOPTED):
             return
@@ -227,5 +229,5 @@ class Choice:
         )
 
 
-def _unreachable(copies: StoreCopies, error: OSError) -> RefusalError:
+def unreachable(copies: StoreCopies, error: OSError) -> RefusalError:
     return RefusalError(f"cannot use the copies in {copies.where}: {error}", "copy-unreachable")

@@ -12,8 +12,8 @@ from hostprep.errors import RefusalError
 from hostprep.node.supervisor import systemd, workspace
 from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.output import masked, say
-from hostprep.node.supervisor.own_resume import arguments, sending
-from hostprep.node.supervisor.own_resume.choice import START_OVER, Choice, Offer, agreed_step
+from hostprep.node.supervisor.own_resume import arguments, leftovers, sending
+from hostprep.node.supervisor.own_resume.choice import START_OVER, Choice, Offer, agreed_step, unreachable
 from hostprep.node.supervisor.own_resume.copies import StoreCopies
 from hostprep.node.supervisor.own_resume.store import Launch, Store, paths_of
 from hostprep.node.supervisor.rendezvous import Backend, Download
@@ -75,6 +75,8 @@ class Resumer:
             self._copies = StoreCopies(
                 config, store, workspace.environment(spec, workspace.read_secrets(spec))
             )
+        if leftovers.has_just_stepped_in(config):
+            leftovers.set_leftovers_aside(config, store, self._copied(), bool(first and first.saves))
         if first and first.saves and not self._may_have_own_copy(first.run_id):
             self._get_from_first_node(first.saves[0][0])
         options = arguments.options_of(spec.arguments) | {"ranks": self._ranks()}
@@ -179,6 +181,16 @@ class Resumer:
             list(store.seal_waiting(last))
         store.drop_waiting()
         store.remove_leftovers(_PROBE)
+
+    def _copied(self) -> list[Manifest]:
+        """Without them it could take a step that the run has given up."""
+        if self._copies is None:
+            return []
+        try:
+            self._copies.look()
+        except OSError as error:
+            raise unreachable(self._copies, error) from error
+        return list(self._copies.parts.values())
 
     def _may_have_own_copy(self, run_id: str) -> bool:
         """A node that takes another's place needs that one's part. No other depends on an upload."""

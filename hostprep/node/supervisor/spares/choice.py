@@ -13,7 +13,9 @@ def dispensable(members: Sequence[str], states: Mapping[str, HostState]) -> set[
     broken = {
         end for host in states for other in states[host].overdue if other in states for end in (host, other)
     }
-    return {host for host in members if host in gone | broken or (host in states and states[host].urgency)}
+    unfit = {host for host in present if states[host].urgency}
+    needed = members[:1] if any(states[host].run.get("needs_first") for host in present) else []
+    return (gone | broken | unfit).intersection(members).difference(needed)
 
 
 def successors(

@@ -34,7 +34,10 @@ class News:
         if (has_heard_all or not any(each["problem"] for each in spares)) and not pool.awaited():
             self._tell_of_own_arrival()
         bad = {it["host"]: it["problem"] for it in spares if it["problem"] not in ("", LEFT_OUT)}
-        for host in self._overdue({} if state.is_queued else bad, min(pool.grace, _NEWS_SECONDS)):
+        # A node that is alone may have been replaced, in a job that has ended since.
+        for host in self._overdue(
+            {} if state.is_queued or pool.missing() else bad, min(pool.grace, _NEWS_SECONDS)
+        ):
             say(f"WARNING: the spare {host} is not ready: {bad[host]}")
             if self._spec.rank == 0:
                 text = f"the spare {host} is not ready: {bad[host]}. It has {spares_left(spares)}"
@@ -57,8 +60,8 @@ class News:
 
     def _tell_of_lost_members(self, pool: Pool) -> None:
         """With all of them gone, nobody else can."""
-        members, words = self._spec.hosts, pool.last_words().values()
-        is_lost = pool.missing() == members and not any(each.stage == "stopped" for each in words)
+        members = self._spec.hosts
+        is_lost = pool.missing() == members and not pool.stopped()
         if self._overdue(dict.fromkeys(members[:1] if is_lost else [], ""), min(pool.grace, _NEWS_SECONDS)):
             command = f"hostprep job replace {self._spec.name} {','.join(members)}"
             text = f"there is no answer from {some_of(members)}. If that lasts, run `{command}`"

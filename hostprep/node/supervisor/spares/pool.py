@@ -54,6 +54,10 @@ class NoSpares:
     def missing(self) -> list[str]:
         return []
 
+    def stopped(self) -> list[str]:
+        """Members that somebody has stopped, which a spare must not undo."""
+        return []
+
 
 @dataclass
 class _Peer:
@@ -136,6 +140,9 @@ class Pool(NoSpares):
     def missing(self) -> list[str]:
         in_reach = self.in_reach()
         return [host for host in self.assignment.hosts if host not in in_reach]
+
+    def stopped(self) -> list[str]:
+        return [host for host, state in self.last_words().items() if state.stage == "stopped"]
 
     def spare_states(self) -> list[SpareState]:
         in_reach = self.in_reach()
@@ -278,7 +285,7 @@ class Pool(NoSpares):
     def _propose(self) -> None:
         members, spares, states = self.assignment.hosts, self.ready_spares(), self.in_reach()
         present = [host for host in members if host in states]
-        chosen = successors(members, spares, states, dispensable(members, states))
+        chosen = successors(members, spares, states, dispensable(members, states) - {*self.stopped()})
         could_launch = self._lasted("could launch", bool(successors(members, spares, states, members)))
         is_urgent = all(host in states and states[host].urgency == "at once" for host in chosen)
         is_due = bool(chosen) and (is_urgent or could_launch >= min(self.grace / 2, _SETTLE_SECONDS))

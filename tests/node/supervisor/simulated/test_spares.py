@@ -7,6 +7,7 @@ import pytest
 from hostprep.node.jobs.preflight import Obstacle
 from hostprep.node.jobs.volumes import Outage
 from hostprep.node.supervisor.lifecycle import Lifecycle
+from hostprep.node.supervisor.state_store import StateStore
 from hostprep.protocol.assignment import Assignment
 from tests.node.supervisor.simulated.launcher import exits, fails, idles
 from tests.node.supervisor.simulated.pool import GRACE
@@ -215,3 +216,42 @@ def test_the_launch_waits_for_a_node_that_is_cut_off_just_as_it_is_replaced(clus
     pool.until(lambda: pool["a"].spec.hosts == ["a", "c"])
     assert pool["b"].rank == 1
     pool.until_on("ac")
+
+
+def test_a_spare_does_not_undo_a_stop(cluster):
+    pool = running(cluster)
+    pool["a"].ask_to_stop()
+    assert pool.run_for(5 * GRACE).ranks == ""
+    assert pool["b"].state.remedy.startswith("No spare undoes a stop.")
+
+
+def test_a_first_node_that_may_have_the_only_checkpoint_is_waited_for(cluster, monkeypatch):
+    facts = StateStore.run_facts
+    monkeypatch.setattr(StateStore, "run_facts", lambda store: facts(store) | {"needs_first": True})
+    pool = running(cluster)
+    pool["a"].crash()
+    assert pool.run_for(5 * GRACE).ranks == ""
+    assert "only a may have the checkpoint" in pool["b"].state.remedy
+    pool["a"].boot(), pool["b"].crash()
+    pool.until_on("ac")
+
+
+def test_a_spare_keeps_what_its_nodes_last_said(cluster):
+    def seals(process):
+        process.seal(4)
+        yield from idles(process)
+
+    pool = running(cluster, 1, 1, command=seals)
+    assert pool["b"].state.of_nodes["heard"] == ["a"]
+    pool["a"].crash()
+    pool["b"].crash(), pool["b"].boot()
+    told = pool.run_for(GRACE)["b"].state.of_nodes
+    assert (told["heard"], Path(told["checkpoint"]).name) == ([], "checkpoint-4")
+
+
+def test_a_node_that_returns_to_a_finished_job_raises_no_alarm_about_spares(cluster):
+    pool = running(cluster, command=exits(after=2 * GRACE))
+    pool["a"].crash()
+    pool.until(lambda: pool["c"].state.phase == "finished")
+    pool.run_for(20)["a"].boot()
+    assert "spare" not in dict(pool.run_for(5 * GRACE)["a"].webhook)
