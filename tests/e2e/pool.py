@@ -52,6 +52,9 @@ class Cluster:
         lines = (line.split() for line in self._beats.read_text().splitlines())
         return [(float(time), host, int(rank), pid, address) for time, host, rank, pid, address in lines]
 
+    def last_pid(self, node):
+        return next(beat[3] for beat in reversed(self.beats()) if beat[1] == node.name)
+
     def wait_for_ranks_on(self, *nodes):
         """Until those, in that order, have beaten from now on."""
         before, wanted = len(self.beats()), {(node.name, rank) for rank, node in enumerate(nodes)}

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.e2e.jobs import state_of, supervisor_of, wait_for_phase
+from tests.e2e.jobs import state_of, supervisor_of, wait_for_phase, wait_for_starts, write_job
 from tests.e2e.pool import Cluster, heal, shared_folder, split, wait_for_spare, webhook
 from tests.lab import wait_until
+from tests.stand_ins.gpu_node import give_gpus
 
 pytestmark = pytest.mark.lab
 
@@ -173,3 +174,46 @@ def test_a_restart_keeps_the_new_ranks_and_a_start_adds_the_spare_that_missed_it
     assert [supervisor_of(node, "pair") for node in (second, third)] == supervisors
     second.power_off()
     pool.wait_for_ranks_on(third, first)
+
+
+@pytest.mark.full
+def test_a_gpu_with_memory_errors_costs_the_rank_at_once(cluster, operator):
+    pool = cluster(3)
+    first, second, spare = pool.nodes
+    for node in pool.nodes:
+        give_gpus(node, 2)
+    pool.start(
+        "nodes: 2\nspares: [node3]\nsetup: ['export FIRST=$MASTER_ADDR']\nignore_checks: [gpu.driver, gpu.count]"
+    )
+    pool.wait_for_ranks_on(first, second)
+    wait_for_spare(spare)
+    first.run("mkdir -p /etc/hostprep && echo STAND_IN_NVML=ecc >> /etc/hostprep/job.env")
+    first.run("systemctl kill --signal=KILL hostprep-job@pair")
+    pool.wait_for_ranks_on(spare, second)
+    assert "(gpu.ecc)" in job_on(operator, "node2")["replacements"][0]["reason"]
+    wait_for_spare(first, "(gpu.ecc)")
+    environment = second.run(f"cat /proc/{pool.last_pid(second)}/environ").stdout
+    assert f"FIRST={spare.address}" in environment.split("\0")
+
+
+@pytest.mark.full
+def test_queued_trials_share_a_spare_and_their_results_come_from_the_new_node(cluster, operator):
+    pool = cluster(3)
+    first, second, spare = pool.nodes
+    script = "until test -e /shared/end-$HOSTPREP_JOB; do sleep 0.1; done; hostname > $HOSTPREP_OUTPUT_DIR/by"
+    write_job(operator, "pair", PAIR, script)
+    for name in ("pair", "next"):
+        operator.run(f"job start pair/job.yaml --queue --name {name}")
+    wait_for_spare(spare)
+    wait_for_starts(first, "/data/runs/pair", 1)
+    first.power_off()
+    wait_for_starts(spare, "/data/runs/pair", 1)
+    assert state_of(second, "next")["cause"] == "queued"
+
+    second.run("touch /shared/end-pair /shared/end-next")
+    assert (
+        "next on node2, node3: finished" in operator.run("job status --watch", status=4, timeout=180).stdout
+    )
+    first.power_on()
+    operator.run("job fetch next results")
+    assert (operator.folder / "results/by").read_text() == "node3\n"

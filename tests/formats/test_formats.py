@@ -14,6 +14,7 @@ from hostprep.node.system import scratch
 from hostprep.node.writer import applied, journal, steps
 from hostprep.node.writer.ledger import Ledger
 from hostprep.protocol import paths
+from hostprep.protocol.assignment import Assignment
 from hostprep.protocol.host_plan import HostPlan
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.job_state import JobState
@@ -27,6 +28,13 @@ LIMITS = "/etc/security/limits.d/90-hostprep.conf"
 
 def plan_in(path):
     return HostPlan.from_json(json.loads(path.read_bytes()))
+
+
+def hosts_in(path):
+    spec = JobSpec.loads((V1 / "job.json").read_bytes(), "")
+    spec.hosts, spec.spares = ["node1", "node2"], ["node3"]
+    spec.deployment = json.loads(path.read_bytes())["deployment"]
+    return Assignment.of(spec, path.read_bytes()).hosts
 
 
 # By sample: where it lies, what is read from it, and what that is.
@@ -71,6 +79,7 @@ FORMATS = {
         7,
     ),
     "hosts.json": ("/.hostprep-calm.hosts", lambda _, path: read_claim(path)["hosts"], ["node1", "node2"]),
+    "assignment.json": ("/assignment.json", lambda _, path: hosts_in(path), ["node3", "node2"]),
     "bench.json": ("/bench.json", lambda _, path: list(read_run(path)["node1"]["values"]), ["matmul"]),
 }
 
