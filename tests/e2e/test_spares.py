@@ -182,9 +182,8 @@ def test_a_gpu_with_memory_errors_costs_the_rank_at_once(cluster, operator):
     first, second, spare = pool.nodes
     for node in pool.nodes:
         give_gpus(node, 2)
-    pool.start(
-        "nodes: 2\nspares: [node3]\nsetup: ['export FIRST=$MASTER_ADDR']\nignore_checks: [gpu.driver, gpu.count]"
-    )
+    more = "setup: ['export FIRST=$MASTER_ADDR']\nignore_checks: [gpu.driver, gpu.count]"
+    pool.start(f"nodes: 2\nspares: [node3]\n{more}")
     pool.wait_for_ranks_on(first, second)
     wait_for_spare(spare)
     first.run("mkdir -p /etc/hostprep && echo STAND_IN_NVML=ecc >> /etc/hostprep/job.env")

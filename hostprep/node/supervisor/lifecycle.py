@@ -23,6 +23,7 @@ from hostprep.node.supervisor.preflight_wait import PreflightWait
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.safeguards import Safeguards
 from hostprep.node.supervisor.side_work import SideWork
+from hostprep.node.supervisor.spares.member_wait import MemberWait
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.node.supervisor.turn import Turn
 from hostprep.node.supervisor.waits import EndError, Waits
@@ -30,9 +31,6 @@ from hostprep.node.supervisor.webhook import Webhook
 from hostprep.protocol.job_spec import JobSpec, Start
 from hostprep.protocol.job_state import End
 from hostprep.protocol.resource_locks import TakenError, folder_key
-
-_OF_THE_MACHINE = ("gpu-lost", "gpu-memory-fault", "machine-down")
-_OFFER_SECONDS = 60
 
 
 @dataclass
@@ -72,6 +70,7 @@ class Lifecycle:
         self._webhook = Webhook(replace(host.spec, webhook=None) if follows else host.spec)
         self._waits = Waits(host, store, self._rendezvous, self._role, self._webhook, self._serve_side_work)
         self._turn = turn or Turn(host, store)
+        self._in_pool = MemberWait(host, store, self._waits, self._turn)
         self._preflight = PreflightWait(host, store, self._rendezvous, self._waits)
         self._copier = Copier(host, store, backend, self._rendezvous, self._waits)
         self._side_work = SideWork(host.spec, store, host.stop, self._copier, backend)
@@ -126,10 +125,10 @@ class Lifecycle:
         self._rendezvous.publish(failure=last)
         self._rendezvous.open()
         self._preflight.sweep_orphans()
-        self._wait_for_pool()
+        self._in_pool.until_confirmed()
         if self._spec.spares:  # the others are up, and would not hear of a failure that came at once
             self._waits.for_peers(self._rendezvous.awaited_for_contact)
-        self._offer_rank(last, state.failures_in_a_row)
+        self._in_pool.offer_rank(last, state.failures_in_a_row)
         if self._store.out_of_retries() and state.results_copied is not False:
             raise EndError("failed", policy.exhausted(last, state.failures_in_a_row))
         self._recover_volumes()
@@ -154,7 +153,7 @@ class Lifecycle:
             failure = self._attempt()
             self._rendezvous.end_attempt(failure)
             self._carry_out(self._decide(failure))
-            self._wait_for_pool()
+            self._in_pool.until_confirmed()
             if failure.cause == "volume" or self._was_away:
                 raise _OutageError(failure)
             self._require_safe_launch()
@@ -167,27 +166,6 @@ class Lifecycle:
             self._store.note(NO_FAILURE)
         self._was_away = self._is_unrecovered = False
 
-    def _wait_for_pool(self) -> None:
-        """The folders may be a successor's, so nothing touches them before this."""
-
-        def awaited() -> str | None:
-            self._turn.think_again()
-            return self._host.pool.awaited()
-
-        if self._host.pool.awaited():
-            self._waits.for_peers(awaited)
-            self._store.enter("running")
-
-    def _offer_rank(self, failure: Failure, count: int) -> None:
-        """A fault of this machine that no check shows, and that has come again."""
-        pool, clock = self._host.pool, self._host.clock
-        if failure.cause in _OF_THE_MACHINE and count > 1 and not failure.origin and pool.ready_spares():
-            pool.report("failures", f"it had failed {count} times in a row: {failure.reason}", patience=0)
-            until = clock.monotonic() + _OFFER_SECONDS
-            while pool.ready_spares() and clock.monotonic() < until:
-                self._waits.idle()
-            pool.report("failures", "")
-
     def _wait_for_volumes(self) -> None:
         """No option leaves this out. The guard tells of it."""
         volumes = self._host.volumes
@@ -195,7 +173,7 @@ class Lifecycle:
             self._was_away = True
             while volumes.outage:
                 self._waits.idle()
-            self._wait_for_pool()
+            self._in_pool.until_confirmed()
 
     def _require_volumes(self) -> None:
         if outage := self._host.volumes.look():
@@ -365,7 +343,7 @@ class Lifecycle:
         return policy.decide(self._spec, self._state, failure)
 
     def _carry_out(self, decision: policy.Decision) -> None:
-        self._offer_rank(decision.failure, self._state.repairs_in_a_row)
+        self._in_pool.offer_rank(decision.failure, self._state.repairs_in_a_row)
         if decision.action == "stop":
             raise EndError("failed", decision.failure)
         if decision.action == "repair" or self._state.is_short_of_memory:
