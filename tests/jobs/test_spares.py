@@ -376,3 +376,16 @@ def test_replace_does_not_leave_behind_the_weights_of_a_command_that_resumes_its
     fleet["node1"].put({"/data/runs/demo/last.pt": ""})
     with pytest.raises(InputError, match=r"only node1 has .*/last.pt"):
         fleet.replace("node1", "node4")
+
+
+def test_a_step_of_a_scripts_own_that_the_new_first_node_lacks_is_refused_before_the_stop(fleet):
+    start_script(fleet, PAIR + OWN)
+    step_in(fleet, "node1", "node3", on=["node1", "node2", "node3"])
+    store = "/data/jobs/demo/out/.hostprep-checkpoints/a"
+    for host, steps in {"node3": [8], "node2": [4, 8]}.items():
+        fleet[host].put({f"{store}/checkpoint-{step}/ckpt.pt": "" for step in steps})
+        fleet[host].set_state("demo", "running", folders=[store], resume="option")
+    with pytest.raises(InputError, match="no checkpoint of step 4"):
+        fleet.start("restart", from_step=4)
+    assert not any("stop demo" in node.events for node in fleet.nodes.values())
+    assert {*statuses(fleet.start("restart", from_step=8)).values()} == {"changed"}
