@@ -27,10 +27,16 @@ def require_checkpoint(fleet: Fleet, found: JobLocation, deployment: Deployment,
         return
     remedy = f"{SHARE_OR_COPY} Then restart the job, and replace the node once that has a checkpoint."
     if not statuses.keys() >= {*leaving}:
-        remedy = f"Bring it back, or take it out of the inventory; then {for_a_new_run(deployment.job)}"
+        remedy = f"Bring it back, or take it out of the inventory; then {_way_on(statuses, deployment)}"
     raise InputError(
         f"only {some_of(leaving)} has what job {deployment.name} would go on from: {lost}", remedy
     )
+
+
+def _way_on(statuses: dict[str, JobStatus], deployment: Deployment) -> str:
+    has_older = any(job["checkpoint"] for job in statuses.values()) and not is_sharded(deployment.job)
+    older = "`hostprep job start JOBFILE` goes on from an older checkpoint, if a node has one whole, and "
+    return (older if has_older else "") + for_a_new_run(deployment.job)
 
 
 def _lost_checkpoint(
@@ -40,6 +46,8 @@ def _lost_checkpoint(
     spares = (found.records[name].status for name in found.spares if found.is_current(name))
     heard = [job["of_nodes"] for job in spares if job and job["of_nodes"]]
     paths = [job["checkpoint"] for job in (*statuses.values(), *heard)]
+    lacking = (job for job in statuses.values() if job["first_nodes_step"])
+    paths += [f"{job['folders'][-1]}/checkpoint-{job['first_nodes_step']}" for job in lacking]
     newest = max(filter(None, paths), key=_step, default=None)
     if newest is None or is_shared(host, deployment, newest):
         return None
@@ -51,7 +59,8 @@ def _lost_checkpoint(
     if any(job["checkpoint"] and job["is_folder_shared"] for job in staying):
         return None
     if settings.resume_option:  # most such scripts save on the first node alone
-        is_kept = any(job["checkpoint"] and _step(job["checkpoint"]) >= _step(newest) for job in staying)
+        held = (job["checkpoint"] for job in staying if not job["first_nodes_step"])
+        is_kept = any(_step(path) >= _step(newest) for path in held if path)
     else:
         is_kept = bool(staying)
     return None if is_kept and not is_sharded(deployment.job) else newest

@@ -83,7 +83,7 @@ class JobState(Progress):
     extra_save_failed: bool = False  # so hostprep adds no more saves unasked
     folders: list[str] = field(default_factory=list)  # where it keeps checkpoints
     is_folder_shared: bool = True  # by all nodes, in the last stage that trained
-    first_nodes_step: int | None = None  # of a script's own checkpoint that only the first node has saved
+    first_nodes_step: int | None = None  # of the first node's newest own save, unless this one has it whole
     from_step: int | None = None  # until the ranks have gone back to it
     stale: list[str] = field(default_factory=list)  # later stages that are yet to begin again
     sound_step: int | None = None
@@ -103,6 +103,7 @@ class JobState(Progress):
     is_queued: bool = False  # its turn has yet to come; a stop leaves this as it is
     assignments: list[str] = field(default_factory=list)  # the --set of its last start
     spares: list[SpareState] = field(default_factory=list)  # as this host sees them
+    stopped_nodes: list[str] = field(default_factory=list)  # whose ranks no spare takes
     of_nodes: NodesState | None = None  # on a spare
     told_replacement: float = 0  # the time of the last that gave this host a rank
 

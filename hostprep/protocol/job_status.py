@@ -63,6 +63,7 @@ class JobStatus(TypedDict):
     buffer_bytes: int
     standby_bytes: int
     checkpoint: str | None
+    first_nodes_step: int | None  # of a script's own checkpoint that this node lacks
     folders: list[str]  # of its checkpoints
     copied_step: int | None
     copy_problem: str | None
@@ -82,6 +83,9 @@ class LastDeployment(TypedDict):
     hosts: list[str]  # where the job was last deployed, as far as this node has been told
     rank: int | None  # None if that was elsewhere
     deployed_by: str
+    spare_hosts: list[str]
+    replacements: list[Replacement]
+    assignment: int
 
 
 class RemovedJob(LastDeployment):

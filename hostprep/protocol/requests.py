@@ -16,7 +16,7 @@ CHANGES = ("write", "pause", "stop", "hold", "release", "remove", "leave")
 # A login without sudo may ask these, and sees what its own rights allow.
 WITHOUT_ROOT = (
     *("status", "logs", "checkpoints", "outputs", "files", "piece", "top", "tensorboard"),
-    *("survey", "unmark", "receive"),
+    *("removed", "survey", "unmark", "receive"),
 )
 # These can be asked again and again, and so are followed across a lost connection.
 WATCHED = ("status", "logs", "top")
@@ -37,7 +37,16 @@ class WriteRequest(TypedDict):
 
 class JobRequest(TypedDict):
     action: Literal[
-        "status", "checkpoints", "outputs", "tensorboard", "pause", "stop", "hold", "release", "remove"
+        "status",
+        "removed",
+        "checkpoints",
+        "outputs",
+        "tensorboard",
+        "pause",
+        "stop",
+        "hold",
+        "release",
+        "remove",
     ]
     job: str | None  # None for the status of all
 

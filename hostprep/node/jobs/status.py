@@ -26,7 +26,7 @@ from hostprep.protocol.time_spent import time_spent
 
 _AS_STORED = (
     *("restarts", "history", "losses", "folders", "run_ids", "saved", "assignments"),
-    *("is_folder_shared", "of_nodes"),
+    *("is_folder_shared", "of_nodes", "first_nodes_step"),
 )
 
 

@@ -12,7 +12,6 @@ from hostprep.node.supervisor.own_resume.resumer import Resumer
 from hostprep.node.supervisor.rendezvous import Backend, Rendezvous
 from hostprep.node.supervisor.signals import StopRequest
 from hostprep.node.supervisor.state_store import StateStore
-from hostprep.protocol.checkpoint_folder import step_of
 from hostprep.protocol.job_spec import JobSpec
 
 
@@ -62,13 +61,9 @@ class SideWork:
                 work.serve()
 
     def tell_of_checkpoints(self, rendezvous: Rendezvous) -> None:
-        """So that a node which saves nothing knows that the run had one, should the first node be lost."""
-        state = self._store.state
-        if not (self.resumer and self.resumer.is_launched):
-            return
-        rendezvous.publish(checkpoint=Path(state.checkpoint or "no checkpoint").name)
-        if not state.checkpoint:
-            state.first_nodes_step = step_of(Path(rendezvous.first_checkpoint())) or state.first_nodes_step
+        if self.resumer and self.resumer.is_launched:
+            rendezvous.publish(checkpoint=Path(self._store.state.checkpoint or "no checkpoint").name)
+            self.resumer.note_first_nodes(rendezvous.first_checkpoint())
 
     def settle(self, tick: Callable[[], None], has_finished: bool, is_last: bool) -> None:
         """After an attempt. Only the job's end waits for copies; a relaunch would lose the time."""

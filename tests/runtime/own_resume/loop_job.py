@@ -59,8 +59,8 @@ class LoopJob:
             Job(JobFile(**self.settings | changes), self.root / "job.yaml", None, None), placement
         )
 
-    def launch(self, from_step=None, accept=False, replacements=(), **changes):
-        token = Start(str(time.time_ns()), from_step, True, accept).token
+    def launch(self, from_step=None, accept=False, replacements=(), start_id=None, **changes):
+        token = Start(start_id or str(time.time_ns()), from_step, True, accept).token
         spec = replace(self.spec(**changes), replacements=list(replacements))
         self.run = self._supervisors.start(spec, token)
         return self.run

@@ -9,6 +9,7 @@ from hostprep.node.supervisor.workspace import free_port
 from hostprep.protocol import manifest
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, steps_in
 from hostprep.protocol.job_state import JobState
+from tests.node.supervisor.harness import wait_for
 from tests.runtime.own_resume.loop_job import LoopJob
 from tests.runtime.runs import zero_a_block
 from tests.runtime.toy_job import HERE
@@ -309,3 +310,66 @@ def test_a_spare_with_old_steps_gets_the_first_nodes(tmp_path, supervisors, from
     for node in nodes:
         node.launch(replacements=stepped_in("b"))
     assert (first.ended("finished").starts, second.ended("finished").sealed) == ([8], [8])
+
+
+def save_on_every_node(nodes, name):
+    path = f'self.out / f"{name}"'
+    for script in (node.work / "train.py" for node in nodes):
+        source = script.read_text().replace("torch.load(path)", f"torch.load({path})", 1)
+        first_only = 'if RANK == 0:\n            torch.save(self.state(step), self.out / "ckpt.pt")'
+        script.write_text(source.replace(first_only, f"torch.save(self.state(step), {path})"))
+
+
+@pytest.mark.parametrize(
+    ("rank", "is_replacement"),
+    [
+        (1, True),
+        pytest.param(0, True, marks=pytest.mark.full),
+        pytest.param(0, False, marks=pytest.mark.full),
+    ],
+)
+def test_a_host_that_has_a_rank_again_does_not_take_the_run_back(tmp_path, supervisors, rank, is_replacement):
+    nodes = two_nodes(tmp_path, supervisors, checkpoints={"keep": 9})
+    save_on_every_node(nodes, "ckpt.pt")
+
+    def run_to(steps, **options):
+        for node in nodes:  # a spare gets its rank within one start
+            node.launch(args=["--kind", "plain", "--steps", str(steps)], start_id="1", **options)
+        return [node.ended("finished") for node in nodes]
+
+    assert [node.sealed for node in run_to(4)] == [[4], [4]]
+    shutil.copytree(nodes[rank].root, tmp_path / "earlier", symlinks=True)
+    run_ids = run_to(12, accept=True)[0].state.run_ids
+    come_back_as_spare(nodes[rank], tmp_path / "earlier", run_ids)
+    first, second = run_to(16, replacements=stepped_in("ab"[rank]) if is_replacement else ())
+    assert (first.starts, first.sealed[-2:], second.sealed[-2:]) == ([12], [12, 16], [12, 16])
+
+
+@pytest.mark.full
+def test_a_node_that_was_sent_a_checkpoint_keeps_up_with_the_first_ones_later_steps(tmp_path, supervisors):
+    _, second = nodes = two_nodes(tmp_path, supervisors)
+    finish_on(nodes, 4)
+    for node in nodes:
+        node.launch(args=["--kind", "plain", "--steps", "100000"])
+    wait_for(lambda: (second.run.state.first_nodes_step or 0) > 4, 120)
+    assert ((second.run.state.first_nodes_step or 0) > 4, second.sealed) == (True, [4])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "pattern"), [("rank_{RANK}.pt", "rank_*.pt"), ("ckpt.pt", "ckpt.pt")])
+def test_a_host_that_has_another_rank_now_does_not_go_on_from_its_old_shard(
+    tmp_path, supervisors, copy_folder, name, pattern
+):
+    calm = LoopJob(tmp_path / "calm", supervisors, "plain", 2).finish()
+    resume = {"checkpoints": f"out/{pattern}", "args": ["--resume_from", "{checkpoint}"]}
+    first, second = nodes = two_nodes(
+        tmp_path, supervisors, resume=resume, checkpoints={"copy_to": str(copy_folder)}
+    )
+    save_on_every_node(nodes, name)
+    finish_on(nodes, 8)
+    come_back_as_spare(first, second.root, second.state.run_ids)
+    for node in nodes:
+        node.launch(replacements=stepped_in("a"))
+    second.ended("finished")
+    assert (first.ended("finished").starts, first.weights) == ([8], calm.weights)
+    assert "restored the checkpoint of step 8" in first.output

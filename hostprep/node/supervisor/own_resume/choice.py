@@ -9,8 +9,8 @@ from hostprep.errors import RefusalError
 from hostprep.node.supervisor.output import say
 from hostprep.node.supervisor.own_resume import arguments
 from hostprep.node.supervisor.own_resume.copies import StoreCopies
-from hostprep.node.supervisor.own_resume.leftovers import has_just_stepped_in
 from hostprep.node.supervisor.own_resume.script_folder import ScriptFolder, step_in_name
+from hostprep.node.supervisor.own_resume.sending import is_whole
 from hostprep.node.supervisor.own_resume.store import Launch, Store
 from hostprep.protocol.channel import Channel
 from hostprep.protocol.checkpoint_folder import SET_ASIDE, set_aside, steps_in
@@ -32,6 +32,8 @@ class Offer:
     saves: list[tuple[int, str]] = field(default_factory=list)  # steps and ids, newest first
     follows: bool = False  # it sees the first node's folder, which that one looks after
     lacks_first_save: bool = False  # it had begun one, and has sealed none
+    is_whole: bool = False  # its newest would do for any node
+    leftovers: list[int] = field(default_factory=list)  # steps that it had before it joined, and no copy has
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -63,6 +65,18 @@ def agreed_step(offers: list[Offer], names: list[str], folder: Path) -> int | No
     )
 
 
+def step_to_catch_up_with(offers: list[Offer]) -> int | None:
+    """The others' newest, if they can pass it on, and a node's leftovers would take the run back from it."""
+    owners = [offer for offer in offers if not offer.follows]
+    others = [offer for offer in owners if offer.saves and not offer.leftovers]
+    if not any(offer.is_whole for offer in others):
+        return None
+    newest, _ = max(set.intersection(*(set(offer.saves) for offer in others)), default=(0, ""))
+    common, _ = max(set.intersection(*(set(offer.saves) for offer in owners)), default=(0, ""))
+    is_held_back = any(offer.leftovers and (not common or common in offer.leftovers) for offer in owners)
+    return newest if is_held_back and common < newest else None
+
+
 class Choice:
     """For one launch. Nothing is moved unless training can go on afterwards."""
 
@@ -75,19 +89,23 @@ class Choice:
         self._folder, self._channel = ScriptFolder(store), Channel(Path(config.job.state_dir))
         self._unreachable: RefusalError | None = None
 
-    def offer(self) -> Offer:
+    def offer(self, may_adopt: bool) -> Offer:
         self._look_at_copies()
         run_id = self._choose_run()
         if (step := self._state.from_step) is not None:
             self.go_back_to(step)
         else:
-            self._adopt(run_id)
+            if may_adopt:
+                self._adopt(run_id)
             self._choose_newest()
         known = {} if step is not None else self._known()
         known |= {self.chosen.step: self.chosen} if self.chosen else {}
         saves = sorted(((step, sealed.save_id) for step, sealed in known.items()), reverse=True)
         has_begun = self._channel.has_own_save() and not self._state.checkpoint
-        return Offer(self._launch.id, run_id, saves[:_MOST_OFFERED], lacks_first_save=has_begun)
+        whole = self.chosen is not None and is_whole(self.chosen)
+        return Offer(
+            self._launch.id, run_id, saves[:_MOST_OFFERED], lacks_first_save=has_begun, is_whole=whole
+        )
 
     def go_back_to(self, step: int | None) -> None:
         if self._unreachable:
@@ -191,8 +209,7 @@ class Choice:
         known, state = self._known(), self._state
         newest = known[max(known)] if known else None
         is_fresh = state.is_new_run and state.began is None
-        is_leftover = state.run_ids and has_just_stepped_in(self._config)
-        if self._unreachable or is_fresh or is_leftover or self._channel.has_own_save():
+        if self._unreachable or is_fresh or self._channel.has_own_save():
             return
         if newest and not newest.save_id.startswith(_ADOPTED):
             return

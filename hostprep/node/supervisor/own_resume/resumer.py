@@ -7,19 +7,27 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from hostprep.errors import RefusalError
 from hostprep.node.supervisor import systemd, workspace
 from hostprep.node.supervisor.background import Background
 from hostprep.node.supervisor.output import masked, say
 from hostprep.node.supervisor.own_resume import arguments, leftovers, sending
-from hostprep.node.supervisor.own_resume.choice import START_OVER, Choice, Offer, agreed_step, unreachable
+from hostprep.node.supervisor.own_resume.choice import (
+    START_OVER,
+    Choice,
+    Offer,
+    agreed_step,
+    step_to_catch_up_with,
+    unreachable,
+)
 from hostprep.node.supervisor.own_resume.copies import StoreCopies
 from hostprep.node.supervisor.own_resume.store import Launch, Store, paths_of
 from hostprep.node.supervisor.rendezvous import Backend, Download
 from hostprep.node.supervisor.state_store import StateStore
 from hostprep.protocol.channel import Channel
-from hostprep.protocol.checkpoint_folder import steps_in
+from hostprep.protocol.checkpoint_folder import step_of, steps_in
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.manifest import Manifest, manifest_if_any
 from hostprep.protocol.runtime_config import RuntimeConfig
@@ -43,6 +51,8 @@ class Resumer:
         self._handed: Path | None = None
         self._made: list[Path] = []
         self._sent: list[tuple[int, str]] = []
+        self._catches_up_with: int | None = None
+        self._noted: tuple[str, str | None] | None = None
         self.is_launched = False
         self._next_look = 0.0
         self._copying: int | None = None
@@ -75,15 +85,20 @@ class Resumer:
             self._copies = StoreCopies(
                 config, store, workspace.environment(spec, workspace.read_secrets(spec))
             )
-        if leftovers.has_just_stepped_in(config):
+        if has_stepped_in := leftovers.has_just_stepped_in(config):
             leftovers.set_leftovers_aside(config, store, self._copied(), bool(first and first.saves))
         if first and first.saves and not self._may_have_own_copy(first.run_id):
-            self._get_from_first_node(first.saves[0][0])
+            steps = [step for step, _ in first.saves]
+            self._get_from_first_node(next((it for it in steps if it == self._catches_up_with), steps[0]))
         options = arguments.options_of(spec.arguments) | {"ranks": self._ranks()}
         run_id = first.run_id if first else uuid.uuid4().hex[:12]
         launch = Launch(uuid.uuid4().hex[:12], run_id, config.start.id, systemd.boot_id(), options)
         self._launch, self._choice = launch, Choice(config, store, self._copies, launch)
-        self._offer = self._choice.offer()
+        has_old_files = self._catches_up_with or (has_stepped_in and self._state.run_ids)
+        self._offer = self._choice.offer(may_adopt=not has_old_files)
+        if not (self._state.checkpoint or self._catches_up_with):
+            copied = self._copies.parts.values() if self._copies else ()
+            self._offer = replace(self._offer, leftovers=leftovers.steps_only_here(store, copied))
         if first:
             self._complete_from_first_node(first)
         if not (self._offer.saves or (first and first.saves)):
@@ -95,6 +110,8 @@ class Resumer:
     def agree(self, texts: dict[str, str]) -> None:
         """`texts` are the offers of all nodes, by their names and in rank order."""
         offers, store, state = list(map(Offer.loads, texts.values())), self._store, self._state
+        if newest := step_to_catch_up_with(offers):
+            self._catch_up(newest)
         try:
             step = agreed_step(offers, list(texts), store.pattern.base)
         except RefusalError as refusal:
@@ -117,13 +134,26 @@ class Resumer:
         state.run_ids = list(dict.fromkeys([*state.run_ids, sealed.run_id if sealed else offers[0].run_id]))
         state.folders = list(dict.fromkeys([*state.folders, str(store.folder)]))
         state.checkpoint = str(store.path(sealed.step)) if sealed else None
-        state.step, state.from_step, state.stages = step, None, {}
+        if (known := state.first_nodes_step or 0) > (step or 0) and state.from_step is None:
+            say(f"WARNING: the run had a checkpoint of step {known}, which the nodes can no longer get")
+        state.step, state.from_step, state.first_nodes_step, state.stages = step, None, None, {}
         state.is_folder_shared = is_shared
-        self.is_launched, self._tried_to_copy = True, None
+        self.is_launched = True
+        self._tried_to_copy = self._catches_up_with = self._noted = None
         if not self._offer.follows:
             say(
                 f"resuming from {self._handed}, of step {step}" if sealed else "starting without a checkpoint"
             )
+
+    def note_first_nodes(self, checkpoint: str) -> None:
+        """So that the others know what the run had, should the first node be lost."""
+        told = checkpoint, self._state.checkpoint
+        if self._offer.follows or told == self._noted or not (step := step_of(Path(checkpoint))):
+            return
+        with contextlib.suppress(OSError):
+            own = manifest_if_any(self._store.path(step))
+            self._state.first_nodes_step = None if own and sending.is_whole(own) else step
+            self._noted = told
 
     def with_arguments(self, spec: JobSpec) -> JobSpec:
         return (
@@ -215,6 +245,14 @@ class Resumer:
                 completed = sending.complete(self._store, own, sender, self._backend.download)
             if completed != own:
                 self._choice.amend(completed)
+
+    def _catch_up(self, step: int) -> NoReturn:
+        """The nodes then meet again, and those with leftovers are like new ones."""
+        if self._offer.leftovers:
+            self._catches_up_with = step
+        for held in self._offer.leftovers:
+            leftovers.set_leftover_aside(self._store, held)
+        raise RefusalError(f"a node that has joined lacks the checkpoint of step {step}", "peer")
 
     def _send_to_first_node(self, offers: list[Offer], refusal: RefusalError) -> None:
         """The nodes then meet again. Only the sender can tell that its checkpoint is a shard."""
