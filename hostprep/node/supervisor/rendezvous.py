@@ -341,7 +341,8 @@ class Rendezvous:
             return f"waiting for {first}, which {_OTHER_KEY}"
         if self._rank and self._silence(0) > FRESH_SECONDS and not self._left(0):
             return f"waiting for {first}, which does not answer on {backend.where} ({self._no_answer})"
-        for rank in awaited[:4]:
+        # Without the first member, nothing is known of the others.
+        for rank in [0] if self._rank and self._left(0) else awaited[:4]:
             if self._silence(rank) > FRESH_SECONDS and backend.has_other_key(rank):
                 state = _OTHER_KEY
             elif rank in members and members[rank].stage in _HAVE_LEFT:

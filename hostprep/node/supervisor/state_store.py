@@ -126,6 +126,7 @@ class StateStore:
             "assignments",
             "told_replacement",
             "of_nodes",
+            "stopped_nodes",
         }:
             setattr(state, name, getattr(blank, name))
 

@@ -37,6 +37,8 @@ class Supervision:
     def begin(self, start_token: str, boot_id: str) -> bool:
         """Whether this start is meant to run the job."""
         host, store = self._host, self._store
+        if self._pool and start_token == store.state.start_token:
+            self._pool.were_stopped = store.state.stopped_nodes
         if self._spec.is_spare:
             assert self._pool is not None
             if runs := store.start(start_token, boot_id):

@@ -15,7 +15,8 @@ def dispensable(members: Sequence[str], states: Mapping[str, HostState]) -> set[
     }
     unfit = {host for host in present if states[host].urgency}
     needed = members[:1] if any(states[host].run.get("needs_first") for host in present) else []
-    return (gone | broken | unfit).intersection(members).difference(needed)
+    stopped = {host for state in states.values() for host in state.stopped if host not in states}
+    return (gone | broken | unfit).intersection(members).difference(needed, stopped)
 
 
 def successors(

@@ -20,6 +20,7 @@ class HostState:
     urgency: Urgency = ""
     hears: list[str] = field(default_factory=list)
     overdue: list[str] = field(default_factory=list)  # hosts that it has not heard for the whole grace
+    stopped: list[str] = field(default_factory=list)  # members that have said so last
     run: dict[str, Any] = field(default_factory=dict)  # what a spare has to know of the run
 
     def encoded(self) -> dict[str, Any]:

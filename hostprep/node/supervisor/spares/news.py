@@ -25,8 +25,9 @@ class News:
         pool, state = self._pool, self._store.state
         if pool is None:
             return self._tell_of_own_arrival()
-        if (spares := pool.spare_states()) != state.spares:
-            state.spares = spares
+        spares, stopped = pool.spare_states(), pool.stopped()
+        if (spares, stopped) != (state.spares, state.stopped_nodes):
+            state.spares, state.stopped_nodes = spares, stopped
             self._store.save()
         if self._spec.is_spare:
             return self._tell_of_lost_members(pool)

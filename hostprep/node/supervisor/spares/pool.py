@@ -78,6 +78,7 @@ class Pool(NoSpares):
         self.assignment = assignment
         self.has_moved = False
         self.run: Callable[[], dict[str, Any]] = dict
+        self.were_stopped: list[str] = []  # as far as this host knew before its supervisor began
         self.grace = grace = spec.deadlines.get("replace") or math.inf
         self._spec, self._name, self._exchange, self._clock = spec, spec.host, exchange, clock
         self._interval = min(max(grace / 20, _EXCHANGE_SECONDS[0]), _EXCHANGE_SECONDS[1])
@@ -142,7 +143,9 @@ class Pool(NoSpares):
         return [host for host in self.assignment.hosts if host not in in_reach]
 
     def stopped(self) -> list[str]:
-        return [host for host, state in self.last_words().items() if state.stage == "stopped"]
+        stages = dict.fromkeys(self.were_stopped, "stopped")
+        stages |= {host: state.stage for host, state in self.last_words().items()}
+        return [host for host in self._spec.hosts if stages.get(host) == "stopped"]
 
     def spare_states(self) -> list[SpareState]:
         in_reach = self.in_reach()
@@ -186,7 +189,8 @@ class Pool(NoSpares):
                 if silences[host] <= self.fresh_seconds and self._agrees(peer.state, ("", "holding"))
             ]
             overdue = [host for host, silence in silences.items() if silence >= self.grace]
-            return HostState(assignment, self._end or stage, problem, urgency, hears, overdue, self.run())
+            stage, stopped = self._end or stage, self.stopped()
+            return HostState(assignment, stage, problem, urgency, hears, overdue, stopped, self.run())
 
     def _urgency(self, lasted: float, patience: float) -> Urgency:
         return "at once" if lasted >= patience else "overdue" if lasted >= self.grace else ""
@@ -285,7 +289,7 @@ class Pool(NoSpares):
     def _propose(self) -> None:
         members, spares, states = self.assignment.hosts, self.ready_spares(), self.in_reach()
         present = [host for host in members if host in states]
-        chosen = successors(members, spares, states, dispensable(members, states) - {*self.stopped()})
+        chosen = successors(members, spares, states, dispensable(members, states))
         could_launch = self._lasted("could launch", bool(successors(members, spares, states, members)))
         is_urgent = all(host in states and states[host].urgency == "at once" for host in chosen)
         is_due = bool(chosen) and (is_urgent or could_launch >= min(self.grace / 2, _SETTLE_SECONDS))
@@ -305,6 +309,8 @@ class Pool(NoSpares):
         if state:
             reason = state.problem if state.urgency else "it could not reach all the other nodes"
         else:
-            reason = f"it had been gone for {duration_text(self._clock.monotonic() - self._peers[old].heard)}"
+            # If this host has started anew meanwhile, it was another that waited out the grace.
+            silence = max(self._clock.monotonic() - self._peers[old].heard, self.grace)
+            reason = f"it had been gone for {duration_text(silence)}"
         rank = self.assignment.hosts.index(old)
         return Replacement(time=self._clock.wall(), old=old, new=new, rank=rank, reason=reason)

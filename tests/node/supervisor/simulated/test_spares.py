@@ -255,3 +255,30 @@ def test_a_node_that_returns_to_a_finished_job_raises_no_alarm_about_spares(clus
     pool.until(lambda: pool["c"].state.phase == "finished")
     pool.run_for(20)["a"].boot()
     assert "spare" not in dict(pool.run_for(5 * GRACE)["a"].webhook)
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "b"), ("", "bcde"), ("b", ""), ("bc", "")])
+def test_a_stop_still_counts_on_hosts_that_were_down_or_have_rebooted(cluster, before, after):
+    pool = running(cluster, 3, 2)
+    for name in before:
+        pool[name].crash()
+    pool["a"].ask_to_stop()
+    pool.run_for(GRACE / 2)
+    for name in before + after:
+        pool[name].crash(), pool[name].boot()
+    assert pool.run_for(5 * GRACE).ranks == ""
+
+
+def test_a_stopped_first_node_is_what_the_others_wait_for(cluster):
+    pool = running(cluster, 3, 2, deadlines=LONG)
+    pool["a"].ask_to_stop()
+    assert pool.run_for(100)["b"].state.reason == "waiting for a, which is stopped"
+
+
+def test_a_node_that_reboots_meanwhile_tells_how_long_the_other_was_gone(cluster):
+    pool = running(cluster, 3, 2)
+    pool["a"].crash()
+    pool.run_for(GRACE / 3)["b"].crash(), pool["b"].boot()
+    pool.until_on("dbc")
+    ((*_, reason),) = replacements(pool["b"])
+    assert int(reason.removeprefix("it had been gone for ").removesuffix(" s")) >= GRACE
