@@ -46,7 +46,8 @@ def status(
             statuses = _watch(fleet, name, statuses)
         if not (as_json or fleet.failures or any(statuses.values())):
             say("No job is installed.")
-    for warning in control.busy_leftovers(statuses):
+        missed = list(control.removal_missed(fleet, statuses))
+    for warning in (*missed, *control.busy_leftovers(statuses)):
         say((warning, "yellow"), to=err)
     for problem in (split := control.split_jobs(statuses)).values():
         say((problem, "red"), ". `hostprep job start` starts it on all of them.", to=err)
@@ -201,8 +202,8 @@ def remove(hosts: Hosts, name: Name, as_json: Json = False) -> None:
 
 def _warn_of_missed(hosts: list[str], command: str) -> None:
     if hosts:
-        told = f"{', '.join(hosts)} can go on with the job by themselves. Run `job {command}` for them too."
-        say((told, "yellow"), to=err)
+        told = f"{', '.join(hosts)} can go on with the job by themselves, unless they have heard of this."
+        say((f"{told} Run `job {command}` for them too.", "yellow"), to=err)
 
 
 def explain(

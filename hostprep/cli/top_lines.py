@@ -13,6 +13,7 @@ from hostprep.cli.terminal import Piece, styled
 from hostprep.fleet.failures import HostFailure
 from hostprep.protocol.assignment import SPARE, UNAWARE, in_words, spares_left
 from hostprep.protocol.job_spec import Replacement
+from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.queue import shown_state
 from hostprep.protocol.top import GpuSample, JobSample, Sample
 from hostprep.wording import counted, duration_text, host_ranges
@@ -259,8 +260,8 @@ def _knowing(job: JobSample, host: str, replacements: list[Replacement]) -> JobS
     """A node that was away may not know that it has been replaced."""
     missed = [each for each in replacements if each not in job["replacements"]]
     last = next((each for each in reversed(missed) if host in (each["old"], each["new"])), None)
-    is_unaware = last and last["old"] == host and job["state"] == "waiting"
-    return job | {"cause": SPARE, "reason": UNAWARE} if is_unaware else job
+    is_unaware = last and last["old"] == host and job["state"] in ACTIVE
+    return job | {"state": "waiting", "cause": SPARE, "reason": UNAWARE} if is_unaware else job
 
 
 def _job_rows(name: str, state: str, on: list[tuple[str, JobSample]]) -> Iterator[Text]:

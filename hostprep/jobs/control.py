@@ -8,7 +8,7 @@ from hostprep.config.textfile import did_you_mean
 from hostprep.errors import InputError
 from hostprep.fleet.failures import HostFailure
 from hostprep.fleet.fleet import Fleet
-from hostprep.jobs.location import JobLocation
+from hostprep.jobs.location import HostRecord, JobLocation
 from hostprep.protocol.assignment import SPARE, UNAWARE
 from hostprep.protocol.job_state import ACTIVE
 from hostprep.protocol.job_status import JobStatus
@@ -29,7 +29,7 @@ def checkpoints(fleet: Fleet, name: str, hosts: Sequence[str]) -> dict[str, list
 
 def statuses(fleet: Fleet, name: str | None, but_busy: bool = False) -> Statuses:
     """Of the hosts that each job was last deployed to. `but_busy` adds dropped ones that still run it."""
-    return _current(_all_statuses(fleet, name), name, but_busy)
+    return current(_all_statuses(fleet, name), name, but_busy)
 
 
 def of_nodes(fleet: Fleet, name: str) -> Statuses:
@@ -44,7 +44,7 @@ def _spares(statuses: Statuses) -> set[tuple[str, str]]:
     return {(host, name) for name in _names(statuses) for host in JobLocation.among(statuses, name).spares}
 
 
-def _current(everywhere: Statuses, name: str | None, but_busy: bool) -> Statuses:
+def current(everywhere: Statuses, name: str | None, but_busy: bool) -> Statuses:
     found = without_leftovers(_only(everywhere, name), but_busy)
     for host, job in _spares(found):
         if job in found.get(host, ()) and JobLocation.among(found, job).is_current(host):
@@ -56,7 +56,7 @@ def _as_spare(job: JobStatus) -> JobStatus:
     if job["is_spare"]:
         return job
     told = job | {"is_spare": True, "rank": None, "remedy": ""}
-    return told | {"cause": SPARE, "reason": UNAWARE} if job["state"] == "waiting" else told
+    return told | {"state": "waiting", "cause": SPARE, "reason": UNAWARE} if job["state"] in ACTIVE else told
 
 
 def _only(everywhere: Statuses, name: str | None) -> Statuses:
@@ -80,7 +80,7 @@ def watched(fleet: Fleet, name: str | None, first: Statuses) -> Iterator[Statuse
             answering = {
                 host: latest[host] for host in fleet.selected if host in latest.keys() - fleet.failures
             }
-            yield (now := _current(answering, name, but_busy=True))
+            yield (now := current(answering, name, but_busy=True))
             silent = {host for host, failure in fleet.failures.items() if not failure.refused_by}
             replaced = {host for host, _ in _spares(now)} | _taken_off(now)
             if not (busy := busy_hosts(now) | (busy & silent) - replaced):
@@ -103,6 +103,27 @@ def without_leftovers(statuses: Statuses, but_busy: bool) -> Statuses:
         host: {name: job for name, job in installed.items() if (host, name) not in left}
         for host, installed in statuses.items()
     }
+
+
+def outlasting(fleet: Fleet, statuses: Statuses, name: str) -> list[str]:
+    """The hosts that have the job, if it has been removed from the nodes that had its ranks last."""
+    has_it = [host for host, installed in statuses.items() if name in installed]
+    others = [host for host in fleet.selected if host not in has_it and host not in fleet.failures]
+    traces = fleet.look(dict.fromkeys(others, JobRequest(action="removed", job=name))) if others else {}
+    removed = [HostRecord.of_removed(host, found[name]) for host, found in traces.items() if name in found]
+    found = JobLocation([*removed, *JobLocation.among(statuses, name).records.values()])
+    is_removed = bool(found.members) and not any(record.status for record in found.members)
+    return has_it if is_removed else []
+
+
+def removal_missed(fleet: Fleet, statuses: Statuses) -> Iterator[str]:
+    """In words. It asks only about jobs that one of their own hosts lacks."""
+    for name in _names(statuses):
+        found = JobLocation.among(statuses, name)
+        lacking = {*found.hosts, *found.spares} - {*found.records, *fleet.failures}
+        if lacking & {*fleet.selected} and (hosts := outlasting(fleet, statuses, name)):
+            command = f"`hostprep job remove {name}` takes it off there"
+            yield f"Job {name} has been removed from its nodes, but not from {some_of(hosts)}. {command}."
 
 
 def busy_leftovers(statuses: Statuses) -> Iterator[str]:

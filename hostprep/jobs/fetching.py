@@ -50,7 +50,13 @@ def fetch(
 ) -> dict[str, Fetched]:
     """Of a file that several nodes have, the first node's counts."""
     _require_own_folder(target, name)
-    found = {host: installed[name] for host, installed in control.of_nodes(fleet, name).items()}
+    statuses = control.of_nodes(fleet, name)
+    if hosts := control.outlasting(fleet, statuses, name):
+        raise InputError(
+            f"job {name} has been removed from the nodes that ran it last, and is older on {some_of(hosts)}",
+            f"Its outputs are still on those nodes. `--limit {','.join(hosts)}` fetches the older ones.",
+        )
+    found = {host: installed[name] for host, installed in statuses.items()}
     in_order = sorted(found, key=lambda host: [*found[host]["hosts"], host].index(host))
     partial = [job for job in found.values() if not _has_everything(job, step)]
     if any(host in fleet.failures for job in partial for host in job["hosts"]):

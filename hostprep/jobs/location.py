@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hostprep.errors import HostprepError
 from hostprep.fleet.cluster import remembered_cluster
@@ -10,7 +10,7 @@ from hostprep.fleet.fleet import Fleet
 from hostprep.node.probe.records import jobs, removed_jobs
 from hostprep.protocol.job_spec import Replacement
 from hostprep.protocol.job_state import ACTIVE
-from hostprep.protocol.job_status import JobStatus, Place, RemovedJob
+from hostprep.protocol.job_status import JobStatus, LastDeployment, Place, RemovedJob
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,35 @@ class HostRecord:
     place: Place | None
     has_finished: bool
     status: JobStatus | None = None  # while it is installed
+    spares: list[str] = field(default_factory=list)
+    replacements: list[Replacement] = field(default_factory=list)
+    assignment: int = 0
 
     @classmethod
     def of_installed(cls, host: str, job: JobStatus) -> "HostRecord":
-        # A saved snapshot may be older than these fields.
-        rank, deployed_by, place = job.get("rank"), job.get("deployed_by", ""), job.get("place")
-        return cls(host, job["hosts"], rank, deployed_by, place, job["state"] == "finished", job)
+        return cls._of(host, job, job["state"] == "finished", job)
 
     @classmethod
     def of_removed(cls, host: str, job: RemovedJob) -> "HostRecord":
-        return cls(host, job["hosts"], job["rank"], job["deployed_by"], job["place"], job["has_finished"])
+        return cls._of(host, job, job["has_finished"], None)
+
+    @classmethod
+    def _of(
+        cls, host: str, job: LastDeployment, has_finished: bool, status: JobStatus | None
+    ) -> "HostRecord":
+        """A saved snapshot may be older than most of these fields."""
+        return cls(
+            host=host,
+            hosts=job["hosts"],
+            rank=job.get("rank"),
+            deployed_by=job.get("deployed_by", ""),
+            place=job.get("place"),
+            has_finished=has_finished,
+            spares=job.get("spare_hosts", []),
+            replacements=job.get("replacements", []),
+            assignment=job.get("assignment", 0),
+            status=status,
+        )
 
     @property
     def is_active(self) -> bool:
@@ -49,18 +68,15 @@ class JobLocation:
         self.spares: list[str] = []
         self.replacements: list[Replacement] = []
         if self.records:
-            latest = max(self.records.values(), key=_authority)
+            latest = _latest(list(self.records.values()))
             # By who holds each rank, since the inventory may have renamed a host.
             holders = {r.rank: r.host for r in self.records.values() if r.hosts == latest.hosts}
             self.hosts = [holders.get(rank, host) for rank, host in enumerate(latest.hosts)] or [latest.host]
-            self.deployed_by = latest.deployed_by
-            if latest.status:
-                self.spares = latest.status.get("spare_hosts", [])
-                renamed = dict(zip(latest.hosts, self.hosts, strict=False))
-                self.replacements = [
-                    each | {"new": renamed.get(each["new"], each["new"])}
-                    for each in latest.status.get("replacements", [])
-                ]
+            self.deployed_by, self.spares = latest.deployed_by, latest.spares
+            renamed = dict(zip(latest.hosts, self.hosts, strict=False))
+            self.replacements = [
+                each | {"new": renamed.get(each["new"], each["new"])} for each in latest.replacements
+            ]
 
     @classmethod
     def among(cls, statuses: Mapping[str, Mapping[str, JobStatus]], name: str) -> "JobLocation":
@@ -109,7 +125,13 @@ class JobLocation:
         return [host for host in self.silent if host in self.hosts or not self.records]
 
 
-def _authority(record: HostRecord) -> tuple[bool, str, tuple[int, list[str]], bool]:
-    number = record.status.get("assignment", 0) if record.status else 0
-    order = (number, record.hosts if number else [])
-    return record.status is not None, record.deployed_by, order, record.rank is not None
+def _latest(records: list[HostRecord]) -> HostRecord:
+    """A copy that is installed counts before a removed one, unless it has missed a replacement."""
+    latest = max(records, key=_authority)
+    installed = max((record for record in records if record.status), key=_authority, default=latest)
+    return installed if all(each in installed.replacements for each in latest.replacements) else latest
+
+
+def _authority(record: HostRecord) -> tuple[str, tuple[int, list[str]], bool, bool]:
+    order = (record.assignment, record.hosts if record.assignment else [])
+    return record.deployed_by, order, record.status is not None, record.rank is not None

@@ -111,7 +111,7 @@ def _of_spares(fleet: Fleet, deployment: Deployment, nodes: list[str], hosts: li
         remedy = f"{deployment.job.overrides.command_line('start')} adds that later, while the job runs on."
         yield Note("warning", deployment.subject, reason, remedy)
     if deployment.job.settings.spares and not (deployment.pool.spares or fleet.connection.is_local):
-        reason = "it has no spare, since each host in `spares` has a rank or has never answered"
+        reason = "it has no spare: the hosts in `spares` have a rank, have been replaced, or never answered"
         yield Note("warning", deployment.subject, reason, "Name another there, and restart the job.")
 
 

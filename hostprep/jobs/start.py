@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from hostprep.errors import InputError
 from hostprep.fleet.fleet import Fleet
-from hostprep.jobs.control import Statuses, checkpoints, without_leftovers
+from hostprep.jobs.control import Statuses, checkpoints, current
 from hostprep.jobs.convergence import JobConvergence
 from hostprep.jobs.environment import require_runtime, require_secrets
 from hostprep.jobs.file.overrides import as_flags
@@ -69,7 +69,7 @@ def deploy(fleet: Fleet, deployment: Deployment, asked: Start) -> tuple[list[Hos
             work.look()
         work.require_secrets()
         work.apply()
-    return list(work.reports.values()), without_leftovers(_installed(fleet, name), but_busy=True)
+    return list(work.reports.values()), current(_installed(fleet, name), name, but_busy=True)
 
 
 @contextmanager

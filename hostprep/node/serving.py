@@ -110,6 +110,10 @@ def answer(machine: Machine, request: Request, program: bytes = b"") -> object:
             from hostprep.node.jobs.outputs import stage
 
             return stage(machine, request["job"], request["token"], request["folder"], request["spans"])
+        case "removed":
+            from hostprep.node.jobs.removal import removed_jobs
+
+            return removed_jobs(machine, request["job"]) if os.geteuid() == 0 else {}
         case "leave":
             from hostprep.node.jobs.removal import leave
 

@@ -8,6 +8,7 @@ import pytest
 
 from hostprep.errors import HostprepError, InputError, UnreachableError
 from hostprep.jobs import control
+from hostprep.jobs.fetching import fetch
 from hostprep.jobs.file.loading import load_job
 from hostprep.jobs.file.stored import restored, stored
 from hostprep.jobs.launch.spec import Placement, job_spec, with_template
@@ -17,6 +18,7 @@ from hostprep.node.jobs.status import status
 from hostprep.protocol.assignment import FILE_NAME, Assignment, placed
 from hostprep.protocol.job_spec import JobSpec
 from hostprep.protocol.paths import JobPaths
+from hostprep.protocol.queue import shown_state
 from tests.stand_ins.fleet import StandInFleet, pretend_to_chown, statuses
 
 PAIR = "nodes: 2\nspares: [node3]\n"
@@ -119,6 +121,10 @@ def test_a_job_that_is_stored_comes_back_the_same(path):
         (PAIR + "env: {MASTER_ADDR: head}", "error: a spare changes MASTER_ADDR"),
         (PAIR + OWN, "warning: the loss of its first node is not covered, since /data/jobs/demo/out is"),
         (PAIR + OWN, "chosen: node3 takes over when a node other than node1 is gone"),
+        (
+            PAIR + OWN + "deepspeed: zero3\ncheckpoints: {copy_to: 's3://b/r'}",
+            "warning: a spare gets only its own",
+        ),
         ("nodes: 2\nhosts: [node1, node2]\nspares: [node2]", "warning: it has no spare"),
         (PAIR, "warning: its checkpoints are neither shared nor copied"),
         (
@@ -315,16 +321,15 @@ def test_a_host_that_has_stepped_in_can_be_renamed(fleet):
     assert lineup(fleet, "node2") == (["gpu3", "node2"], ["node1"])
 
 
-def test_a_node_that_has_yet_to_hear_of_its_replacement_shows_as_a_spare(fleet):
+@pytest.mark.parametrize("phase", ["running", "waiting"])
+def test_a_node_that_has_yet_to_hear_of_its_replacement_shows_as_a_spare(fleet, phase):
     start(fleet, PAIR)
     step_in(fleet, "node1", "node3", on=["node2", "node3"])
-    fleet["node1"].set_state(
-        "demo", "waiting", cause="peer", reason="waiting for node2", remedy="Replace it."
-    )
+    fleet["node1"].set_state("demo", phase, cause="peer", reason="waiting for node2", remedy="Replace it.")
     fleet["node1"].active.add(DEMO.unit)
     with fleet.command("job status") as now:
         job = control.statuses(now, "demo")["node1"]["demo"]
-    assert (job["is_spare"], job["cause"], job["remedy"]) == (True, "spare", "")
+    assert (job["is_spare"], shown_state(job), job["remedy"]) == (True, "spare", "")
 
 
 def test_a_stop_tells_of_hosts_that_can_go_on_without_it(fleet):
@@ -389,3 +394,53 @@ def test_a_step_of_a_scripts_own_that_the_new_first_node_lacks_is_refused_before
         fleet.start("restart", from_step=4)
     assert not any("stop demo" in node.events for node in fleet.nodes.values())
     assert {*statuses(fleet.start("restart", from_step=8)).values()} == {"changed"}
+
+
+@pytest.mark.parametrize("held", [None, 4, 8], ids=["none", "one that it was once sent", "a part"])
+def test_replace_does_not_go_back_from_what_a_dead_first_node_had_saved(fleet, held):
+    start_script(fleet, f"nodes: 2\n{OWN}")
+    store = "/data/jobs/demo/out/.hostprep-checkpoints/a"
+    told = {"checkpoint": held and f"{store}/checkpoint-{held}", "folders": [store], "resume": "option"}
+    fleet["node2"].set_state("demo", "running", is_folder_shared=False, first_nodes_step=8, **told)
+    fleet["node1"].is_up = False
+    with pytest.raises(InputError, match=r"only node1 has .*/checkpoint-8") as refusal:
+        fleet.replace("node1", "node4")
+    assert ("an older checkpoint" in refusal.value.remedy) is bool(held)
+
+
+@pytest.mark.parametrize("hosts", ["", "hosts: [node1, node2]"])
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_a_job_that_was_removed_goes_on_where_it_ran_last(fleet, hosts, is_by_hand):
+    start(fleet, PAIR + hosts)
+    if is_by_hand:
+        fleet.replace("node1", "node3")
+    else:
+        step_in(fleet, "node1", "node3", on=["node2", "node3"])
+    fleet.stop(remove=True)
+    fleet.start()
+    assert lineup(fleet, "node2") == (["node3", "node2"], [] if is_by_hand else ["node1"])
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_replaced_node_that_missed_the_removal_does_not_stand_for_the_finished_job(fleet, tmp_path, nodes):
+    start(fleet, f"nodes: {nodes}\nspares: [node3]\noutput_dir: /data/out")
+    fleet["node1"].is_up = False
+    if nodes == 1:
+        fleet.replace("node1", "node3")
+    else:
+        step_in(fleet, "node1", "node3", on=["node2", "node3"])
+    for host in ("node3", "node2")[:nodes]:
+        fleet[host].set_state("demo", "finished")
+    fleet.stop(remove=True)
+    fleet["node1"].is_up = True
+    if nodes == 1:
+        fleet["node1"].set_state("demo", "failed", cause="taken")
+
+    with fleet.command("job fetch") as now:
+        (told,) = control.removal_missed(now, control.statuses(now, None))
+        assert told.startswith("Job demo has been removed from its nodes, but not from node1.")
+        with pytest.raises(InputError, match="is older on node1"):
+            fetch(now, "demo", tmp_path / "fetched", None)
+    starts = [node.events.count("start demo") for node in fleet.nodes.values()]
+    assert "held: it has finished on node3" in said(fleet.start())
+    assert [node.events.count("start demo") for node in fleet.nodes.values()] == starts

@@ -2,9 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import cast
+from typing import Any, cast
 
 from hostprep.errors import HostprepError
 from hostprep.node.jobs import status
@@ -20,9 +20,9 @@ from hostprep.protocol.paths import JobPaths
 VERSION = 1
 
 
-def removed_jobs(machine: Machine) -> dict[str, RemovedJob]:
+def removed_jobs(machine: Machine, only: str | None = None) -> dict[str, RemovedJob]:
     found = {}
-    for name in machine.names(paths.JOBS):
+    for name in [only] if only else machine.names(paths.JOBS):
         is_candidate = machine.exists(JobPaths(name).removed) and not status.is_installed(machine, name)
         if is_candidate and (trace := _load(machine, name)):
             found[name] = RemovedJob(**trace, has_finished=_has_finished(machine, name))
@@ -30,7 +30,13 @@ def removed_jobs(machine: Machine) -> dict[str, RemovedJob]:
 
 
 def _load(machine: Machine, name: str) -> LastDeployment | None:
-    return cast("LastDeployment | None", store.load(machine, JobPaths(name).removed, VERSION))
+    stored = store.load(machine, JobPaths(name).removed, VERSION)
+    return None if stored is None else _completed(stored)
+
+
+def _completed(known: Mapping[str, Any]) -> LastDeployment:
+    fields = {"spare_hosts": [], "replacements": [], "assignment": 0, **known}
+    return cast(LastDeployment, {name: fields[name] for name in LastDeployment.__annotations__})
 
 
 def _save(machine: Machine, name: str, trace: LastDeployment) -> None:
@@ -61,11 +67,8 @@ def leave(machine: Machine, name: str, hosts: list[str], deployed_by: str) -> No
         stop_unit(machine, name)
     with exclusively(machine):
         if last := _trace(machine, name):
-            _save(
-                machine,
-                name,
-                LastDeployment(place=last["place"], hosts=hosts, rank=None, deployed_by=deployed_by),
-            )
+            now = {"place": last["place"], "hosts": hosts, "rank": None, "deployed_by": deployed_by}
+            _save(machine, name, _completed(now))
         # The run goes on without this node, whose state would mislead it if it joined again.
         goes_on = last is not None and last["rank"] is not None and bool(set(last["hosts"]) & set(hosts))
         if was_installed or goes_on:
@@ -76,9 +79,7 @@ def _trace(machine: Machine, name: str) -> LastDeployment | None:
     now = status.status(machine, name) if status.is_installed(machine, name) else None
     if now is None or now["place"] is None:
         return _load(machine, name)
-    return LastDeployment(
-        place=now["place"], hosts=now["hosts"], rank=now["rank"], deployed_by=now["deployed_by"]
-    )
+    return _completed(now)
 
 
 def _uninstall(machine: Machine, name: str, keeps_state: bool) -> None:

@@ -58,3 +58,11 @@ def test_a_dropped_node_keeps_its_state_only_if_the_whole_job_has_moved(node, ho
     assert node.exists(STATE) is keeps_state
     removed = removal.removed_jobs(node)["demo"]
     assert (removed["hosts"], removed["rank"], removed["deployed_by"]) == (hosts, None, "later")
+
+
+def test_a_record_from_before_spares_is_of_a_job_without_replacements(node):
+    removal.remove(node, "demo")
+    stored = {"version": 1, "place": None, "hosts": ["node1"], "rank": 0, "deployed_by": "first"}
+    node.put({JOB.removed: json.dumps(stored)})
+    removed = removal.removed_jobs(node)["demo"]
+    assert (removed["hosts"], removed["replacements"], removed["assignment"]) == (["node1"], [], 0)

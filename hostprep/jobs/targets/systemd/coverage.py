@@ -92,6 +92,15 @@ def _gaps(
         yield "error", f"a spare changes {fixed[0]}, and `env` sets it", "Remove it from `env`."
     elif settings.resume is None and (can_resume(job) is False or not settings.runtime):
         yield "error", "a spare could not go on with it, since hostprep cannot resume it", "Add `resume:`."
+    elif (
+        size > 1
+        and settings.resume_option
+        and settings.checkpoints.copy_to
+        and is_sharded(job)
+        and not sharing
+    ):
+        reason = f"a spare gets only its own rank's shards into {folder}, and most loaders need all of them"
+        yield "warning", reason, "Have it save in a shared folder, such as that of storage.shared."
     elif sharing is True or (settings.checkpoints.copy_to and settings.resume != "self"):
         return
     elif settings.resume == "self":
