@@ -1,5 +1,7 @@
 """Agreement between ranks, through the process group that the job has already made."""
 
+import atexit
+import functools
 import math
 import pickle
 import secrets
@@ -12,12 +14,19 @@ import torch
 
 T = TypeVar("T")
 
+_GLOO_SETTLES_SECONDS = 1
 _LONGEST_POLL_SECONDS = 0.1
 _MOST_UNREAD = 8  # messages from one rank to another, which the store holds in memory
 
 
 def _is_distributed() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+@functools.cache
+def let_gloo_settle_at_exit() -> None:
+    """Its threads need the GIL to let go of their last tensors, and abort a Python that is shutting down."""
+    atexit.register(time.sleep, _GLOO_SETTLES_SECONDS)
 
 
 def sum_over_ranks(counts: list[Any], device: Any) -> list[float]:

@@ -5,7 +5,6 @@ Every rank makes the same calls in the same order.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import math
 import time
@@ -24,7 +23,7 @@ from hostprep.runtime.checkpoints.resume import named_ranks
 from hostprep.runtime.checkpoints.save_interval import Speedometer
 from hostprep.runtime.forward_timer import ForwardTimer
 from hostprep.runtime.rank_watch import rank_watch
-from hostprep.runtime.ranks import StoreRanks, sum_over_ranks
+from hostprep.runtime.ranks import StoreRanks, let_gloo_settle_at_exit, sum_over_ranks
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.run.framework import Framework
 from hostprep.runtime.run.identity import replaced_hosts
@@ -33,7 +32,6 @@ from hostprep.runtime.run.weights import Weights, trained_bytes
 from hostprep.runtime.saving import Saves
 from hostprep.runtime.stopping import StopSignal
 
-_GLOO_SETTLES_SECONDS = 1
 _SEAL_AFTER_ERROR_SECONDS = 600
 
 _folder_locks: dict[Path, ResourceLocks] = {}  # for as long as the process lives
@@ -55,10 +53,8 @@ class Session:
         self._heartbeat = reporter.heartbeat
         self._stop = StopSignal(reporter.channel)
         self._ranks = ranks = StoreRanks.with_new_topic(device)
-        if device.type == "cpu" and ranks.size > 1 and not _folder_locks:
-            # gloo's threads need the GIL to let go of the last collective's tensors, and abort the process
-            # if Python has begun to shut down by then.
-            atexit.register(time.sleep, _GLOO_SETTLES_SECONDS)
+        if device.type == "cpu" and ranks.size > 1:
+            let_gloo_settle_at_exit()
         folder = framework.folder.resolve()
         self._lock(folder)
         self.checkpoints = Checkpoints(folder, ranks)

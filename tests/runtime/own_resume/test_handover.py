@@ -373,3 +373,18 @@ def test_a_host_that_has_another_rank_now_does_not_go_on_from_its_old_shard(
     second.ended("finished")
     assert (first.ended("finished").starts, first.weights) == ([8], calm.weights)
     assert "restored the checkpoint of step 8" in first.output
+
+
+@pytest.mark.full
+def test_a_collective_that_ends_as_the_script_exits_does_not_fail_a_finished_run(tmp_path, supervisors):
+    job = LoopJob(tmp_path, supervisors, processes=2)
+    ending = "        dist.barrier()\n        dist.destroy_process_group()\n"
+    late = """        import sys, time
+        sys.setswitchinterval(100)  # so gloo's thread has to wait for the GIL
+        dist.all_reduce(torch.ones(10**7), async_op=True)
+        until = time.monotonic() + 0.5
+        while time.monotonic() < until:
+            pass
+"""
+    (script := job.work / "train.py").write_text(script.read_text().replace(ending, late))
+    assert job.finish().starts == [0]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from hostprep.runtime.adapters.patching import patch
+from hostprep.runtime.ranks import let_gloo_settle_at_exit
 from hostprep.runtime.reporter import this_rank
 from hostprep.runtime.script_watch import this_script
 
@@ -72,6 +73,8 @@ class StepCounter:
         self._stepped = {key} if is_new_step else {key, *self._stepped}
         self._optimizer = weakref.ref(optimizer)
         self._script.see_step(is_new_step, stored_step)
+        if is_first and _world_size() > 1 and not torch.cuda.is_initialized():
+            let_gloo_settle_at_exit()
         deadline = is_first and this_rank().channel.runtime_config().job.deadlines.get("step")
         if deadline and progress.is_reporting:
             seconds = min(deadline / 4, _LONGEST_LOOK_SECONDS)
